@@ -1,0 +1,23 @@
+"""The `inference` command."""
+
+import asyncio
+
+from shared.cli import read_config
+from shared.placement import limit_threads
+from shared.processes import run_program
+
+
+def serve() -> None:
+    config = read_config("inference", "Start a server by itself, on loopback at inference.port.")
+    limit_threads(config, for_trainer=False)
+    from inference.server import Server
+
+    asyncio.run(Server(config).serve(config.inference.port))
+
+
+def main() -> None:
+    run_program(serve, outlive_sigterm_as_child=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""Continuous batching: each step admits what fits, and gives every running sequence one more token."""
+
+from collections import deque
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from inference.runners import PlainRunner, TreeRunner
+from inference.sampling import sample
+from inference.sequences import Sequence
+from shared.architecture import load_architecture
+from shared.attention import use_tree_attention
+from shared.config import Config
+from shared.logs import log
+from shared.models import compute_dtype, load_model
+
+MAX_RUNNING = 512
+MAX_SLOTS = 1 << 20
+
+
+class Engine:
+    """Its methods run on one thread. Another may append to `waiting`, or set a sequence's `finish_reason`."""
+
+    def __init__(self, config: Config) -> None:
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._architecture = load_architecture(config.model)
+        self._dtype = compute_dtype(config.model, self._device)
+        model = self._load(config.model.name)
+        self.vocab_size = model.get_input_embeddings().weight.shape[0]
+        self._capacity = max(config.model.seq_len, _slots_in(config.inference.kv_cache_gb * 2**30, model))
+        reason = use_tree_attention(model)
+        if reason:
+            log.warning(f"This model generates one sequence at a time, which is exact but slower: {reason}")
+        self._runner = PlainRunner(model) if reason else TreeRunner(model, self._capacity)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+
+    @torch.inference_mode()
+    def step(self) -> list[Sequence]:
+        """Returns the sequences that finished."""
+        self.running = [sequence for sequence in self.running if not sequence.finish_reason]
+        self._admit()
+        if not (batch := self.running):
+            return []
+        logits, rows = self._runner.logits(batch)
+        drawn = sample(logits, rows, [sequence.temperature for sequence in batch], [each.stream for each in batch])
+        for sequence, token, logprob in zip(batch, *drawn, strict=True):
+            sequence.append(token, logprob)
+        self.running = [sequence for sequence in batch if not sequence.finish_reason]
+        return [sequence for sequence in batch if sequence.finish_reason]
+
+    def reload(self, path: str) -> None:
+        """Take new weights. Running sequences go on, with their cache computed anew."""
+        if not Path(path).is_dir():
+            raise FileNotFoundError(f"{path} is not a folder that this server can see")
+        model = self._load(path)
+        model.set_attn_implementation(self._runner.model.config._attn_implementation)
+        self._runner.model = model
+        self._runner.clear()
+
+    def _load(self, path: str) -> PreTrainedModel:
+        model = load_model(path, self._architecture, self._dtype)
+        model.to(self._device)  # type: ignore[arg-type]
+        return model
+
+    def _admit(self) -> None:
+        """Reserve room for each sequence's longest reply, so that none ever has to be set aside."""
+        prompts = {id(sequence.prompt): len(sequence.prompt) for sequence in self.running}  # one for each request
+        reserved = sum(prompts.values()) + sum(sequence.max_tokens for sequence in self.running)
+        while self.waiting and len(self.running) < MAX_RUNNING:
+            sequence = self.waiting[0]
+            if not sequence.finish_reason:
+                reserved += sequence.max_tokens + (0 if id(sequence.prompt) in prompts else len(sequence.prompt))
+                if reserved > self._capacity:
+                    return
+                prompts[id(sequence.prompt)] = len(sequence.prompt)
+                self.running.append(sequence)
+            self.waiting.popleft()
+
+
+def _slots_in(num_bytes: float, model: PreTrainedModel) -> int:
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = (getattr(config, "num_key_value_heads", None) or heads) * head_dim
+    return min(MAX_SLOTS, int(num_bytes / (2 * config.num_hidden_layers * width * model.dtype.itemsize)))

@@ -1,0 +1,83 @@
+"""The KV cache as a prefix tree: one slot for each distinct prefix, whichever sequences it belongs to."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from inference.sequences import Sequence
+
+
+@dataclass(frozen=True)
+class Span:
+    """Tokens to compute: the last `len(tokens)` nodes of a path of slots."""
+
+    path: NDArray[np.int64]
+    tokens: list[int]
+
+
+class KVCache:
+    """Prefixes of finished sequences stay until their slots are needed."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.depths = np.zeros(capacity, np.int64)
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        self._children: dict[tuple[int | str | None, int], int] = {}  # (parent slot or salt, token) to slot
+        self._paths: dict[Sequence, NDArray[np.int64]] = {}
+        self._free, self._num_taken = np.arange(self.capacity), 0
+
+    def extend(self, sequences: list[Sequence]) -> tuple[list[Span], list[int]]:
+        """Give every token a slot. Returns what to compute, parents first, and the slot of each last token."""
+        self._paths = {sequence: self._paths.get(sequence, np.empty(0, np.int64)) for sequence in sequences}
+        if sum(len(sequence) - len(path) for sequence, path in self._paths.items()) > len(self._free) - self._num_taken:
+            self._evict()
+        spans: list[Span] = []
+        computed: set[int] = set()
+        for sequence, path in self._paths.items():
+            tokens, slots, num_new = sequence.tokens_from(len(path)), [], 0
+            parent = int(path[-1]) if len(path) else sequence.cache_salt
+            for depth, token in enumerate(tokens, len(path)):
+                if (slot := self._children.get((parent, token))) is None:
+                    slot = self._children[parent, token] = int(self._free[self._num_taken])
+                    self.depths[slot] = depth
+                    self._num_taken += 1
+                    num_new += 1
+                slots.append(parent := slot)
+            self._paths[sequence] = path = np.concatenate([path, slots])
+            if slots[-1] not in computed:
+                num_new = max(1, num_new)  # the cache holds no logits, so a last token is computed even if it is known
+                spans.append(Span(path, tokens[-num_new:]))
+                computed.update(slots[-num_new:])
+        return spans, [int(path[-1]) for path in self._paths.values()]
+
+    def store(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self._layers:  # memory is only taken up as slots are written
+            keys, values = (new.new_empty(1, new.shape[1], self.capacity, new.shape[3]) for new in (key, value))
+            self._layers[layer] = keys, values
+        keys, values = self._layers[layer]
+        return keys.index_copy_(2, slots, key), values.index_copy_(2, slots, value)
+
+    def _evict(self) -> None:
+        is_used = np.zeros(self.capacity, bool)
+        for path in self._paths.values():
+            is_used[path] = True
+        self._children = {edge: slot for edge, slot in self._children.items() if is_used[slot]}
+        self._free, self._num_taken = np.flatnonzero(~is_used), 0
+
+
+def cut(span: Span, size: int) -> list[Span]:
+    """`span` in pieces of at most `size` tokens."""
+    start = len(span.path) - len(span.tokens)
+    edges = [*range(0, len(span.tokens), size), len(span.tokens)]
+    return [Span(span.path[: start + end], span.tokens[begin:end]) for begin, end in pairwise(edges)]
+
+
+def slots_of(spans: list[Span]) -> Tensor:
+    return torch.from_numpy(np.concatenate([span.path[-len(span.tokens) :] for span in spans]))

@@ -1,0 +1,91 @@
+"""Next-token logits for a batch of sequences, computing only what no earlier call did."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from inference.kv_cache import KVCache, Span, cut, slots_of
+from inference.sequences import Sequence
+from shared.attention import TILE_SIZE, Tile, TreeAttention
+
+FORWARD_TOKENS = 2048
+SPANS_IN_A_TILE = 8  # neighbours share a prompt; more would attend over many keys that they cannot see
+
+
+class TreeRunner:
+    """Prompts and running sequences go through the model together, as new nodes of the cache's tree."""
+
+    def __init__(self, model: PreTrainedModel, capacity: int) -> None:
+        self.model, self._cache = model, KVCache(capacity)
+
+    def clear(self) -> None:
+        self._cache.clear()
+
+    def logits(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
+        """Logits [R, V], and the row of each sequence. Equal sequences share a row."""
+        spans, last_slots = self._cache.extend(sequences)
+        wanted, rows, logits = set(last_slots), dict[int, int](), []
+        pieces = [piece for span in spans for piece in cut(span, TILE_SIZE)]
+        device = self.model.device
+        for batch in _runs(pieces, FORWARD_TOKENS, FORWARD_TOKENS):
+            slots = slots_of(batch)
+            keep = {slot: index for index, slot in enumerate(slots.tolist()) if slot in wanted}
+            rows |= {slot: row for row, slot in enumerate(keep, len(rows))}
+            tiles = [self._tile(run) for run in _runs(batch, TILE_SIZE, SPANS_IN_A_TILE)]
+            output = self.model(
+                input_ids=torch.tensor([[token for span in batch for token in span.tokens]], device=device),
+                position_ids=torch.cat([tile.query_depths for tile in tiles])[None],
+                logits_to_keep=torch.tensor(list(keep.values()), dtype=torch.long, device=device),
+                use_cache=False,
+                tree=TreeAttention(tiles, partial(self._cache.store, slots.to(device))),
+            )
+            logits.append(output.logits[0])
+        return torch.cat(logits), [rows[slot] for slot in last_slots]
+
+    def _tile(self, spans: list[Span]) -> Tile:
+        keys = np.unique(np.concatenate([span.path for span in spans]))
+        on_path = np.zeros((len(spans), len(keys)), bool)
+        for row, span in zip(on_path, spans, strict=True):
+            row[np.searchsorted(keys, span.path)] = True
+        query_depths, key_depths = self._cache.depths[slots_of(spans).numpy()], self._cache.depths[keys]
+        on_path = on_path.repeat([len(span.tokens) for span in spans], axis=0)
+        arrays = (keys, on_path & (key_depths <= query_depths[:, None]), query_depths, key_depths)
+        return Tile(*(torch.from_numpy(array).to(self.model.device) for array in arrays))
+
+
+def _runs(spans: list[Span], max_tokens: int, max_spans: int) -> Iterator[list[Span]]:
+    run: list[Span] = []
+    size = 0
+    for span in spans:
+        if run and (size + len(span.tokens) > max_tokens or len(run) == max_spans):
+            yield run
+            run, size = [], 0
+        run.append(span)
+        size += len(span.tokens)
+    yield run
+
+
+class PlainRunner:
+    """For models that tree attention does not fit: one sequence at a time, each with the model's own cache."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self._caches: dict[Sequence, Any] = {}
+
+    def clear(self) -> None:
+        self._caches = {}
+
+    def logits(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
+        caches, self._caches, logits = self._caches, {}, []
+        for sequence in sequences:
+            cache = caches.get(sequence)
+            tokens = torch.tensor([sequence.tokens_from(0 if cache is None else len(sequence) - 1)])
+            output = self.model(tokens.to(self.model.device), past_key_values=cache, use_cache=True, logits_to_keep=1)
+            self._caches[sequence] = output.get("past_key_values")
+            logits.append(output.logits[0, -1])
+        return torch.stack(logits), list(range(len(sequences)))

@@ -1,0 +1,32 @@
+"""A completion that is being generated."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt: list[int]
+    max_tokens: int
+    temperature: float
+    stop_tokens: frozenset[int]
+    stream: np.random.Generator
+    cache_salt: str | None = None  # only sequences with the same salt share a prefix
+    completion: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.completion)
+
+    def tokens_from(self, start: int) -> list[int]:
+        return self.prompt[start:] + self.completion[max(0, start - len(self.prompt)) :]
+
+    def append(self, token: int, logprob: float) -> None:
+        self.completion.append(token)
+        self.logprobs.append(logprob)
+        if token in self.stop_tokens:
+            self.finish_reason = "stop"
+        elif len(self.completion) == self.max_tokens:
+            self.finish_reason = "length"

@@ -1,0 +1,195 @@
+"""The embedded server: the engine behind the routes of vLLM that Tandem uses."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from aiohttp import web
+from transformers import AutoTokenizer
+
+from inference.engine import Engine
+from inference.sequences import Sequence
+from shared.architecture import stop_token_ids
+from shared.config import Config
+from shared.errors import InputError
+from shared.logs import log
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class CompletionRequest(msgspec.Struct):
+    model: str
+    prompt: Annotated[list[int], msgspec.Meta(min_length=1)]
+    n: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 1
+    max_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = 16
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=2)] = 1.0
+    seed: int | None = None
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    cache_salt: str | None = None
+    # What this server cannot do is refused, never ignored.
+    stream: Literal[False] = False
+    stop: Annotated[list[str], msgspec.Meta(max_length=0)] | None = None
+    top_k: Literal[0, -1] = 0
+    top_p: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0.0
+    repetition_penalty: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
+    presence_penalty: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0.0
+    frequency_penalty: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0.0
+
+
+class ReloadRequest(msgspec.Struct):
+    method: Literal["reload_weights"]
+    kwargs: dict[Literal["weights_path"], str]
+
+
+class LabelRequest(msgspec.Struct):
+    new_version: str
+
+
+class Server:
+    def __init__(self, config: Config) -> None:
+        self._model = config.model
+        self._engine = Engine(config)
+        self._tokenizer = AutoTokenizer.from_pretrained(config.model.name)
+        self._eos_tokens = stop_token_ids(config.model, self._tokenizer)
+        self._thread = ThreadPoolExecutor(1)  # every call to the engine, one after the other
+        self._unfinished: dict[Sequence, asyncio.Event] = {}
+        self._wake_up = asyncio.Event()
+        self._is_paused = False
+        self._label = "default"
+
+    async def serve(self, port: int) -> None:
+        app = web.Application(middlewares=[_errors_as_json], client_max_size=64 << 20)
+        app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/pause", self._pause)
+        app.router.add_post("/resume", self._resume)
+        app.router.add_post("/collective_rpc", self._reload)
+        app.router.add_post("/update_weight_version", self._relabel)
+        app.router.add_get("/health", _report(dict))
+        app.router.add_get("/is_paused", _report(lambda: {"is_paused": self._is_paused}))
+        app.router.add_get("/weight_info", _report(lambda: {"weight_version": self._label}))
+        card = {"id": self._model.name, "root": self._model.name, "max_model_len": self._model.seq_len}
+        app.router.add_get("/v1/models", _report(lambda: {"object": "list", "data": [card | {"object": "model"}]}))
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        await runner.setup()
+        try:
+            try:
+                await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
+            except OSError as error:
+                raise InputError(f"inference.port: {error.strerror}") from None
+            log.info(f"Serving {self._model.name} on http://127.0.0.1:{runner.addresses[0][1]}")
+            await self._generate()
+        finally:
+            await runner.cleanup()
+
+    async def _generate(self) -> None:
+        while True:
+            while self._is_paused or not (self._engine.waiting or self._engine.running):
+                self._wake_up.clear()
+                await self._wake_up.wait()
+            for sequence in await self._on_engine(self._engine.step):
+                if finished := self._unfinished.get(sequence):
+                    finished.set()
+
+    def _on_engine(self, call: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, call, *args)
+
+    async def _complete(self, http: web.Request) -> web.Response:
+        request = msgspec.json.decode(await http.read(), type=CompletionRequest)
+        if request.model != self._model.name:
+            return _error(404, f"The model `{request.model}` does not exist.")
+        sequences = self._sequences(request)
+        events = {sequence: asyncio.Event() for sequence in sequences}
+        self._unfinished |= events
+        self._engine.waiting.extend(sequences)
+        self._wake_up.set()
+        try:
+            for finished in events.values():
+                await finished.wait()
+        finally:
+            for sequence in sequences:  # a client that hangs up cancels its request
+                sequence.finish_reason = sequence.finish_reason or "abort"
+                del self._unfinished[sequence]
+        choices = [self._choice(index, sequence) for index, sequence in enumerate(sequences)]
+        head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
+        return _json(head | {"model": request.model, "choices": choices})
+
+    def _sequences(self, request: CompletionRequest) -> list[Sequence]:
+        room = self._model.seq_len - len(request.prompt)
+        if room < 1:
+            raise ValueError(f"A prompt of {len(request.prompt)} tokens fills the context of {self._model.seq_len}.")
+        if min(request.prompt) < 0 or max(request.prompt) >= self._engine.vocab_size:
+            raise ValueError(f"The prompt has a token id outside the vocabulary of {self._engine.vocab_size}.")
+        stop_tokens = frozenset(request.stop_token_ids + ([] if request.ignore_eos else self._eos_tokens))
+        max_tokens = min(room, request.max_tokens or room)
+        seeds = [None if request.seed is None else (request.seed + index) % 2**64 for index in range(request.n)]
+        return [
+            Sequence(request.prompt, max_tokens, request.temperature, stop_tokens, stream, request.cache_salt)
+            for stream in map(np.random.default_rng, seeds)
+        ]
+
+    def _choice(self, index: int, sequence: Sequence) -> dict[str, Any]:
+        shown = sequence.completion[: -1 if sequence.finish_reason == "stop" else None]
+        return {
+            "index": index,
+            "text": self._tokenizer.decode(shown, skip_special_tokens=True),
+            "finish_reason": sequence.finish_reason,
+            "prompt_token_ids": sequence.prompt,
+            "token_ids": sequence.completion,
+            "logprobs": {"token_logprobs": sequence.logprobs},
+        }
+
+    async def _pause(self, http: web.Request) -> web.Response:
+        if http.query.get("mode") != "keep":
+            raise ValueError("This server pauses only with ?mode=keep.")
+        self._is_paused = True
+        await self._on_engine(lambda: None)  # the step under way ends first
+        return _json({"status": "paused"})
+
+    async def _resume(self, http: web.Request) -> web.Response:
+        self._is_paused = False
+        self._wake_up.set()
+        return _json({"status": "resumed"})
+
+    async def _reload(self, http: web.Request) -> web.Response:
+        request = msgspec.json.decode(await http.read(), type=ReloadRequest)
+        try:
+            await self._on_engine(self._engine.reload, request.kwargs["weights_path"])
+        except Exception as error:
+            log.exception("The reload failed")
+            return _error(500, f"Cannot reload the weights: {error}")
+        return _json({"results": [None]})
+
+    async def _relabel(self, http: web.Request) -> web.Response:
+        self._label = msgspec.json.decode(await http.read(), type=LabelRequest).new_version
+        return _json({"success": True, "new_version": self._label})
+
+
+def _json(body: Any, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+
+
+def _error(status: int, message: str) -> web.Response:
+    kind = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}[status]
+    return _json({"error": {"message": message, "type": kind, "param": None, "code": status}}, status)
+
+
+def _report(body: Callable[[], Any]) -> Handler:
+    async def handle(http: web.Request) -> web.Response:
+        return _json(body())
+
+    return handle
+
+
+@web.middleware
+async def _errors_as_json(http: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(http)
+    except (ValueError, msgspec.DecodeError) as error:
+        return _error(400, str(error))

@@ -1,0 +1,46 @@
+"""The `orchestrator` command."""
+
+import asyncio
+import sys
+
+from orchestrator.history import claim
+from shared.cli import read_config
+from shared.config import Config
+from shared.errors import InputError, describe
+from shared.logs import log, log_to_file
+from shared.processes import run_program
+from shared.teardown import Teardown
+
+
+def check_trainable(config: Config) -> None:
+    if not config.env:
+        raise InputError("env: there is nothing to train on. Add an [[env]] table with `data` and `reward`.")
+
+
+def orchestrate() -> None:
+    config = read_config("orchestrator", "Run the training loop, with a trainer that is started separately.")
+    check_trainable(config)
+    with claim(config) as run:
+        log_to_file(run.log("orchestrator"))
+        # transformers would load torch just for a tokenizer, which costs seconds and half a gigabyte.
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        from orchestrator.run import orchestrate
+
+        async def protected() -> None:
+            async with Teardown() as teardown:
+                teardown.handle_signals()
+                await orchestrate(config, run, teardown)
+
+        try:
+            asyncio.new_event_loop().run_until_complete(protected())  # `asyncio.run` would wait for idle threads
+        except Exception as error:
+            log.debug(describe(error))
+            raise
+
+
+def main() -> None:
+    run_program(orchestrate)
+
+
+if __name__ == "__main__":
+    main()

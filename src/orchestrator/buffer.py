@@ -1,0 +1,194 @@
+"""The staleness-bounded buffer: a state machine with no I/O, clock or asyncio.
+
+    admit          finish         take          commit_step
+    ----> RUNNING -------> READY ------> SENT -------------> TRAINED
+           |  ^  \\
+   release v  |   `-> FILTERED, FAILED          any pending group -> EXPIRED
+          WAITING
+
+Pending groups stand in one line, by number. After `step` steps, the group at place p is trained by step
+`step + p // groups_per_step + 1` at the latest, because its place only moves forward. So a server that holds
+version v may generate for the first `(v + max_staleness + 1 - step) * groups_per_step` places, and no others.
+
+With 8 groups a step and a bound of 1, version 0 fills places 0 to 15. Step 1 trains eight of them, at staleness 0, and
+step 2 the rest, at staleness 1. Places 8 to 15 open again when a server holds version 1.
+"""
+
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from statistics import fmean
+from typing import Self
+
+from orchestrator.decks import Deck, next_env
+from orchestrator.groups import Draw, Group, Rollout, State
+from shared.config import Config
+
+
+@dataclass
+class Contents:
+    """All that a buffer holds, and a checkpoint keeps."""
+
+    decks: dict[str, Deck]
+    step: int = 0
+    next_group: int = 0
+    next_draw: int = 0
+    first_draw: int = 0  # where these decks began; above 0 after `buffer.from_scratch`
+    repeats: list[Draw] = field(default_factory=list)  # expired draws, to be admitted before any new one
+    pending: dict[int, Group] = field(default_factory=dict)  # the line
+    dropped: list[Group] = field(default_factory=list)  # ended since the last step, and not yet logged
+
+    def start_over(self, decks: dict[str, Deck]) -> Self:
+        """New decks at the same step. Numbering goes on, and what was pending is accounted for as expired."""
+        repeats = [Group(number, draw, State.WAITING) for number, draw in enumerate(self.repeats, self.next_group)]
+        given_up = [
+            replace(group, state=State.EXPIRED, reason="the buffer was started from scratch")
+            for group in (*self.pending.values(), *repeats)
+        ]
+        return type(self)(
+            decks,
+            self.step,
+            next_group=self.next_group + len(repeats),
+            next_draw=self.next_draw,
+            first_draw=self.next_draw,
+            dropped=self.dropped + given_up,
+        )
+
+
+class Buffer:
+    def __init__(self, config: Config, contents: Contents) -> None:
+        self.contents = contents
+        self._config, self._pending = config, contents.pending
+        self._batch_size, self._bound = config.groups_per_step, config.buffer.max_staleness
+        self._is_oldest_first = config.buffer.order == "oldest"
+        self._weights = {env.name: env.weight for env in config.env}
+        self._expire_misfits()
+
+    @property
+    def step(self) -> int:
+        """The number of finished steps, which is the trainer's version."""
+        return self.contents.step
+
+    @property
+    def is_finished(self) -> bool:
+        max_steps = self._config.max_steps
+        return (max_steps is not None and self.step >= max_steps) or not (self._pending or self._can_draw())
+
+    @property
+    def is_batch_sent(self) -> bool:
+        """The last batch of the data may be smaller than the others."""
+        num_sent = len(self._in_state(State.SENT))
+        return num_sent == self._batch_size or (0 < num_sent == len(self._pending) and not self._can_draw())
+
+    def admit(self, version: int) -> Group | None:
+        """The next group for a server that holds `version`, if the bound leaves room for one."""
+        last_step = min(version + self._bound + 1, self._config.max_steps or version + self._bound + 1)
+        num_places = max(0, last_step - self.step) * self._batch_size
+        line = islice(self._pending.values(), num_places)
+        group = next((group for group in line if group.state is State.WAITING), None)
+        if group is None:
+            if len(self._pending) >= num_places or not self._can_draw():
+                return None
+            group = Group(self.contents.next_group, self._draw(), State.WAITING)
+            self._pending[group.id] = group
+            self.contents.next_group += 1
+        group.state, group.version = State.RUNNING, version
+        return group
+
+    def release(self, group: Group) -> None:
+        """Its server was lost. It keeps its number and its place."""
+        assert group.state is State.RUNNING
+        group.state, group.version = State.WAITING, None
+
+    def finish(self, group: Group, rollouts: list[Rollout]) -> None:
+        assert group.state is State.RUNNING
+        group.rollouts = tuple(rollouts)
+        rewards = group.rewards
+        if len(rewards) < 2:  # nothing to compare with
+            reasons = (rollout.failure for rollout in rollouts if rollout.failure)
+            self._drop(group, State.FAILED, next(reasons, "fewer than two rollouts were scored"))
+            return
+        self.contents.decks[group.draw.env].record(group.draw.problem_id, fmean(rewards))
+        if self._config.buffer.filter_equal_rewards and len(set(rewards)) == 1:
+            self._drop(group, State.FILTERED, "its rewards are all equal")
+        else:
+            group.state = State.READY
+
+    def fail(self, group: Group, reason: str) -> None:
+        assert group.state is State.RUNNING
+        self._drop(group, State.FAILED, reason)
+
+    def take(self) -> list[Group]:
+        """The groups of the coming step that are ready and were not taken before."""
+        if self._is_oldest_first:
+            taken = [group for group in islice(self._pending.values(), self._batch_size) if group.state is State.READY]
+        else:
+            taken = self._in_state(State.READY)[::-1][: self._batch_size - len(self._in_state(State.SENT))]
+        for group in taken:
+            group.state = State.SENT
+        return taken
+
+    def commit_step(self) -> list[Group]:
+        """The trainer has updated. Returns every group that ended in this step, whatever its outcome."""
+        assert self.is_batch_sent
+        trained = self._in_state(State.SENT)
+        for group in trained:
+            assert group.version is not None and 0 <= self.step - group.version <= self._bound
+            group.state = State.TRAINED
+            del self._pending[group.id]
+        self.contents.step += 1
+        self._expire_misfits(once_a_draw=True)
+        dropped, self.contents.dropped = self.contents.dropped, []
+        return trained + dropped
+
+    def snapshot(self) -> Contents:
+        """A copy for a checkpoint, as a resume finds things: nothing is on a server or with the trainer."""
+        pending = {
+            group.id: replace(group, state=State.READY)
+            if group.state in (State.READY, State.SENT)
+            else replace(group, state=State.WAITING, version=None)
+            for group in self._pending.values()
+        }
+        return replace(
+            self.contents,
+            decks={env: deck.copy() for env, deck in self.contents.decks.items()},
+            repeats=list(self.contents.repeats),
+            pending=pending,
+            dropped=list(self.contents.dropped),
+        )
+
+    def _expire_misfits(self, *, once_a_draw: bool = False) -> None:
+        """Expire what can no longer be trained within the bound, and queue its problem again.
+
+        In oldest order that happens only on a resume with a smaller bound or batch. In freshest order slow groups
+        expire all the time, and unlimited repeats would fill the fleet with them.
+        """
+        place = 0
+        for group in list(self._pending.values()):
+            steps_ahead = place // self._batch_size if self._is_oldest_first else 0
+            if group.version is None or self.step + steps_ahead - group.version <= self._bound:
+                place += 1
+                continue
+            self._drop(group, State.EXPIRED, "it is older than the staleness bound")
+            if not (once_a_draw and group.draw.is_repeat):
+                self.contents.repeats.append(replace(group.draw, is_repeat=True))
+
+    def _drop(self, group: Group, outcome: State, reason: str) -> None:
+        group.state, group.reason = outcome, reason
+        self.contents.dropped.append(self._pending.pop(group.id))
+
+    def _in_state(self, state: State) -> list[Group]:
+        return [group for group in self._pending.values() if group.state is state]
+
+    def _open_envs(self) -> dict[str, float]:
+        epochs, decks = self._config.max_epochs, self.contents.decks
+        return {env: weight for env, weight in self._weights.items() if epochs is None or decks[env].epoch < epochs}
+
+    def _can_draw(self) -> bool:
+        return bool(self.contents.repeats or self._open_envs())
+
+    def _draw(self) -> Draw:
+        if self.contents.repeats:
+            return self.contents.repeats.pop(0)
+        env = next_env(self.contents.decks, self._open_envs())
+        self.contents.next_draw += 1
+        return Draw(self.contents.next_draw - 1, env, *self.contents.decks[env].draw(env, self._config.seed))

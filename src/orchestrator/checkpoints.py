@@ -1,0 +1,86 @@
+"""One consistent cut through buffer and trainer, written in the background and committed by one rename."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from orchestrator import saved_buffer
+from orchestrator.buffer import Buffer, Contents
+from orchestrator.history import Identity, write_identity
+from orchestrator.journal import Journal
+from orchestrator.manifest import Origin, write_manifest
+from orchestrator.trainer_client import TrainerClient
+from shared.config import Config
+from shared.errors import TandemError
+from shared.files import discard, partial_of, publish, remove
+from shared.layout import RunFolder, steps_in
+from shared.logs import log
+from shared.teardown import Teardown
+
+
+@dataclass
+class Checkpointer:
+    config: Config
+    identity: Identity
+    origin: Origin
+    problems: dict[str, pa.ChunkedArray]
+    buffer: Buffer
+    trainer: TrainerClient
+    journal: Journal
+    teardown: Teardown
+
+    def __post_init__(self) -> None:
+        self._run = RunFolder(self.config.output_dir)
+        self._writing: asyncio.Task[None] | None = None
+        self._resumed_step = self.buffer.step if self._run.checkpoint_at(self.buffer.step).exists() else None
+        self._saved_work = None if self._resumed_step is None else _work_in(self.buffer.contents)
+
+    async def begin(self) -> None:
+        """Take the cut, once the checkpoint before it is written. Call between optimizer steps."""
+        await self.finish()
+        assert self.buffer.step == self.trainer.version
+        if _work_in(self.buffer.contents) == self._saved_work:
+            return
+        if self.config.buffer.from_scratch and self.buffer.step == self._resumed_step:
+            return  # a new buffer must not replace the one in the checkpoint that it was resumed from
+        contents = self.buffer.snapshot()
+        partial = partial_of(self._run.checkpoint_at(contents.step))
+        trainer_state = self.trainer.save_state(partial / "trainer")
+        self._saved_work = _work_in(contents)
+        self._writing = self.teardown.spawn(self._write(contents, partial, trainer_state))
+
+    async def finish(self) -> None:
+        if self._writing:
+            await asyncio.wait([self._writing])
+
+    async def _write(self, contents: Contents, partial: Path, trainer_state: Awaitable[object]) -> None:
+        buffer_state = asyncio.to_thread(saved_buffer.save, contents, self.problems, partial / "buffer")
+        try:
+            for result in await asyncio.gather(
+                trainer_state, buffer_state, self.journal.flush(), return_exceptions=True
+            ):
+                if isinstance(result, BaseException):
+                    raise result
+            await asyncio.to_thread(self._commit, contents.step, partial)
+        except OSError as error:
+            raise TandemError(f"cannot write checkpoint {contents.step} in {partial.parent}: {error}") from None
+        finally:
+            await asyncio.to_thread(remove, partial)
+        log.info(f"Saved {self._run.checkpoint_at(contents.step)}")
+
+    def _commit(self, step: int, partial: Path) -> None:
+        write_manifest(partial, step, self.identity.attempt, self.origin)
+        publish(partial, self._run.checkpoint_at(step))
+        if not self.identity.has_checkpointed:
+            self.identity.has_checkpointed = True
+            write_identity(self._run, self.identity)
+        for path in list(steps_in(self._run.checkpoints).values())[: -self.config.ckpt.keep]:
+            discard(path)
+
+
+def _work_in(contents: Contents) -> object:
+    """Equal for two states of a buffer if nothing was trained, generated or dropped between them."""
+    return contents.step, [group.id for group in contents.pending.values() if group.rollouts], len(contents.dropped)

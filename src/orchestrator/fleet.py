@@ -1,0 +1,188 @@
+"""The servers together: which one gets the next request, and keeping each on the current weights."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from orchestrator.changes import Changes
+from orchestrator.server import RequestRefused, Server, ServerError, Weights
+from shared.config import Config
+from shared.errors import TandemError
+from shared.logs import log
+from shared.teardown import Teardown
+
+T = TypeVar("T")
+
+CHECK_SECONDS = 1.0
+STARTUP_CHECK_SECONDS = 0.1
+ROLLOUTS_FOR_A_SERVER = 256
+MAX_LOST_SERVERS = 5  # a request that meets this many failing servers may be what makes them fail
+
+
+class Lease:
+    """Room for `size` rollouts on one server."""
+
+    def __init__(self, server: Server, size: int, changes: Changes) -> None:
+        self.server, self._size, self._changes = server, size, changes
+        server.load += size
+
+    def release(self) -> None:
+        if self._size:
+            self.server.load -= self._size
+            self._size = 0
+            self._changes.announce()
+
+
+class Fleet:
+    def __init__(self, servers: list[Server], config: Config, teardown: Teardown) -> None:
+        self.servers, self.changes = servers, Changes()
+        self.target: Weights | None = None
+        self._config, self._teardown = config.inference, teardown
+        self._max_inflight = config.inference.max_inflight or ROLLOUTS_FOR_A_SERVER * len(servers)
+        self._queue = asyncio.Lock()
+        self._new_target = Changes()
+        self._reachable: set[Server] = set()
+        self._installing: set[Server] = set()
+        self._outage_start: float | None = None
+        self._has_started = False
+
+    async def start(self) -> None:
+        """Returns when the first server answers. The others join as they come up."""
+        tasks = [self._teardown.spawn(tend(each)) for each in self.servers for tend in (self._ping, self._supply)]
+        self._teardown.push("unpausing the servers", lambda: self._stop(tasks))
+        try:
+            async with asyncio.timeout(self._config.startup_timeout):
+                await self.changes.until(lambda: self._reachable)
+        except TimeoutError:
+            raise TandemError(
+                f"no server came up within {self._config.startup_timeout:g} s: {self._errors()}"
+            ) from None
+        self._has_started = True
+
+    async def install(self, weights: Weights) -> None:
+        """Returns when every server that works holds `weights`, and none is reading any others."""
+        self.target = weights
+        self._new_target.announce()
+        await self.changes.until(
+            lambda: (
+                any(server.weights is weights for server in self.servers)
+                and not self._installing
+                and all(server.weights in (weights, None) for server in self.servers)
+            )
+        )
+
+    def least_loaded(self, size: int) -> Server | None:
+        """The server for `size` more rollouts, if there is room. Those who wait in `lease` go first."""
+        return None if self._queue.locked() else self._pick(size)
+
+    async def lease(self, size: int) -> Lease:
+        async with self._queue:
+            while not (server := self._pick(size)):
+                await self.changes.next()
+        self.changes.announce()
+        return Lease(server, size, self.changes)
+
+    async def use(self, lease: Lease, work: Callable[[Server], Awaitable[T]]) -> T:
+        """Run one episode on the leased server. A ServerError means that it should run again elsewhere."""
+        try:
+            async with asyncio.timeout(self._config.episode_timeout):
+                result = await work(lease.server)
+        except TimeoutError:
+            raise RequestRefused(
+                f"it took over inference.episode_timeout = {self._config.episode_timeout:g} s"
+            ) from None
+        except ServerError as error:
+            if lease.server.weights:
+                self._lose(lease.server, error)
+            raise
+        finally:
+            lease.release()
+        self._outage_start = None
+        return result
+
+    def _pick(self, size: int) -> Server | None:
+        inflight = sum(server.load for server in self.servers)
+        if inflight and inflight + size > self._max_inflight:
+            return None
+        # A server that is still on older weights must not keep work from one that is ahead.
+        ranked = ((-each.weights.version, each.load, index) for index, each in enumerate(self.servers) if each.weights)
+        best = min(ranked, default=None)
+        return self.servers[best[2]] if best else None
+
+    async def _ping(self, server: Server) -> None:
+        """Apart from `_supply`, so that a server that freezes in the middle of a reload is noticed too."""
+        while True:
+            try:
+                await server.control("GET", "/health", timeout=self._config.outage_timeout / 2)
+            except ServerError as error:
+                self._reachable.discard(server)
+                self._lose(server, error)
+            else:
+                if server not in self._reachable:
+                    self._reachable.add(server)
+                    self.changes.announce()
+            await asyncio.sleep(CHECK_SECONDS if self._has_started else STARTUP_CHECK_SECONDS)
+
+    async def _supply(self, server: Server) -> None:
+        while True:
+            target = self.target
+            if target and server in self._reachable:
+                try:
+                    await self._bring_up_to_date(server, target)
+                except ServerError as error:
+                    self._lose(server, error)
+            if target is self.target:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(CHECK_SECONDS):
+                        await self._new_target.next()
+
+    async def _bring_up_to_date(self, server: Server, target: Weights) -> None:
+        timeout = self._config.startup_timeout
+        if server.weights is target:
+            label = (await server.control("GET", "/weight_info", timeout=timeout)).get("weight_version")
+            if label != target.label:
+                raise ServerError(f"{server.url} holds the weights {label!r}: it restarted, or another run uses it")
+            return
+        self._installing.add(server)
+        try:
+            if server.is_torn:  # even a good reload may not repair it, so only a restart brings it back
+                if (await server.control("GET", "/is_paused", timeout=timeout)).get("is_paused"):
+                    raise server.error or ServerError(f"{server.url} failed a reload")
+                server.is_torn = False
+            was_down = server.error and server.was_in_service
+            await server.install(target, timeout)
+            if was_down:
+                log.info(f"{server.url} is back, with version {target.version}")
+        finally:
+            self._installing.discard(server)
+            self.changes.announce()
+
+    def _lose(self, server: Server, error: ServerError) -> None:
+        if server.weights:
+            log.warning(f"Taking a server out of service: {error}")
+        if not server.was_in_service:
+            server.error = None  # that it was not up yet explains nothing
+        server.mark_down(error)
+        self.changes.announce()
+        if not self._has_started or any(each.weights or each in self._installing for each in self.servers):
+            return
+        now = asyncio.get_running_loop().time()
+        self._outage_start = self._outage_start or now
+        is_hopeless = all(each.is_torn and each.error and each.error.status for each in self.servers)
+        if is_hopeless or now - self._outage_start > self._config.outage_timeout:
+            self._teardown.fail(TandemError(f"no server is working: {self._errors()}"))
+
+    def _errors(self) -> str:
+        return "; ".join(str(server.error or f"{server.url} did not answer") for server in self.servers)
+
+    async def _stop(self, tasks: list[asyncio.Task[None]]) -> None:
+        self.target, self._has_started = None, False
+        await self.changes.until(lambda: not self._installing)  # a reload that is cut short leaves a server torn
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        for server in self.servers:
+            with suppress(ServerError):
+                await server.unpause(self._config.outage_timeout / 2)
+            await server.close()

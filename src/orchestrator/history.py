@@ -1,0 +1,129 @@
+"""Owning a run folder: locking it, choosing the step to start from, and setting aside all that came after."""
+
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import msgspec
+
+from orchestrator.manifest import BrokenCheckpoint, Manifest, read_manifest
+from shared.config import Config
+from shared.errors import InputError
+from shared.files import discard, recover, write_text
+from shared.layout import RunFolder, is_kept, steps_in
+from shared.logs import log
+
+
+class Identity(msgspec.Struct):
+    run: str
+    attempt: int = 0  # how many times the run has started
+    has_checkpointed: bool = False
+
+
+def read_identity(run: RunFolder) -> Identity:
+    if not run.identity.exists():
+        return Identity(secrets.token_hex(4))
+    return msgspec.json.decode(run.identity.read_bytes(), type=Identity)
+
+
+def write_identity(run: RunFolder, identity: Identity) -> None:
+    write_text(run.identity, msgspec.json.encode(identity).decode())
+
+
+@contextmanager
+def claim(config: Config) -> Iterator[RunFolder]:
+    """Hold the folder against other runs. The system lets go of the lock when the process dies."""
+    run = RunFolder(config.output_dir)
+    lock = filelock.FileLock(run.lock, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"a live run is using {run.root}. Choose another output_dir, or stop that run and "
+            "continue it with --ckpt.resume-step latest."
+        ) from None
+    except OSError as error:
+        raise InputError(f"output_dir: cannot write in {run.root}: {error.strerror}") from None
+    try:
+        is_used = any(steps_in(folder) for folder in (run.checkpoints, run.rollouts, run.weights))
+        if is_used and config.ckpt.resume_step is None:
+            raise InputError(
+                f"{run.root} holds an earlier run. Continue it with --ckpt.resume-step latest, "
+                "or choose another output_dir."
+            )
+        if not (run.identity.exists() or is_used) and (run.config.exists() or run.metrics.exists()):
+            raise InputError(f"output_dir: a run would overwrite config.toml or metrics.jsonl in {run.root}")
+        yield run
+    finally:
+        lock.release()
+
+
+def choose_checkpoint(run: RunFolder, wanted: int | str | None) -> Manifest | None:
+    """None means step 0 with the model as published."""
+    for folder in (run.checkpoints, run.rollouts, run.weights):
+        recover(folder)
+    found = steps_in(run.checkpoints)
+    if wanted is None:
+        return None
+    if isinstance(wanted, int):
+        if wanted not in found:
+            raise InputError(
+                f"ckpt.resume_step: {run.checkpoints} has no step {wanted}. It has: {list(found) or 'none'}"
+            )
+        return read_manifest(found[wanted])
+    for path in reversed(found.values()):
+        try:
+            return read_manifest(path)
+        except BrokenCheckpoint as error:
+            log.warning(f"Passing over a checkpoint: {error}")
+    if found or read_identity(run).has_checkpointed:
+        raise InputError(
+            f"no whole checkpoint is left in {run.checkpoints}. To start again, choose another output_dir."
+        )
+    log.info("No checkpoint was ever committed here, so the run starts from step 0")
+    return None
+
+
+def rewind(run: RunFolder, checkpoint: Manifest | None, attempt: int) -> None:
+    """Move all that is later than the checkpoint to superseded/.
+
+    Checkpoints go first, newest first, so that a kill at any point leaves the latest one with its whole history.
+    """
+    step, aside = checkpoint.step if checkpoint else -1, run.superseded(attempt)
+    for source, target in (
+        (run.checkpoints, aside.checkpoints),
+        (run.rollouts, aside.rollouts),
+        (run.weights, aside.weights),
+    ):
+        for later, path in reversed(steps_in(source).items()):
+            if source == run.weights and not is_kept(path):
+                discard(path)
+            elif later > step:
+                target.mkdir(parents=True, exist_ok=True)
+                path.rename(target / path.name)
+    lines = run.metrics.read_text(encoding="utf-8", errors="replace").splitlines(True) if run.metrics.exists() else []
+    kept = [line for line in lines if (entry := _parse(line)) and entry["step"] <= step]
+    if len(kept) < len(lines):
+        surviving = set(kept)
+        write_text(aside.metrics, "".join(line for line in lines if line not in surviving))
+        write_text(run.metrics, "".join(kept))
+    if aside.root.exists():
+        log.info(f"Moved what came after step {max(step, 0)} to {aside.root}")
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Leaves out a line that a kill cut short."""
+    lines = path.read_text(encoding="utf-8", errors="replace").splitlines(True) if path.exists() else []
+    return [entry for line in lines if (entry := _parse(line))]
+
+
+def _parse(line: str) -> dict[str, Any] | None:
+    try:
+        entry = json.loads(line)
+    except json.JSONDecodeError:
+        return None
+    return entry if line.endswith("\n") and isinstance(entry, dict) and "step" in entry else None

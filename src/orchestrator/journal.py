@@ -1,0 +1,106 @@
+"""Writing `metrics.jsonl` and `rollouts/`, in order and off the event loop."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from orchestrator.groups import Group
+from shared.errors import TandemError
+from shared.files import publishing
+from shared.layout import RunFolder
+from shared.teardown import Teardown
+
+ROLLOUT_FIELDS = {
+    "reward": pa.float64(),
+    "advantage": pa.float64(),
+    "finish_reason": pa.string(),
+    "failure": pa.large_string(),
+    "prompt": pa.large_string(),
+    "completion": pa.large_string(),
+    "prompt_ids": pa.large_list(pa.int32()),
+    "completion_ids": pa.large_list(pa.int32()),
+    "logprobs": pa.large_list(pa.float32()),
+}
+_SCHEMA = pa.schema(
+    {
+        "step": pa.int64(),
+        "env": pa.string(),
+        "problem_id": pa.int64(),
+        "group_id": pa.int64(),
+        "epoch": pa.int64(),
+        "draw": pa.int64(),
+        "outcome": pa.string(),
+        "reason": pa.large_string(),
+        "version": pa.int64(),
+        **ROLLOUT_FIELDS,
+    }
+)
+
+
+class Journal:
+    def __init__(self, run: RunFolder, teardown: Teardown) -> None:
+        self._run, self._teardown = run, teardown
+        self._last_write: asyncio.Task[None] | None = None
+
+    def write_step(self, step: int, groups: list[Group], rules: dict[str, int], metrics: dict[str, float]) -> None:
+        """`rules` are the settings that an audit holds this step to. They go into the file's metadata."""
+
+        def write() -> None:
+            schema = _SCHEMA.with_metadata({name: str(value) for name, value in rules.items()})
+            table = pa.Table.from_pylist([row for group in groups for row in _rows(step, group)], schema)
+            with publishing(self._run.rollouts_at(step)) as partial:
+                pq.write_table(table, partial)
+            self._append(step, metrics)
+
+        self._queue(write)
+
+    def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        self._queue(lambda: self._append(step, metrics))
+
+    async def flush(self) -> None:
+        """Returns once all that was written so far is on disk, and raises if any of it is not."""
+        if self._last_write:
+            await asyncio.shield(self._last_write)
+
+    def _queue(self, write: Callable[[], None]) -> None:
+        async def after(earlier: asyncio.Task[None] | None) -> None:
+            if earlier:
+                await earlier
+            try:
+                await asyncio.to_thread(write)
+            except OSError as error:
+                raise TandemError(f"cannot write the metrics and rollouts in {self._run.root}: {error}") from None
+
+        self._last_write = self._teardown.spawn(after(self._last_write))
+
+    def _append(self, step: int, metrics: dict[str, float]) -> None:
+        with self._run.metrics.open("ab") as file:
+            file.write(msgspec.json.encode({"step": step, **metrics}) + b"\n")  # NaN becomes null
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _rows(step: int, group: Group) -> list[dict[str, Any]]:
+    """A group that ended with no rollouts still gets one row, to account for its draw."""
+    common = {
+        "step": step,
+        "env": group.draw.env,
+        "problem_id": group.draw.problem_id,
+        "group_id": group.id,
+        "epoch": group.draw.epoch,
+        "draw": group.draw.number,
+        "outcome": group.state.value,
+        "reason": group.reason,
+        "version": group.version,
+    }
+    return [
+        common
+        | {name: getattr(rollout, name) for name in ROLLOUT_FIELDS}
+        | ({"outcome": "failed", "reason": rollout.failure} if rollout.failure else {})
+        for rollout in group.rollouts
+    ] or [common]

@@ -1,0 +1,46 @@
+"""A step's groups as numbers, and those numbers as a progress line."""
+
+from collections import Counter
+from statistics import fmean
+
+from orchestrator.groups import Group, State
+
+
+def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
+    trained = [group for group in groups if group.state is State.TRAINED]
+    rollouts = [rollout for group in trained for rollout in group.scored]
+    staleness = [step - 1 - group.version for group in trained if group.version is not None]
+    outcomes = Counter(group.state for group in groups)
+    metrics = {
+        "reward/mean": fmean(reward for group in trained for reward in group.rewards),
+        "staleness/mean": fmean(staleness),
+        "staleness/max": max(staleness),
+        "length/mean": fmean(len(rollout.completion_ids) for rollout in rollouts),
+        "length/truncated": fmean(rollout.finish_reason == "length" for rollout in rollouts),
+        "tokens/trained": sum(len(rollout.logprobs) for rollout in rollouts),
+        "rollouts/failed": sum(rollout.failure is not None for group in groups for rollout in group.rollouts),
+    }
+    for state in (State.TRAINED, State.FILTERED, State.FAILED, State.EXPIRED):
+        metrics[f"groups/{state}"] = outcomes[state]
+    for env in sorted({group.draw.env for group in trained}):
+        own = [group for group in trained if group.draw.env == env]
+        metrics[f"env/{env}/groups"] = len(own)
+        metrics[f"env/{env}/reward"] = fmean(reward for group in own for reward in group.rewards)
+    return metrics
+
+
+def progress_line(step: int, last_step: int, metrics: dict[str, float]) -> str:
+    shown = {
+        "reward": ("reward/mean", ".3f"),
+        "length": ("length/mean", ".1f"),
+        "staleness": ("staleness/max", ".0f"),
+        "gap": ("logprob_gap/mean", ".1e"),
+        "grad": ("grad_norm", ".2f"),
+    }
+    parts = [f"{name} {metrics[key]:{form}}" for name, (key, form) in shown.items() if key in metrics]
+    parts += [f"{count} {name}" for name in ("filtered", "failed", "expired") if (count := metrics[f"groups/{name}"])]
+    if metrics["rollouts/failed"]:
+        parts.append(f"{metrics['rollouts/failed']} rollouts unscored")
+    if metrics.get("update_skipped"):
+        parts.append("no update: the gradient is " + ("zero" if metrics["grad_norm"] == 0 else "not finite"))
+    return "  ".join([f"step {step}/{last_step}", *parts, f"{metrics['time/step']:.1f} s"])

@@ -1,0 +1,119 @@
+"""The buffer on disk: one Hugging Face dataset with a row for each problem. docs/checkpoints.md has the format."""
+
+import json
+import uuid
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.buffer import Contents
+from orchestrator.decks import Deck
+from orchestrator.groups import Draw, Group, Rollout, State
+from orchestrator.journal import ROLLOUT_FIELDS
+
+_GROUP = pa.struct(
+    {
+        "group_id": pa.int64(),
+        "draw": pa.int64(),
+        "epoch": pa.int64(),
+        "is_repeat": pa.bool_(),
+        "state": pa.string(),
+        "version": pa.int64(),
+        "reason": pa.large_string(),
+        "rollouts": pa.large_list(pa.struct(ROLLOUT_FIELDS)),
+    }
+)
+SCHEMA = pa.schema(
+    {
+        "env": pa.large_string(),
+        "problem_id": pa.int64(),
+        "problem": pa.large_string(),  # the row of the data as JSON, which keeps 7 and "007" apart
+        "position": pa.int64(),
+        "num_groups": pa.int64(),
+        "mean_reward": pa.float64(),
+        "groups": pa.large_list(_GROUP),
+    }
+)
+_COUNTERS = ("step", "next_group", "next_draw", "first_draw")
+_DECK_SCALARS = ("epoch", "cursor", "credit")
+
+
+def save(contents: Contents, problems: dict[str, pa.ChunkedArray], path: Path) -> None:
+    """Built from whole arrays, so that a thread running this hardly ever holds the interpreter."""
+    groups = sorted([*contents.pending.values(), *contents.dropped], key=lambda group: group.draw.problem_id)
+    tables = []
+    for env, deck in contents.decks.items():
+        own = [group for group in groups if group.draw.env == env]
+        ids = np.arange(len(deck.order))
+        positions = np.empty_like(ids)
+        positions[deck.order] = ids
+        offsets = np.searchsorted([group.draw.problem_id for group in own], np.arange(len(ids) + 1))
+        records = pa.concat_arrays([pa.array([], _GROUP), *(pa.array([_record(group)], _GROUP) for group in own)])
+        columns = [
+            pa.repeat(pa.scalar(env, pa.large_string()), len(ids)),
+            ids,
+            problems[env],
+            positions,
+            deck.num_groups,
+            pa.array(deck.mean_reward, from_pandas=True),
+            pa.LargeListArray.from_arrays(offsets, records),
+        ]
+        tables.append(pa.table(columns, schema=SCHEMA))
+    scalars = {name: getattr(contents, name) for name in _COUNTERS} | {
+        "repeats": [asdict(draw) for draw in contents.repeats],
+        "decks": {env: {name: getattr(deck, name) for name in _DECK_SCALARS} for env, deck in contents.decks.items()},
+    }
+    info = datasets.DatasetInfo(description=json.dumps(scalars), features=datasets.Features.from_arrow_schema(SCHEMA))
+    # Given no fingerprint, the constructor would hash the whole table.
+    datasets.Dataset(pa.concat_tables(tables), info, fingerprint=uuid.uuid4().hex).save_to_disk(str(path))
+
+
+def load(path: Path) -> Contents:
+    dataset = datasets.load_from_disk(str(path))
+    scalars, table = json.loads(dataset.info.description), dataset.data.table.drop_columns("problem")
+    decks, groups = {}, []
+    for env, deck_scalars in scalars["decks"].items():
+        own = table.filter(pc.equal(table["env"], env))
+        order = np.empty(len(own), np.int64)
+        order[own["position"].to_numpy()] = own["problem_id"].to_numpy()
+        decks[env] = Deck(order, np.array(own["num_groups"]), np.array(own["mean_reward"]), **deck_scalars)
+        for row in own.filter(pc.greater(pc.list_value_length(own["groups"]), 0)).to_pylist():
+            groups += [_group(env, row["problem_id"], record) for record in row["groups"]]
+    groups.sort(key=lambda group: group.id)
+    return Contents(
+        decks,
+        **{name: scalars[name] for name in _COUNTERS},
+        repeats=[Draw(**draw) for draw in scalars["repeats"]],
+        pending={group.id: group for group in groups if group.state in (State.WAITING, State.READY)},
+        dropped=[group for group in groups if group.state not in (State.WAITING, State.READY)],
+    )
+
+
+def _record(group: Group) -> dict[str, Any]:
+    return {
+        "group_id": group.id,
+        "draw": group.draw.number,
+        "epoch": group.draw.epoch,
+        "is_repeat": group.draw.is_repeat,
+        "state": group.state.value,
+        "version": group.version,
+        "reason": group.reason,
+        "rollouts": [{name: getattr(rollout, name) for name in ROLLOUT_FIELDS} for rollout in group.rollouts],
+    }
+
+
+def _group(env: str, problem_id: int, record: dict[str, Any]) -> Group:
+    arrays = {
+        name: kind.value_type.to_pandas_dtype() for name, kind in ROLLOUT_FIELDS.items() if pa.types.is_large_list(kind)
+    }
+    rollouts = tuple(
+        Rollout(**{name: np.array(value, arrays[name]) if name in arrays else value for name, value in fields.items()})
+        for fields in record["rollouts"]
+    )
+    draw = Draw(record["draw"], env, problem_id, record["epoch"], record["is_repeat"])
+    return Group(record["group_id"], draw, State(record["state"]), record["version"], rollouts, record["reason"])

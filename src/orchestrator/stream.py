@@ -1,0 +1,95 @@
+"""Keeping the servers busy with the groups that the buffer admits, and handing over those that are ready."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator
+
+from orchestrator.buffer import Buffer
+from orchestrator.environment import Environment
+from orchestrator.fleet import MAX_LOST_SERVERS, Fleet, Lease
+from orchestrator.groups import Group, State
+from orchestrator.server import RequestRefused, Sampling, ServerError, seed_for
+from shared.config import Config
+from shared.errors import TandemError
+from shared.logs import log
+
+
+class Stream:
+    def __init__(self, config: Config, buffer: Buffer, fleet: Fleet, envs: dict[str, Environment]) -> None:
+        self._config, self._buffer, self._fleet, self._envs = config, buffer, fleet, envs
+        self._changes = fleet.changes
+        self._running: dict[int, asyncio.Task[None]] = {}
+        self._lost_servers: Counter[int] = Counter()
+        self._drops_in_a_row: Counter[str] = Counter()
+
+    async def run(self) -> None:
+        """Runs until cancelled, which cancels every request."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                while self._admit(tasks):
+                    pass
+                await self._changes.next()
+
+    async def batch(self) -> AsyncIterator[list[Group]]:
+        """The coming step's groups, as many at a time as are ready."""
+        while not (self._buffer.is_batch_sent or self._buffer.is_finished):
+            if groups := self._buffer.take():
+                yield groups
+            else:
+                await self._changes.next()
+
+    def commit_step(self) -> list[Group]:
+        ended = self._buffer.commit_step()
+        for group in ended:
+            self._lost_servers.pop(group.id, None)
+            if task := self._running.get(group.id):  # it expired
+                task.cancel()
+        self._changes.announce()
+        return ended
+
+    def _admit(self, tasks: asyncio.TaskGroup) -> bool:
+        server = self._fleet.least_loaded(self._config.group_size)
+        if not (server and server.weights and (group := self._buffer.admit(server.weights.version))):
+            return False
+        lease = Lease(server, self._config.group_size, self._changes)
+        task = self._running[group.id] = tasks.create_task(self._roll_out(group, lease))
+
+        def forget(task: asyncio.Task[None]) -> None:  # also for a task that is cancelled before it starts
+            if self._running.get(group.id) is task:
+                del self._running[group.id]
+            lease.release()
+            self._changes.announce()
+
+        task.add_done_callback(forget)
+        return True
+
+    async def _roll_out(self, group: Group, lease: Lease) -> None:
+        config, env, problem_id = self._config, self._envs[group.draw.env], group.draw.problem_id
+        seed = seed_for(config.seed, group.id)
+        sampling = Sampling(config.group_size, config.sampling.temperature, config.sampling.max_tokens, seed)
+        try:
+            rollouts = await self._fleet.use(lease, lambda server: env.generate(problem_id, server, sampling))
+        except ServerError as error:
+            self._lost_servers[group.id] += 1
+            if self._lost_servers[group.id] < MAX_LOST_SERVERS:
+                self._buffer.release(group)
+                return
+            self._buffer.fail(group, str(error))
+        except RequestRefused as error:
+            self._buffer.fail(group, str(error))
+        else:
+            self._buffer.finish(group, await env.score(problem_id, rollouts))
+        self._watch_drops(group)
+
+    def _watch_drops(self, group: Group) -> None:
+        if group.state is State.READY:
+            self._drops_in_a_row.clear()
+            return
+        cause = f"{group.state}: {group.reason}"
+        if group.state is State.FAILED and cause not in self._drops_in_a_row and len(self._drops_in_a_row) < 5:
+            log.warning(f"Group {group.id} {cause}")
+        self._drops_in_a_row[cause] += 1
+        is_last_of_the_data = self._buffer.is_finished and self._buffer.step == 0
+        if self._drops_in_a_row.total() >= self._config.buffer.max_consecutive_drops or is_last_of_the_data:
+            counts = "".join(f"\n  {count} {cause}" for cause, count in self._drops_in_a_row.most_common(10))
+            raise TandemError(f"none of the last {self._drops_in_a_row.total()} groups could be trained:{counts}")

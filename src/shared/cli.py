@@ -1,0 +1,195 @@
+"""From a command line to a Config. Flags beat files, later files beat earlier ones, files beat variables."""
+
+import difflib
+import json
+import os
+import sys
+import textwrap
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import tomli
+import tomli_w
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from shared.config import Config, Section
+from shared.errors import InputError
+
+CONFIG_VARIABLE = "_TANDEM_CONFIG"  # how a parent hands its resolved config to a child
+SECRET_VARIABLE = "TANDEM_SECRET"
+API_KEY_VARIABLE = "TANDEM_API_KEY"
+
+USAGE = """\
+usage: {program} @ config.toml [@ more.toml ...] [--dotted.key VALUE ...] [--dry-run]
+
+{summary}
+
+Flags beat files, later files beat earlier ones, and files beat TANDEM_A__B variables.
+--dry-run checks the config and prints it. N is a table's place in its list, from 0.
+"""
+
+
+def read_config(program: str, summary: str, args: list[str] | None = None) -> Config:
+    """The config of this process. Exits after `--help` and `--dry-run`."""
+    args = sys.argv[1:] if args is None else args
+    if inherited := os.environ.pop(CONFIG_VARIABLE, None):
+        return Config.model_validate_json(inherited)
+    if "--help" in args or "-h" in args:
+        print(USAGE.format(program=program, summary=summary), *_help_lines(), sep="\n")
+        raise SystemExit(0)
+    config = parse([arg for arg in args if arg not in ("--dry-run", "--dry_run")], os.environ)
+    if "--dry-run" in args or "--dry_run" in args:
+        print(to_toml(config), end="")
+        raise SystemExit(0)
+    return config
+
+
+def parse(args: list[str], environ: Mapping[str, str]) -> Config:
+    files, flags = _split(args)
+    tree: dict[str, Any] = {}
+    for name, text in environ.items():
+        key = name.removeprefix("TANDEM_").lower().replace("__", ".")
+        if name.startswith("TANDEM_") and ("." in key or key in Config.model_fields):
+            _assign(tree, key, text)
+    _anchor_paths(tree, Path.cwd())
+    for file in files:
+        _merge(tree, _read_file(file))
+    for key, text in flags:
+        _assign(tree, key, text)
+    _anchor_paths(tree, Path.cwd())
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise InputError("\n".join(dict.fromkeys(_explain(detail) for detail in error.errors()))) from None
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
+
+
+def _split(args: list[str]) -> tuple[list[Path], list[tuple[str, str]]]:
+    files, flags, rest = [], [], list(args)
+    while rest:
+        arg = rest.pop(0)
+        if arg.startswith("@") and (arg[1:] or rest):
+            files.append(Path(arg[1:] or rest.pop(0)).expanduser())
+        elif arg.startswith("--"):
+            key, equals, text = arg[2:].partition("=")
+            key = key.replace("-", "_")
+            if not equals and rest and not rest[0].startswith(("--", "@")):
+                text = rest.pop(0)
+            elif not equals:
+                if key in _FIELDS and _FIELDS[key].annotation is not bool:
+                    raise InputError(f"{key}: the flag {arg} needs a value")
+                text = "true"
+            flags.append((key, text))
+        else:
+            raise InputError(f"unexpected argument {arg!r}: name a config as `@ config.toml`, or see --help")
+    return files, flags
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        tree = tomli.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read the config {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except tomli.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    _anchor_paths(tree, path.absolute().parent)
+    return tree
+
+
+def _merge(tree: dict[str, Any], later: dict[str, Any]) -> None:
+    for key, value in later.items():
+        if isinstance(value, dict) and isinstance(tree.get(key), dict):
+            _merge(tree[key], value)
+        else:
+            tree[key] = value
+
+
+def _assign(tree: dict[str, Any], key: str, text: str) -> None:
+    """Set one dotted key. Scalars stay text, for pydantic to convert to the key's own type."""
+    value: Any = text
+    if text.startswith(("[", "{")) or ".overrides." in key:
+        try:
+            value = tomli.loads(f"value = {text}")["value"]
+        except tomli.TOMLDecodeError as error:
+            if text.startswith(("[", "{")):
+                raise InputError(f"{key}: {text} is not a TOML list or table: {error}") from None
+    *parents, leaf = key.split(".")
+    node: Any = tree
+    for part, child in zip(parents, [*parents, leaf][1:], strict=True):
+        if isinstance(node, dict):
+            node = node.setdefault(part, [] if child.isdecimal() else {})
+        elif isinstance(node, list) and part.isdecimal() and int(part) <= len(node):
+            if int(part) == len(node):
+                node.append({})
+            node = node[int(part)]
+        else:
+            node = None
+    if not isinstance(node, dict):
+        raise InputError(f"{key}: there is no such table. A table in a list goes by its place, as in --env.0.data")
+    node[leaf] = value
+
+
+def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
+    """Make paths to the model, data and code absolute. A name that is no path stays as it is."""
+
+    def anchor(table: Any, key: str, *, suffix_is_path: bool) -> None:
+        if isinstance(table, dict) and isinstance(text := table.get(key), str) and text:
+            name, colon, function = text.rpartition(":") if ".py:" in text else (text, "", "")
+            path = folder / Path(name).expanduser()
+            if path.exists() or name.startswith((".", "~")) or (suffix_is_path and path.suffix):
+                table[key] = f"{path.resolve()}{colon}{function}"
+
+    anchor(tree.get("model"), "name", suffix_is_path=False)
+    for section in (tree, tree.get("eval")):
+        envs = section.get("env") if isinstance(section, dict) else None
+        for env in envs if isinstance(envs, list) else []:
+            anchor(env, "data", suffix_is_path=True)
+            anchor(env, "reward", suffix_is_path=True)
+
+
+def _explain(detail: Mapping[str, Any]) -> str:
+    # Pydantic appends the member of a union to the location, in a form that is no identifier.
+    parts = [part for part in detail["loc"] if "[" not in str(part) and not str(part).startswith("constrained-")]
+    key = ".".join(map(str, parts))
+    match detail["type"]:
+        case "extra_forbidden":
+            pattern = ".".join("N" if isinstance(part, int) else part for part in parts)
+            same_leaf = [known for known in _FIELDS if known.rpartition(".")[2] == parts[-1]]
+            tables = [known.rpartition(".")[0].removesuffix(".N") for known in _FIELDS]
+            nearest = difflib.get_close_matches(pattern, same_leaf or [*_FIELDS, *tables], n=1, cutoff=0)
+            return f"{key}: unknown key. Did you mean {nearest[0]}?"
+        case "missing":
+            return f"{'model.name' if key == 'model' else key}: required, but not set"
+        case "value_error":
+            return f"{key}: {detail['ctx']['error']}" if key else str(detail["ctx"]["error"])
+        case "list_type" if isinstance(detail["input"], dict):
+            return f"{key}: is a list of tables. Write [[{key}]] in a file, or --{key}.0.KEY as a flag"
+    return f"{key}: {detail['msg']}, but it is {detail['input']!r}"
+
+
+def _leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        kinds = [kind for kind in (field.annotation, *get_args(field.annotation)) if isinstance(kind, type)]
+        if table := next((kind for kind in kinds if issubclass(kind, Section)), None):
+            yield from _leaves(table, f"{prefix}{name}.{'N.' if get_origin(field.annotation) is list else ''}")
+        else:
+            yield prefix + name, field
+
+
+_FIELDS = dict(_leaves(Config))
+
+
+def _help_lines() -> Iterator[str]:
+    for key, field in _FIELDS.items():
+        if not key.startswith("eval.env.") or key.endswith(".data"):
+            default = "required" if field.is_required() else json.dumps(field.default, default=str)
+            yield f"  --{key.replace('_', '-')}  ({'not set' if default == 'null' else default})"
+            text = "Held-out data. Every key of env.N applies here." if "eval.env" in key else field.description
+            yield textwrap.fill(text or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)

@@ -1,0 +1,221 @@
+"""Every setting of a run. Trainer, orchestrator and server all read this one config."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class ModelConfig(Section):
+    name: str = Field(min_length=1)
+    """A hub id or a folder."""
+    seq_len: int = Field(2048, ge=2)
+    """The most tokens in a prompt and its completion together."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The precision of compute: auto is bfloat16 on a GPU and float32 on a CPU. Master weights are float32."""
+    overrides: dict[str, Any] = {}
+    """Fields of the model's own config to replace, in trainer and server alike. "None" stands for null."""
+
+
+class SamplingConfig(Section):
+    temperature: float = Field(1.0, ge=0.01, le=2)
+    """Applied by the sampler and by the trainer."""
+    max_tokens: PositiveInt = 512
+    """The most tokens in a completion."""
+
+
+class EnvConfig(Section):
+    name: str = Field("default", pattern=r"^[\w.-]+$")
+    """Names this environment in metrics and rollouts."""
+    data: str = Field(min_length=1)
+    """A JSON Lines file with a problem on each line, or a checkpoint's buffer folder."""
+    prompt_column: str = "prompt"
+    """The column that holds the prompt: text, or a list of chat messages."""
+    answer_column: str = "answer"
+    """The column that a reward receives as `answer`."""
+    reward: str
+    """A function in a file, as "rewards.py:correct"."""
+    reward_timeout: PositiveFloat = 30
+    """Seconds after which a reward call counts as failed."""
+    weight: PositiveFloat = 1
+    """This environment's share of the groups, relative to the others."""
+
+
+class EvalConfig(Section):
+    interval: PositiveInt = 50
+    """Steps between evaluations. There is also one before the first step and one after the last."""
+    temperature: float = Field(0, ge=0, le=2)
+    """0 takes the likeliest token."""
+    env: list[EnvConfig] = []
+    """Held-out data, with the same keys as [[env]]."""
+
+
+class BufferConfig(Section):
+    max_staleness: NonNegativeInt = 4
+    """How many versions a trained token may lag behind the trainer. 0 is on-policy."""
+    order: Literal["oldest", "freshest"] = "oldest"
+    """oldest trains groups in the order drawn and wastes none; freshest takes the newest finished ones."""
+    from_scratch: bool = False
+    """On a resume, keep the weights and optimizer but start a new buffer."""
+    filter_equal_rewards: bool = False
+    """Replace a group whose rewards are all equal, since it has no gradient."""
+    max_consecutive_drops: PositiveInt = 256
+    """Stop the run once this many groups in a row were filtered or failed."""
+
+
+class InferenceConfig(Section):
+    urls: list[Annotated[str, Field(pattern=r"^https?://[^/\s]+")]] = []
+    """Servers that are already running. With none, the orchestrator starts its own."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The loopback port of the `inference` command. A server that the orchestrator starts takes a free one."""
+    max_inflight: PositiveInt | None = None
+    """Rollouts generated at once. By default all that the staleness bound allows, up to 256 a server."""
+    kv_cache_gb: PositiveFloat = 2
+    """The most memory for the embedded server's KV cache."""
+    episode_timeout: PositiveFloat = 3600
+    """Seconds after which a group that is still being generated counts as failed."""
+    startup_timeout: PositiveFloat = 1200
+    """Seconds to wait for the servers to come up, or to load weights."""
+    outage_timeout: PositiveFloat = 60
+    """Seconds that the run goes on with no working server."""
+
+
+class OptimConfig(Section):
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    eps: PositiveFloat = 1e-8
+    """Added to AdamW's denominator."""
+    weight_decay: NonNegativeFloat = 0
+    """Decoupled weight decay, applied to matrices only."""
+    max_grad_norm: PositiveFloat = 1
+    """The gradient is scaled down to this norm."""
+    warmup_steps: NonNegativeInt = 0
+    """The rate rises linearly over this many steps."""
+    decay: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls between the warm-up and the end of the run."""
+    min_lr_ratio: Share = 0
+    """The share of the peak rate that the decay ends at."""
+
+
+class LossConfig(Section):
+    max_shift: Share = 0.2
+    """A token is dropped once its probability has moved this far from the sampler's, the way its advantage pushes."""
+    max_ratio: float = Field(8, ge=1)
+    """The cap on a token's importance weight."""
+
+
+class TrainerConfig(Section):
+    address: str | None = Field(None, pattern=r"^tcp://[\w.-]+:\d{1,5}$")
+    """As "tcp://127.0.0.1:5555". By default a free loopback port. Any other host needs TANDEM_SECRET."""
+    ranks: PositiveInt = 1
+    """FSDP ranks to start. Under torchrun, its world size counts instead."""
+    packing: Literal["tree", "flat"] = "tree"
+    """tree computes each distinct prefix once; flat computes every rollout whole."""
+    micro_batch_tokens: PositiveInt = 2048
+    """Tokens in one forward pass of one rank. A longer rollout gets a pass to itself."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    connect_timeout: PositiveFloat = 600
+    """Seconds that trainer and orchestrator wait for each other to appear."""
+    heartbeat_timeout: float = Field(60, ge=1, le=6000)
+    """Seconds of silence after which either takes the other for dead. Heartbeats go on during a long step."""
+    optim: OptimConfig = OptimConfig()
+    loss: LossConfig = LossConfig()
+
+
+class CheckpointConfig(Section):
+    interval: PositiveInt = 50
+    """Steps between checkpoints. There is also one after the last step, and on SIGINT or SIGTERM."""
+    keep: PositiveInt = 3
+    """How many checkpoints to keep."""
+    keep_weights_every: PositiveInt | None = None
+    """Keep the model of every k-th step under weights/. The last step's is always kept."""
+    resume_step: NonNegativeInt | Literal["latest"] | None = None
+    """The checkpoint to resume from. "latest" (or -1) starts from step 0 if none was ever committed."""
+    grace_period: PositiveFloat = 120
+    """Seconds that the trainer outlives a SIGTERM, so that the last checkpoint gets written."""
+    max_restarts: NonNegativeInt = 0
+    """How many times `rl` restarts a failed run from its latest checkpoint."""
+
+    @field_validator("resume_step", mode="before")
+    @classmethod
+    def _minus_one_is_latest(cls, value: object) -> object:
+        return "latest" if value in (-1, "-1") else value
+
+
+class Config(Section):
+    output_dir: Path = Field(Path("outputs/run"), validate_default=True)
+    """The run folder, relative to the working directory."""
+    max_steps: PositiveInt | None = None
+    """Stop after this many optimizer steps."""
+    epochs: PositiveInt | None = None
+    """Stop after this many passes over the data. One, if max_steps is not set either."""
+    seed: NonNegativeInt = 0
+    """Decides the order of problems and every sample."""
+    groups_per_step: PositiveInt = 8
+    """Problems in one optimizer step."""
+    group_size: int = Field(8, ge=2)
+    """Rollouts of each problem."""
+    model: ModelConfig
+    sampling: SamplingConfig = SamplingConfig()
+    env: list[EnvConfig] = []
+    """The data to train on, and its reward."""
+    eval: EvalConfig = EvalConfig()
+    buffer: BufferConfig = BufferConfig()
+    inference: InferenceConfig = InferenceConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    ckpt: CheckpointConfig = CheckpointConfig()
+
+    @property
+    def max_epochs(self) -> int | None:
+        return self.epochs or (None if self.max_steps else 1)
+
+    @field_validator("output_dir")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().resolve()
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        for key, envs in (("env", self.env), ("eval.env", self.eval.env)):
+            names = [env.name for env in envs]
+            if len(set(names)) < len(names):
+                raise ValueError(f"{key}.name: each [[{key}]] needs a name of its own, but they are {names}")
+        if (self.inference.max_inflight or self.group_size) < self.group_size:
+            raise ValueError(f"inference.max_inflight: must hold one group of group_size = {self.group_size}")
+        if self.buffer.from_scratch and self.ckpt.resume_step is None:
+            raise ValueError("buffer.from_scratch: only has a meaning with ckpt.resume_step")
+        return self
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+    """The dotted keys on which two configs disagree, each with both values."""
+    ours, theirs = flatten(ours), flatten(theirs)
+    return [(key, ours.get(key), theirs.get(key)) for key in sorted(ours | theirs) if ours.get(key) != theirs.get(key)]

@@ -1,0 +1,41 @@
+"""The failures that a person is told about in a sentence, and the exit code of each."""
+
+import signal
+import traceback
+
+
+class TandemError(Exception):
+    """A failure whose message says it all, so that no traceback is shown."""
+
+    exit_code = 1
+
+
+class InputError(TandemError, ValueError):
+    """A mistake in the config, the data or the choice of run folder. Running again will not help."""
+
+    exit_code = 2
+
+
+class Stopped(TandemError):
+    """The run was asked to stop. The exit code is the shell's: 130 for SIGINT, 143 for SIGTERM."""
+
+    def __init__(self, signum: int, whom: str = "") -> None:
+        super().__init__(f"stopped by {signal.Signals(signum).name}{whom}")
+        self.exit_code = 128 + signum
+
+
+def describe(error: BaseException) -> str:
+    """The text to show for a failure, with the notes that later failures added."""
+    if isinstance(error, TandemError):
+        return "\n".join([str(error), *getattr(error, "__notes__", [])])
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+def exit_code_of(error: BaseException) -> int:
+    return error.exit_code if isinstance(error, TandemError) else 1
+
+
+def describe_exit(returncode: int) -> str:
+    if returncode < 0:
+        return f"was killed by {signal.Signals(-returncode).name}"
+    return f"exited with code {returncode}"

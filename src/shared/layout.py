@@ -1,0 +1,77 @@
+"""Where everything lies in a run folder."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+KEEP_MARK = ".keep"
+_STEP = re.compile(r"step_(\d+)(\.parquet)?")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path
+
+    @property
+    def config(self) -> Path:
+        return self.root / "config.toml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.root / "metrics.jsonl"
+
+    @property
+    def identity(self) -> Path:
+        return self.root / "run.json"
+
+    @property
+    def lock(self) -> Path:
+        return self.root / ".lock"
+
+    @property
+    def trainer_address(self) -> Path:
+        return self.root / ".trainer.json"
+
+    @property
+    def trainer_failure(self) -> Path:
+        """What brought the trainer down, left for the orchestrator to show."""
+        return self.root / "logs" / "trainer.failure"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
+    def weights(self) -> Path:
+        return self.root / "weights"
+
+    @property
+    def rollouts(self) -> Path:
+        return self.root / "rollouts"
+
+    def log(self, process: str) -> Path:
+        return self.root / "logs" / f"{process}.log"
+
+    def checkpoint_at(self, step: int) -> Path:
+        return self.checkpoints / f"step_{step}"
+
+    def weights_at(self, step: int) -> Path:
+        return self.weights / f"step_{step}"
+
+    def rollouts_at(self, step: int) -> Path:
+        return self.rollouts / f"step_{step}.parquet"
+
+    def superseded(self, attempt: int) -> "RunFolder":
+        """Where a resume puts the steps that it rewinds."""
+        return RunFolder(self.root / "superseded" / f"attempt_{attempt}")
+
+
+def steps_in(folder: Path) -> dict[int, Path]:
+    """The published `step_N` entries of a folder, in rising order."""
+    matches = ((_STEP.fullmatch(path.name), path) for path in folder.glob("step_*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def is_kept(weights: Path) -> bool:
+    """Whether these weights are the user's to keep, and not just on their way to the servers."""
+    return (weights / KEEP_MARK).exists()

@@ -1,0 +1,35 @@
+"""Loading a transformers model, the same way for the trainer and the embedded server."""
+
+import copy
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from shared.config import ModelConfig
+from shared.errors import InputError
+
+
+def compute_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
+    name = model.dtype if model.dtype != "auto" else "float32" if device.type == "cpu" else "bfloat16"
+    return torch.float32 if name == "float32" else torch.bfloat16
+
+
+def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """On the CPU and without dropout, which would set trainer and sampler apart. No weight is left random."""
+    # SDPA silently leaves out the soft cap on attention scores.
+    soft_capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        path,
+        config=copy.deepcopy(architecture),
+        dtype=dtype,
+        attn_implementation="eager" if soft_capped else None,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    if unfit := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
+        raise InputError(
+            f"{path} has no weights of the right shape for {unfit[0]} ({len(unfit)} tensors in all). "
+            "Check model.name and model.overrides."
+        )
+    assert isinstance(model, PreTrainedModel)
+    return model.eval()

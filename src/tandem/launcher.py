@@ -1,0 +1,110 @@
+"""The `rl` command: a trainer and an orchestrator, started together and stopped together."""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+
+from orchestrator.__main__ import check_trainable
+from orchestrator.history import claim
+from orchestrator.manifest import read_manifest
+from shared.cli import CONFIG_VARIABLE, read_config
+from shared.config import Config
+from shared.errors import InputError, TandemError, describe_exit
+from shared.layout import RunFolder, steps_in
+from shared.logs import log, printable, tail
+from shared.processes import kill, run_program, spawn
+
+NOTICE_SECONDS = 5  # for either process to end by itself once the other has
+
+
+class Launcher:
+    def __init__(self, config: Config) -> None:
+        self._config, self._run = config, RunFolder(config.output_dir)
+        self._orchestrator: asyncio.subprocess.Process | None = None
+        self._signals: list[int] = []
+
+    async def launch(self) -> int:
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(signum, self._on_signal, signum)
+        config, max_restarts, before = self._config, self._config.ckpt.max_restarts, self._newest_commit()
+        for restart in range(max_restarts + 1):
+            if restart:
+                log.warning(f"Restarting the run ({restart} of {max_restarts})")
+                config = _restarted(self._config, has_committed=self._newest_commit() > before)
+            code = await self._attempt(config)
+            if code != TandemError.exit_code or self._signals:
+                break
+        return code
+
+    async def _attempt(self, config: Config) -> int:
+        env = {CONFIG_VARIABLE: config.model_dump_json()}
+        self._run.trainer_failure.unlink(missing_ok=True)
+        trainer = await spawn("trainer", env, self._run.log("trainer"))
+        orchestrator = self._orchestrator = await spawn("orchestrator", env)
+        endings = [asyncio.create_task(process.wait()) for process in (orchestrator, trainer)]
+        try:
+            if self._signals:
+                return 128 + self._signals[0]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            if orchestrator.returncode in (None, 0):
+                # A trainer that was closed in good order leaves the orchestrator all the time it needs.
+                is_orderly = orchestrator.returncode is None and (trainer.returncode == 0 or bool(self._signals))
+                await asyncio.wait(endings, timeout=config.ckpt.grace_period if is_orderly else NOTICE_SECONDS)
+            code, trainer_code = orchestrator.returncode, trainer.returncode
+        finally:
+            await kill(orchestrator)
+            await kill(trainer)
+        if code is not None and code >= 0:
+            return code  # it has said why
+        if self._signals:
+            return 128 + self._signals[0]
+        log.error(
+            printable(f"error: the orchestrator {describe_exit(code)}" if code else self._trainer_failure(trainer_code))
+        )
+        return InputError.exit_code if trainer_code == InputError.exit_code else TandemError.exit_code
+
+    def _trainer_failure(self, code: int | None) -> str:
+        failure = self._run.trainer_failure
+        cause = failure.read_text(encoding="utf-8") if failure.exists() else tail(self._run.log("trainer"))
+        return f"error: the trainer {describe_exit(code or 0)}:\n{cause}"
+
+    def _on_signal(self, signum: int) -> None:
+        if signum == signal.SIGINT and signum in self._signals:
+            os._exit(128 + signum)  # the children follow
+        self._signals.append(signum)
+        if self._orchestrator:
+            with suppress(ProcessLookupError):
+                self._orchestrator.send_signal(signum)
+
+    def _newest_commit(self) -> int:
+        """The last attempt that committed a checkpoint."""
+        attempts = [0]
+        for path in steps_in(self._run.checkpoints).values():
+            with suppress(InputError):
+                attempts.append(read_manifest(path).attempt)
+        return max(attempts)
+
+
+def _restarted(config: Config, *, has_committed: bool) -> Config:
+    """Until this launch has a checkpoint of its own, "latest" could be one of a history that the user is leaving."""
+    config = config.model_copy(deep=True)
+    if has_committed or config.ckpt.resume_step is None:
+        config.ckpt.resume_step, config.buffer.from_scratch = "latest", False
+    return config
+
+
+def launch() -> int:
+    config = read_config("rl", "Train: start a trainer and an orchestrator, which starts its own server.")
+    check_trainable(config)
+    with claim(config):  # a trainer must not start in a folder that the orchestrator is about to refuse
+        pass
+    return asyncio.run(Launcher(config).launch())
+
+
+def main() -> None:
+    run_program(launch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""The `trainer` command, and each of its ranks."""
+
+import os
+import signal
+import threading
+from contextlib import ExitStack, suppress
+
+from shared.cli import read_config
+from shared.config import Config
+from shared.errors import describe
+from shared.layout import RunFolder
+from shared.logs import log, log_to_file
+from shared.placement import limit_threads
+from shared.processes import run_program
+from trainer.endpoint import Endpoint
+
+
+def train() -> int:
+    config = read_config("trainer", "Start the trainer, or join its ranks under torchrun, and serve one orchestrator.")
+    run = RunFolder(config.output_dir)
+    log_to_file(run.log("trainer"))
+    limit_threads(config, for_trainer=True)
+    if "RANK" not in os.environ and config.trainer.ranks > 1:
+        from trainer.ranks import run_ranks
+
+        return run_ranks(config)
+
+    with ExitStack() as stack:
+        try:
+            # The socket is up before torch loads, so that the orchestrator can tell a slow start from a failed one.
+            endpoint = stack.enter_context(Endpoint(config)) if os.environ.get("RANK", "0") == "0" else None
+            if endpoint:
+                log.info(f"Listening on {endpoint.address}")
+            _outlive_signals(config, endpoint)
+            from trainer.service import Service
+
+            close = Service(config, endpoint).serve()
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            # The first rank to fail makes the others fail, so only its account is kept.
+            with suppress(OSError), run.trainer_failure.open("x", encoding="utf-8", errors="replace") as file:
+                file.write(describe(error))
+            raise
+    if endpoint:
+        log.info(f"The run ended: {close.reason}")
+    return close.exit_code
+
+
+def _outlive_signals(config: Config, endpoint: Endpoint | None) -> None:
+    """A scheduler signals every process at once. The trainer stays for the checkpoint that the orchestrator takes."""
+
+    def on_signal(signum: int, frame: object) -> None:
+        if endpoint and (not endpoint.has_client or endpoint.stop_signal == signum == signal.SIGINT):
+            raise KeyboardInterrupt(signum)
+        if endpoint:
+            endpoint.stop_signal = signum
+        timer = threading.Timer(config.ckpt.grace_period, os._exit, [128 + signum])
+        timer.daemon = True
+        timer.start()
+
+    signal.signal(signal.SIGINT, on_signal)
+    signal.signal(signal.SIGTERM, on_signal)
+
+
+def main() -> None:
+    run_program(train)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,167 @@
+"""The trainer's socket. A thread of rank 0 owns it, so it answers during start-up and during a long step."""
+
+import os
+import queue
+import secrets
+import threading
+import time
+from contextlib import suppress
+from typing import Any, Self
+
+import msgspec
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+
+from shared import sockets, wire
+from shared.config import Config, differences
+from shared.errors import InputError, TandemError
+from shared.files import write_text
+from shared.layout import RunFolder
+from shared.logs import log
+
+HEARTBEAT_SECONDS = 0.25
+
+
+class Endpoint:
+    """Serves one client. Only requests that are well formed and next in number reach `receive`."""
+
+    def __init__(self, config: Config) -> None:
+        self.stop_signal: int | None = None
+        self._config, self._run = config, RunFolder(config.output_dir)
+        self._inbox: queue.SimpleQueue[tuple[wire.Request, bytes] | BaseException] = queue.SimpleQueue()
+        self._client: bytes | None = None
+        self._next_id = 0
+        self._nonce = secrets.token_hex(16)
+        self._context = zmq.Context()
+        self._authenticator: ThreadAuthenticator | None = None
+        self._socket = self._context.socket(zmq.ROUTER)
+        self.address = self._bind()
+        # Sockets belong to one thread, so answers reach ours through a pipe.
+        self._outbox, self._answers = self._context.socket(zmq.PAIR), self._context.socket(zmq.PAIR)
+        self._answers.bind("inproc://answers")
+        self._outbox.connect("inproc://answers")
+        self._outbox_lock = threading.Lock()
+        self._thread = threading.Thread(target=self._serve, name="endpoint", daemon=True)
+
+    @property
+    def has_client(self) -> bool:
+        return self._client is not None
+
+    def receive(self) -> tuple[wire.Request, bytes]:
+        """The next request, also as it came. Raises if the client is gone or never came."""
+        while True:
+            with suppress(queue.Empty):  # waking up lets signal handlers run
+                item = self._inbox.get(timeout=HEARTBEAT_SECONDS)
+                if isinstance(item, BaseException):
+                    raise item
+                return item
+
+    def send(self, answer: wire.Reply | wire.Refusal) -> None:
+        with self._outbox_lock:
+            if not self._outbox.closed:
+                self._outbox.send(wire.encode(answer))
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._outbox_lock:
+            self._outbox.send(b"")
+            self._thread.join()
+            if self._authenticator:
+                self._authenticator.stop()
+            self._context.destroy(linger=1000)
+        published = wire.read_address(self._run.trainer_address)
+        if published and published.nonce == self._nonce:
+            self._run.trainer_address.unlink()
+
+    def _bind(self) -> str:
+        trainer = self._config.trainer
+        address = sockets.numeric_address(trainer.address) if trainer.address else "tcp://127.0.0.1:*"
+        sockets.configure(self._socket, trainer.heartbeat_timeout)
+        self._socket.router_mandatory = True
+        self._socket.maxmsgsize = 4 * wire.MAX_MESSAGE_BYTES  # past this, libzmq hangs up without reading
+        if keys := sockets.key_pairs():
+            self._authenticator = ThreadAuthenticator(self._context)
+            self._authenticator.start()
+            self._authenticator.configure_curve_callback("*", _OnlyKey(keys[1].public))
+            self._socket.curve_secretkey, self._socket.curve_server = keys[0].secret, True
+        try:
+            self._socket.bind(address)
+        except zmq.ZMQError as error:
+            raise InputError(f"trainer.address: cannot listen on {address}: {error.strerror}") from None
+        address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._run.trainer_failure.unlink(missing_ok=True)
+        if not trainer.address:
+            published = wire.PublishedAddress(address, self._nonce, os.getpid())
+            write_text(self._run.trainer_address, msgspec.json.encode(published).decode())
+        return address
+
+    def _serve(self) -> None:
+        poller = zmq.Poller()
+        poller.register(self._socket, zmq.POLLIN)
+        poller.register(self._answers, zmq.POLLIN)
+        timeout = self._config.trainer.connect_timeout
+        deadline, last_beat = time.monotonic() + timeout, 0.0
+        while True:
+            ready = dict(poller.poll(int(HEARTBEAT_SECONDS * 1000)))
+            if self._answers in ready:
+                if not (answer := self._answers.recv()):
+                    return
+                self._send_to(self._client, answer)
+            if self._socket in ready:
+                self._accept(*self._socket.recv_multipart())
+            elif time.monotonic() - last_beat >= HEARTBEAT_SECONDS:
+                last_beat = time.monotonic()
+                if self._client and not self._send_to(self._client, wire.encode(wire.Heartbeat(self.stop_signal))):
+                    self._inbox.put(TandemError("the orchestrator is gone"))
+                elif not self._client and last_beat > deadline:
+                    self._inbox.put(TandemError(f"no orchestrator came to {self.address} within {timeout:g} s"))
+
+    def _send_to(self, peer: bytes | None, message: bytes) -> bool:
+        try:
+            self._socket.send_multipart([peer or b"", message], zmq.NOBLOCK)
+        except zmq.ZMQError:
+            return False
+        return True
+
+    def _accept(self, peer: bytes, *frames: bytes) -> None:
+        request = None
+        try:
+            if len(frames) != 1 or len(frames[0]) > wire.MAX_MESSAGE_BYTES:
+                raise ValueError(f"a request is one frame of at most {wire.MAX_MESSAGE_BYTES >> 20} MiB")
+            request = wire.decode_request(frames[0])
+            self._admit(peer, request)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            log.warning(f"Refused a request: {error}")
+            self._send_to(peer, wire.encode(wire.Refusal(request.id if request else None, str(error))))
+        else:
+            self._client, self._next_id = peer, request.id + 1
+            self._inbox.put((request, frames[0]))
+
+    def _admit(self, peer: bytes, request: wire.Request) -> None:
+        if self._client not in (None, peer):
+            raise ValueError("this trainer already serves another orchestrator")
+        if request.id != self._next_id:
+            raise ValueError(f"request {request.id} is out of turn: the next is {self._next_id}")
+        if isinstance(hello := request.verb, wire.Hello) != (request.id == 0):
+            raise ValueError("the first request, and only the first, must be Hello")
+        if isinstance(hello, wire.Hello):
+            if hello.protocol != wire.PROTOCOL:
+                raise ValueError(f"the trainer speaks protocol {wire.PROTOCOL}, not {hello.protocol}")
+            if not self._config.trainer.address and hello.nonce != self._nonce:
+                raise ValueError("this trainer belongs to another run")
+            if unequal := differences(wire.agreed_config(self._config), hello.config):
+                listed = "; ".join(
+                    f"{key} is {ours!r} for the trainer, not {theirs!r}" for key, ours, theirs in unequal
+                )
+                raise ValueError(f"start trainer and orchestrator with the same config: {listed}")
+
+
+class _OnlyKey:
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def callback(self, domain: Any, key: bytes) -> bool:
+        return secrets.compare_digest(key, self._key)

@@ -1,0 +1,54 @@
+"""Writing the weights as a folder that `from_pretrained` and vLLM load."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from transformers import AutoTokenizer
+from transformers.core_model_loading import revert_weight_conversion
+
+from shared.config import ModelConfig
+from shared.files import publishing
+from shared.models import compute_dtype
+from trainer.learner import Learner
+
+
+class Exporter:
+    def __init__(self, learner: Learner, config: ModelConfig) -> None:
+        self._model, self._rank = learner.policy.model, learner.world.rank
+        self._dtype = compute_dtype(config, learner.world.device)
+        self._tokenizer = AutoTokenizer.from_pretrained(config.name)
+        self._architecture = copy.deepcopy(self._model.config)
+        self._architecture.dtype = self._dtype
+
+    def gather(self, path: Path) -> Callable[[], None]:
+        """Collect the weights on rank 0, and give the function that writes them.
+
+        Where nothing is sharded or cast they are the live tensors, so the write must end before the next update.
+        """
+        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        tensors: dict[str, Tensor] = {}
+        for name, tensor in self._model.state_dict().items():
+            tensor = tensor.to(self._dtype) if name in parameters else tensor
+            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            if self._rank == 0:
+                tensors[name] = whole.cpu()
+        return lambda: self._write(tensors, path) if self._rank == 0 else None
+
+    def _write(self, tensors: dict[str, Tensor], path: Path) -> None:
+        # Tensors go under the names of the published checkpoint. A tied head is written too, as a copy: without it,
+        # vLLM on a CPU accepts the reload and keeps its old head.
+        addresses = set()
+        tensors = revert_weight_conversion(self._model, tensors)
+        for name, tensor in tensors.items():
+            is_shared = tensor.untyped_storage().data_ptr() in addresses
+            addresses.add(tensor.untyped_storage().data_ptr())
+            tensors[name] = (tensor.clone() if is_shared else tensor).contiguous()
+        with publishing(path, durable=False) as partial:
+            self._architecture.save_pretrained(partial)
+            self._model.generation_config.to_json_file(partial / "generation_config.json")
+            self._tokenizer.save_pretrained(partial)
+            save_file(tensors, partial / "model.safetensors", metadata={"format": "pt"})

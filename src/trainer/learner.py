@@ -1,0 +1,110 @@
+"""`forward_backward` and `optim_step`. Every rank makes the same calls with the same arguments."""
+
+import math
+import time
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+from shared.config import Config
+from shared.wire import Metrics, Sample
+from trainer.losses import Loss, MaskedRatioLoss, Scores
+from trainer.packing import Tree, pack, split
+from trainer.policy import build_policy
+from trainer.world import World
+
+MIN_SCORED = 2  # rollouts computed in each step even without a gradient, to keep the log-probability gap in view
+_SUMS = ("loss", "gap", "entropy", "scored", "computed")
+
+
+class Learner:
+    def __init__(self, config: Config, world: World) -> None:
+        self.config, self.world = config.trainer, world
+        self.policy = build_policy(config, world)
+        self.loss: Loss = MaskedRatioLoss(config.trainer.loss)
+        self.parameters = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
+        optim = config.trainer.optim
+        self.optimizer = torch.optim.AdamW(
+            [
+                {"params": [p for p in self.parameters.values() if p.ndim > 1], "weight_decay": optim.weight_decay},
+                {"params": [p for p in self.parameters.values() if p.ndim <= 1], "weight_decay": 0.0},
+            ],
+            betas=optim.betas,
+            eps=optim.eps,
+            fused=True,
+        )
+        self.version = 0
+        self.discard_gradient()
+
+    def discard_gradient(self) -> None:
+        self.optimizer.zero_grad()
+        self._count = self._num_scored = 0
+        self._busy_seconds = 0.0
+        self._sums = dict.fromkeys(_SUMS, 0.0)  # this rank's part
+
+    def forward_backward(self, samples: list[Sample], temperature: float) -> None:
+        start = time.perf_counter()
+        self._count += sum(map(self.loss.count, samples))
+        needed = [sample for sample in samples if not self.loss.can_skip(sample)]
+        num_probes = max(0, MIN_SCORED - self._num_scored - len(needed))
+        probes = [sample for sample in samples if self.loss.can_skip(sample)][:num_probes]
+        self._num_scored += len(needed) + len(probes)
+
+        max_tokens = self.config.micro_batch_tokens if self.policy.can_pack else 0
+        share = self.config.packing == "tree" and self.policy.can_pack
+        batches = split(needed + probes, max_tokens, self.world.size, share_prefixes=share)
+        for batch in batches[self.world.rank :: self.world.size]:
+            with torch.set_grad_enabled(bool(needed)):
+                self._pass(pack(batch, share_prefixes=share), temperature)
+        self._busy_seconds += time.perf_counter() - start
+
+    def _pass(self, tree: Tree, temperature: float) -> None:
+        logprobs, entropy = self.policy(tree, temperature)
+        loss = logprobs.sum() * 0
+        if tree.samples:
+            lengths = [len(sample.positions) for sample in tree.samples]
+            sampler = logprobs.new_tensor(np.concatenate([sample.logprobs for sample in tree.samples]))
+            advantages = logprobs.new_tensor(np.repeat([sample.advantage for sample in tree.samples], lengths))
+            loss = self.loss.total(Scores(logprobs, sampler, advantages, lengths))
+            sums = torch.stack([loss, (logprobs - sampler).abs().sum(), entropy.sum()]).tolist()
+            for name, value in zip(_SUMS, [*sums, len(logprobs), len(tree.tokens)], strict=True):
+                self._sums[name] += value
+        if loss.requires_grad:
+            loss.backward()
+
+    def finish_gradient(self) -> float:
+        """Turn the pending sum into the clipped mean, and give its norm before clipping."""
+        grads = [p.grad for p in self.parameters.values() if p.grad is not None]
+        if not grads:
+            return 0.0
+        # Ranks hold disjoint shards. FSDP averaged over ranks where the loss wants a sum.
+        shards = [grad.to_local() if isinstance(grad, DTensor) else grad for grad in grads]
+        scale = self.world.size / self._count
+        squared = torch.nn.utils.get_total_norm(shards).item() ** 2
+        norm = math.sqrt(self.world.sum({"squared": squared})["squared"]) * scale
+        if 0 < norm < math.inf:
+            torch._foreach_mul_(shards, scale * min(1.0, self.config.optim.max_grad_norm / norm))
+        return norm
+
+    def optim_step(self, lr: float) -> Metrics:
+        start = time.perf_counter()
+        norm = self.finish_gradient()
+        if is_usable := 0 < norm < math.inf:
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr
+            self.optimizer.step()
+        sums = self.world.sum(self._sums)
+        metrics = {
+            "loss": sums["loss"] / max(1, self._count),
+            "grad_norm": norm,
+            "lr": lr,
+            "update_skipped": float(not is_usable),
+            "logprob_gap/mean": sums["gap"] / max(1, sums["scored"]),
+            "entropy/mean": sums["entropy"] / max(1, sums["scored"]),
+            "tokens/computed": sums["computed"],
+            "time/trainer": self._busy_seconds + time.perf_counter() - start,
+        }
+        self.discard_gradient()
+        self.version += 1
+        return metrics

@@ -1,0 +1,64 @@
+"""Starting `trainer.ranks` ranks on this machine with torchrun's process API, and watching them."""
+
+import os
+import signal
+import tempfile
+import time
+
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
+
+from shared.cli import CONFIG_VARIABLE
+from shared.config import Config
+from shared.errors import TandemError, describe_exit
+from shared.files import write_text
+from shared.layout import RunFolder
+from shared.processes import PARENT_VARIABLE, module_command
+from trainer.world import STORE_VARIABLE
+
+LAST_WORDS_SECONDS = 3
+
+
+def run_ranks(config: Config) -> int:
+    """Ranks meet through a file, where torchrun's own rendezvous would listen on every interface."""
+    python, *args = module_command("trainer")
+    ranks = range(config.trainer.ranks)
+    with tempfile.TemporaryDirectory(prefix="tandem-ranks-") as scratch:
+        env = {
+            CONFIG_VARIABLE: config.model_dump_json(),
+            PARENT_VARIABLE: str(os.getpid()),
+            STORE_VARIABLE: f"{scratch}/store",
+            "WORLD_SIZE": str(len(ranks)),
+            "LOCAL_WORLD_SIZE": str(len(ranks)),
+        }
+        context = start_processes(
+            name="trainer",
+            entrypoint=python,
+            args={rank: tuple(args) for rank in ranks},
+            envs={rank: env | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in ranks},
+            logs_specs=DefaultLogsSpecs(log_dir=scratch),
+        )
+        assert isinstance(context, SubprocessContext)
+        try:
+            return _watch(context, RunFolder(config.output_dir))
+        finally:
+            context.close(death_sig=signal.SIGKILL)
+
+
+def _watch(context: SubprocessContext, run: RunFolder) -> int:
+    # `context.wait` would answer a dead rank with SIGTERM to the others, which they take for a preemption.
+    processes = [handler.proc for handler in context.subprocess_handlers.values()]
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, lambda signum, frame: processes[0].send_signal(signum))
+    deadline = float("inf")
+    while True:
+        codes = [process.poll() for process in processes]
+        for rank, code in enumerate(codes):
+            if code is not None and code < 0:  # this explains whatever the other ranks report
+                cause = f"rank {rank} {describe_exit(code)}"
+                write_text(run.trainer_failure, cause)
+                raise TandemError(cause)
+        if any(codes):
+            deadline = min(deadline, time.monotonic() + LAST_WORDS_SECONDS)
+        if None not in codes or time.monotonic() > deadline:
+            return next((code for code in codes if code), 0)
+        time.sleep(0.05)

@@ -1,0 +1,119 @@
+"""The trainer's verbs. Rank 0 takes each request from the socket and checks it; then all ranks carry it out."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+import numpy as np
+
+from shared import wire
+from shared.config import Config
+from shared.errors import describe
+from shared.logs import log
+from trainer import state
+from trainer.endpoint import Endpoint
+from trainer.export import Exporter
+from trainer.learner import Learner
+from trainer.world import join_world
+
+
+class Service:
+    def __init__(self, config: Config, endpoint: Endpoint | None) -> None:
+        self._config, self._endpoint = config, endpoint
+        self._world = join_world()
+        self._learner = Learner(config, self._world)
+        self._exporter = Exporter(self._learner, config.model)
+        self._vocab_size = self._learner.policy.model.get_input_embeddings().weight.shape[0]
+        self._export_thread, self._save_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._exports: list[Future[None]] = []
+        self._saves: list[Future[None]] = []
+
+    def serve(self) -> wire.Close:
+        """Answer requests until the client closes. A failure in the middle of a verb ends the trainer."""
+        log.info(f"Rank {self._world.rank} of {self._world.size} is ready on {self._world.device}")
+        learner = self._learner
+        while True:
+            request = self._next_request()
+            metrics: wire.Metrics = {}
+            match request.verb:
+                case wire.ForwardBackward(samples, temperature):
+                    learner.forward_backward(samples, temperature)
+                case wire.OptimStep(lr):
+                    wait(self._exports)
+                    metrics = learner.optim_step(lr)
+                case wire.ExportWeights(path):
+                    write = self._exporter.gather(Path(path))
+                    self._exports = [self._answer_after(self._export_thread, write, request.id)]
+                    continue
+                case wire.SaveState(path):
+                    wait(self._saves)  # one copy of the state in memory is enough
+                    write = state.snapshot(learner, Path(path))
+                    self._saves = [self._answer_after(self._save_thread, write, request.id)]
+                    continue
+                case wire.LoadState(path):
+                    wait(self._exports + self._saves)
+                    state.load(learner, Path(path))
+                case wire.Close():
+                    wait(self._exports + self._saves)
+            self._send(wire.Reply(request.id, learner.version, metrics))
+            if isinstance(request.verb, wire.Close):
+                return request.verb
+
+    def _next_request(self) -> wire.Request:
+        if self._endpoint is None:
+            return wire.decode_request(self._world.broadcast(b""))
+        while True:
+            request, frame = self._endpoint.receive()
+            try:
+                self._check(request.verb)
+            except (ValueError, OSError) as error:
+                self._send(wire.Refusal(request.id, str(error)))
+            else:
+                self._world.broadcast(frame)
+                return request
+
+    def _answer_after(self, thread: ThreadPoolExecutor, write: Callable[[], None], request_id: int) -> Future[None]:
+        version = self._learner.version
+
+        def write_and_answer() -> None:
+            try:
+                write()
+            except BaseException as error:
+                self._send(wire.Refusal(request_id, describe(error)))
+            else:
+                self._send(wire.Reply(request_id, version, {}))
+
+        return thread.submit(write_and_answer)
+
+    def _send(self, answer: wire.Reply | wire.Refusal) -> None:
+        if self._endpoint:
+            self._endpoint.send(answer)
+
+    def _check(self, verb: wire.Verb) -> None:
+        match verb:
+            case wire.ForwardBackward(samples, temperature):
+                if not 0 < temperature < math.inf:
+                    raise ValueError(f"the temperature must be positive, not {temperature}")
+                for index, sample in enumerate(samples):
+                    if fault := self._fault_of(sample):
+                        raise ValueError(f"sample {index} {fault}")
+            case wire.OptimStep(lr) if not 0 <= lr < math.inf:
+                raise ValueError(f"the learning rate must be finite and not negative, not {lr}")
+            case wire.ExportWeights(path) | wire.SaveState(path) | wire.LoadState(path):
+                if self._config.output_dir not in Path(path).resolve().parents:
+                    raise ValueError(f"{path} is outside the run folder {self._config.output_dir}")
+                if isinstance(verb, wire.LoadState) and not (Path(path) / ".metadata").is_file():
+                    raise ValueError(f"{path} holds no saved state")
+
+    def _fault_of(self, sample: wire.Sample) -> str | None:
+        tokens, positions = sample.tokens, sample.positions
+        if not 2 <= len(tokens) <= self._config.model.seq_len:
+            return f"has {len(tokens)} tokens, but needs from 2 to model.seq_len = {self._config.model.seq_len}"
+        if tokens.min() < 0 or tokens.max() >= self._vocab_size:
+            return f"has a token outside the vocabulary of {self._vocab_size}"
+        if not len(positions) or (np.diff(positions, prepend=0, append=len(tokens)) <= 0).any():
+            return "needs loss positions that rise, after the first token and up to the last"
+        if len(sample.logprobs) != len(positions) or not np.isfinite([*sample.logprobs, sample.advantage]).all():
+            return "needs a finite advantage, and a finite log-probability at each loss position"
+        return None

@@ -1,0 +1,58 @@
+"""This rank's place among the others."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+STORE_VARIABLE = "_TANDEM_STORE"  # the file where ranks that Tandem started find each other
+
+# A rank waits for the next request for as long as generation takes. A dead peer ends the wait by closing its socket.
+_PATIENT = timedelta(days=20)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    control: Any  # a gloo group, for the main thread's small messages
+    background: Any  # a gloo group, for the thread that writes checkpoints
+
+    def broadcast(self, message: bytes) -> bytes:
+        """Rank 0's message, on every rank."""
+        if self.size == 1:
+            return message
+        length = torch.tensor(len(message))
+        dist.broadcast(length, 0, self.control)
+        data = bytearray(message if self.rank == 0 else int(length))
+        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self.control)
+        return bytes(data)
+
+    def sum(self, values: dict[str, float]) -> dict[str, float]:
+        totals = torch.tensor(list(values.values()), dtype=torch.float64)
+        dist.all_reduce(totals, group=self.control)
+        return dict(zip(values, totals.tolist(), strict=True))
+
+
+def join_world() -> World:
+    """Join the ranks that torchrun's variables describe, or make a world of one."""
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    store: dist.Store | None = None
+    if size == 1:
+        store = dist.HashStore()
+    elif STORE_VARIABLE in os.environ:
+        store = dist.FileStore(os.environ[STORE_VARIABLE], size)
+    if store is not None:  # all ranks are on this machine
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo0" if os.uname().sysname == "Darwin" else "lo")
+    dist.init_process_group("gloo" if device.type == "cpu" else "nccl", store=store, rank=rank, world_size=size)
+    groups = [dist.new_group(backend="gloo", timeout=_PATIENT) for _ in range(2)]
+    return World(rank, size, device, *groups)
