@@ -3,13 +3,14 @@
 import asyncio
 
 from shared.cli import read_config
-from shared.placement import limit_threads
+from shared.placement import keep_freed_memory, limit_threads
 from shared.processes import run_program
 
 
 def serve() -> None:
     config = read_config("inference", "Start a server by itself, on loopback at inference.port.")
     limit_threads(config, for_trainer=False)
+    keep_freed_memory()
     from inference.server import Server
 
     asyncio.run(Server(config).serve(config.inference.port))

@@ -27,7 +27,7 @@ class Engine:
         self._architecture = load_architecture(config.model)
         self._dtype = compute_dtype(config.model, self._device)
         model = self._load(config.model.name)
-        self.vocab_size = model.get_input_embeddings().weight.shape[0]
+        self.vocab_size = model.config.get_text_config().vocab_size
         self._capacity = max(config.model.seq_len, _slots_in(config.inference.kv_cache_gb * 2**30, model))
         reason = use_tree_attention(model)
         if reason:
@@ -61,7 +61,7 @@ class Engine:
 
     def _load(self, path: str) -> PreTrainedModel:
         model = load_model(path, self._architecture, self._dtype)
-        model.to(self._device)  # type: ignore[arg-type]
+        model.to(self._device)
         return model
 
     def _admit(self) -> None:

@@ -62,10 +62,8 @@ class Server:
         self._unfinished: dict[Sequence, asyncio.Event] = {}
         self._wake_up = asyncio.Event()
         self._is_paused = False
-        self._label = "default"
-
-    async def serve(self, port: int) -> None:
-        app = web.Application(middlewares=[_errors_as_json], client_max_size=64 << 20)
+        self.label = "default"
+        self.app = app = web.Application(middlewares=[_errors_as_json], client_max_size=64 << 20)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/pause", self._pause)
         app.router.add_post("/resume", self._resume)
@@ -73,10 +71,12 @@ class Server:
         app.router.add_post("/update_weight_version", self._relabel)
         app.router.add_get("/health", _report(dict))
         app.router.add_get("/is_paused", _report(lambda: {"is_paused": self._is_paused}))
-        app.router.add_get("/weight_info", _report(lambda: {"weight_version": self._label}))
+        app.router.add_get("/weight_info", _report(lambda: {"weight_version": self.label}))
         card = {"id": self._model.name, "root": self._model.name, "max_model_len": self._model.seq_len}
         app.router.add_get("/v1/models", _report(lambda: {"object": "list", "data": [card | {"object": "model"}]}))
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+
+    async def serve(self, port: int) -> None:
+        runner = web.AppRunner(self.app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
         try:
             try:
@@ -164,11 +164,12 @@ class Server:
         except Exception as error:
             log.exception("The reload failed")
             return _error(500, f"Cannot reload the weights: {error}")
+        log.info(f"Loaded {request.kwargs['weights_path']}")
         return _json({"results": [None]})
 
     async def _relabel(self, http: web.Request) -> web.Response:
-        self._label = msgspec.json.decode(await http.read(), type=LabelRequest).new_version
-        return _json({"success": True, "new_version": self._label})
+        self.label = msgspec.json.decode(await http.read(), type=LabelRequest).new_version
+        return _json({"success": True, "new_version": self.label})
 
 
 def _json(body: Any, status: int = 200) -> web.Response:
@@ -188,8 +189,8 @@ def _report(body: Callable[[], Any]) -> Handler:
 
 
 @web.middleware
-async def _errors_as_json(http: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(http)
+        return await handler(request)
     except (ValueError, msgspec.DecodeError) as error:
         return _error(400, str(error))

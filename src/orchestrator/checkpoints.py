@@ -82,5 +82,6 @@ class Checkpointer:
 
 
 def _work_in(contents: Contents) -> object:
-    """Equal for two states of a buffer if nothing was trained, generated or dropped between them."""
-    return contents.step, [group.id for group in contents.pending.values() if group.rollouts], len(contents.dropped)
+    """Equal for two states of a buffer if no group was admitted, finished or trained between them."""
+    finished = [group.id for group in contents.pending.values() if group.rollouts]
+    return contents.step, contents.next_group, finished, len(contents.dropped)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -42,7 +41,7 @@ class Problems:
     def new_deck(self, env: str, seed: int) -> Deck:
         deck = Deck.new(len(self), env, seed)
         if self.statistics:
-            deck.num_groups, deck.mean_reward = (np.array(column) for column in self.statistics.columns)
+            deck.num_groups, deck.mean_reward = (column.to_numpy().copy() for column in self.statistics.columns)
         return deck
 
 

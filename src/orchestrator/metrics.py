@@ -18,6 +18,7 @@ def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
         "length/mean": fmean(len(rollout.completion_ids) for rollout in rollouts),
         "length/truncated": fmean(rollout.finish_reason == "length" for rollout in rollouts),
         "tokens/trained": sum(len(rollout.logprobs) for rollout in rollouts),
+        "rollouts/trained": len(rollouts),
         "rollouts/failed": sum(rollout.failure is not None for group in groups for rollout in group.rollouts),
     }
     for state in (State.TRAINED, State.FILTERED, State.FAILED, State.EXPIRED):

@@ -81,7 +81,8 @@ def load(path: Path) -> Contents:
         own = table.filter(pc.equal(table["env"], env))
         order = np.empty(len(own), np.int64)
         order[own["position"].to_numpy()] = own["problem_id"].to_numpy()
-        decks[env] = Deck(order, np.array(own["num_groups"]), np.array(own["mean_reward"]), **deck_scalars)
+        statistics = {name: own[name].to_numpy().copy() for name in ("num_groups", "mean_reward")}
+        decks[env] = Deck(order, **statistics, **deck_scalars)
         for row in own.filter(pc.greater(pc.list_value_length(own["groups"]), 0)).to_pylist():
             groups += [_group(env, row["problem_id"], record) for record in row["groups"]]
     groups.sort(key=lambda group: group.id)
@@ -107,13 +108,14 @@ def _record(group: Group) -> dict[str, Any]:
     }
 
 
+def _rollout(fields: dict[str, Any]) -> Rollout:
+    for name, kind in ROLLOUT_FIELDS.items():
+        if pa.types.is_large_list(kind):
+            fields[name] = np.array(fields[name], kind.value_type.to_pandas_dtype())
+    return Rollout(**fields)
+
+
 def _group(env: str, problem_id: int, record: dict[str, Any]) -> Group:
-    arrays = {
-        name: kind.value_type.to_pandas_dtype() for name, kind in ROLLOUT_FIELDS.items() if pa.types.is_large_list(kind)
-    }
-    rollouts = tuple(
-        Rollout(**{name: np.array(value, arrays[name]) if name in arrays else value for name, value in fields.items()})
-        for fields in record["rollouts"]
-    )
+    rollouts = tuple(map(_rollout, record["rollouts"]))
     draw = Draw(record["draw"], env, problem_id, record["epoch"], record["is_repeat"])
     return Group(record["group_id"], draw, State(record["state"]), record["version"], rollouts, record["reason"])

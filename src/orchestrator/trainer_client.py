@@ -49,7 +49,7 @@ class TrainerClient:
 
     async def connect(self) -> None:
         """Returns when the trainer has loaded its model."""
-        timeout, nonce, num_hangups = self._config.trainer.connect_timeout, None, 0
+        timeout, nonce = self._config.trainer.connect_timeout, None
         log.info(f"Waiting for the trainer{f' at {self._address}' if self._address else ''}")
         try:
             async with asyncio.timeout(timeout):
@@ -60,9 +60,10 @@ class TrainerClient:
                     else:
                         await asyncio.sleep(POLL_SECONDS)
                 self._socket.connect(self._address)
-                while await self._next_event() != zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                    if (num_hangups := num_hangups + 1) == 3:
-                        raise InputError(self._refused_handshake())
+                if await self._next_event() != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                    raise InputError(
+                        f"{self._address} hangs up: it is no trainer, or {SECRET_VARIABLE} differs on its side"
+                    )
         except TimeoutError:
             place = f"at {self._address}" if self._address else f"in {self._run.trainer_address}"
             raise TandemError(f"no trainer appeared {place} within {timeout:g} s") from None
@@ -130,9 +131,6 @@ class TrainerClient:
                 answer.set_exception(self._failure)
             else:
                 answer.set_exception(TandemError(f"the trainer reports: {message.message}"))
-
-    def _refused_handshake(self) -> str:
-        return f"{self._address} hangs up on us: it is no trainer, or {SECRET_VARIABLE} differs between the two sides"
 
     async def _close(self) -> None:
         failure = self._teardown.failure

@@ -26,7 +26,7 @@ class Section(BaseModel):
 class ModelConfig(Section):
     name: str = Field(min_length=1)
     """A hub id or a folder."""
-    seq_len: int = Field(2048, ge=2)
+    seq_len: int = Field(default=2048, ge=2)
     """The most tokens in a prompt and its completion together."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of compute: auto is bfloat16 on a GPU and float32 on a CPU. Master weights are float32."""
@@ -35,14 +35,14 @@ class ModelConfig(Section):
 
 
 class SamplingConfig(Section):
-    temperature: float = Field(1.0, ge=0.01, le=2)
+    temperature: float = Field(default=1.0, ge=0.01, le=2)
     """Applied by the sampler and by the trainer."""
     max_tokens: PositiveInt = 512
     """The most tokens in a completion."""
 
 
 class EnvConfig(Section):
-    name: str = Field("default", pattern=r"^[\w.-]+$")
+    name: str = Field(default="default", pattern=r"^[\w.-]+$")
     """Names this environment in metrics and rollouts."""
     data: str = Field(min_length=1)
     """A JSON Lines file with a problem on each line, or a checkpoint's buffer folder."""
@@ -61,7 +61,7 @@ class EnvConfig(Section):
 class EvalConfig(Section):
     interval: PositiveInt = 50
     """Steps between evaluations. There is also one before the first step and one after the last."""
-    temperature: float = Field(0, ge=0, le=2)
+    temperature: float = Field(default=0, ge=0, le=2)
     """0 takes the likeliest token."""
     env: list[EnvConfig] = []
     """Held-out data, with the same keys as [[env]]."""
@@ -83,7 +83,7 @@ class BufferConfig(Section):
 class InferenceConfig(Section):
     urls: list[Annotated[str, Field(pattern=r"^https?://[^/\s]+")]] = []
     """Servers that are already running. With none, the orchestrator starts its own."""
-    port: int = Field(8000, ge=0, le=65535)
+    port: int = Field(default=8000, ge=0, le=65535)
     """The loopback port of the `inference` command. A server that the orchestrator starts takes a free one."""
     max_inflight: PositiveInt | None = None
     """Rollouts generated at once. By default all that the staleness bound allows, up to 256 a server."""
@@ -119,12 +119,12 @@ class OptimConfig(Section):
 class LossConfig(Section):
     max_shift: Share = 0.2
     """A token is dropped once its probability has moved this far from the sampler's, the way its advantage pushes."""
-    max_ratio: float = Field(8, ge=1)
+    max_ratio: float = Field(default=8, ge=1)
     """The cap on a token's importance weight."""
 
 
 class TrainerConfig(Section):
-    address: str | None = Field(None, pattern=r"^tcp://[\w.-]+:\d{1,5}$")
+    address: str | None = Field(default=None, pattern=r"^tcp://[\w.-]+:\d{1,5}$")
     """As "tcp://127.0.0.1:5555". By default a free loopback port. Any other host needs TANDEM_SECRET."""
     ranks: PositiveInt = 1
     """FSDP ranks to start. Under torchrun, its world size counts instead."""
@@ -136,7 +136,7 @@ class TrainerConfig(Section):
     """Recompute each block in the backward pass, to save memory."""
     connect_timeout: PositiveFloat = 600
     """Seconds that trainer and orchestrator wait for each other to appear."""
-    heartbeat_timeout: float = Field(60, ge=1, le=6000)
+    heartbeat_timeout: float = Field(default=60, ge=1, le=6000)
     """Seconds of silence after which either takes the other for dead. Heartbeats go on during a long step."""
     optim: OptimConfig = OptimConfig()
     loss: LossConfig = LossConfig()
@@ -163,7 +163,7 @@ class CheckpointConfig(Section):
 
 
 class Config(Section):
-    output_dir: Path = Field(Path("outputs/run"), validate_default=True)
+    output_dir: Path = Field(default=Path("outputs/run"), validate_default=True)
     """The run folder, relative to the working directory."""
     max_steps: PositiveInt | None = None
     """Stop after this many optimizer steps."""
@@ -173,7 +173,7 @@ class Config(Section):
     """Decides the order of problems and every sample."""
     groups_per_step: PositiveInt = 8
     """Problems in one optimizer step."""
-    group_size: int = Field(8, ge=2)
+    group_size: int = Field(default=8, ge=2)
     """Rollouts of each problem."""
     model: ModelConfig
     sampling: SamplingConfig = SamplingConfig()

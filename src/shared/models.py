@@ -1,6 +1,7 @@
 """Loading a transformers model, the same way for the trainer and the embedded server."""
 
 import copy
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
@@ -18,7 +19,7 @@ def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) ->
     """On the CPU and without dropout, which would set trainer and sampler apart. No weight is left random."""
     # SDPA silently leaves out the soft cap on attention scores.
     soft_capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         path,
         config=copy.deepcopy(architecture),
         dtype=dtype,
@@ -26,6 +27,7 @@ def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) ->
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
+    model, report = loaded
     if unfit := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
         raise InputError(
             f"{path} has no weights of the right shape for {unfit[0]} ({len(unfit)} tensors in all). "

@@ -44,7 +44,7 @@ def key_pairs() -> tuple[KeyPair, KeyPair] | None:
     if len(secret) < MIN_SECRET_LENGTH:
         raise InputError(f"{SECRET_VARIABLE} must have at least {MIN_SECRET_LENGTH} characters")
     material = hashlib.scrypt(secret.encode(), salt=b"tandem", n=2**14, r=8, p=1, dklen=64)
-    trainer, client = z85.encode(material[:32]), z85.encode(material[32:])  # type: ignore[no-untyped-call]
+    trainer, client = z85.encode(material[:32]), z85.encode(material[32:])
     return KeyPair(zmq.curve_public(trainer), trainer), KeyPair(zmq.curve_public(client), client)
 
 

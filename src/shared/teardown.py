@@ -104,7 +104,7 @@ class Teardown:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if self.failure is not None:
-            raise self.failure
+            raise self.failure from self.failure.__cause__
 
 
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:

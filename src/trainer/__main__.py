@@ -10,7 +10,7 @@ from shared.config import Config
 from shared.errors import describe
 from shared.layout import RunFolder
 from shared.logs import log, log_to_file
-from shared.placement import limit_threads
+from shared.placement import keep_freed_memory, limit_threads
 from shared.processes import run_program
 from trainer.endpoint import Endpoint
 
@@ -20,6 +20,7 @@ def train() -> int:
     run = RunFolder(config.output_dir)
     log_to_file(run.log("trainer"))
     limit_threads(config, for_trainer=True)
+    keep_freed_memory()
     if "RANK" not in os.environ and config.trainer.ranks > 1:
         from trainer.ranks import run_ranks
 

@@ -14,9 +14,8 @@ def target_logprobs(
 ) -> tuple[Tensor, Tensor]:
     """The log-probability [P] of each target after `hidden[predictors]`, and the entropy [P] there."""
     nodes, rows = predictors.unique(return_inverse=True)
-    result: tuple[Tensor, Tensor]
-    result = _ChunkedHead.apply(hidden[nodes], head.weight, head.bias, rows, targets, temperature)
-    return result
+    logprobs, entropy = _ChunkedHead.apply(hidden[nodes], head.weight, head.bias, rows, targets, temperature)
+    return logprobs, entropy
 
 
 def _chunks(

@@ -24,7 +24,7 @@ class Service:
         self._world = join_world()
         self._learner = Learner(config, self._world)
         self._exporter = Exporter(self._learner, config.model)
-        self._vocab_size = self._learner.policy.model.get_input_embeddings().weight.shape[0]
+        self._vocab_size = self._learner.policy.model.config.get_text_config().vocab_size
         self._export_thread, self._save_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._exports: list[Future[None]] = []
         self._saves: list[Future[None]] = []

@@ -18,8 +18,8 @@ def snapshot(learner: Learner, path: Path) -> Callable[[], None]:
 
     def write() -> None:
         try:
-            dcp.save(copy, checkpoint_id=path, process_group=learner.world.background)  # type: ignore[attr-defined]
-        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+            dcp.save(copy, checkpoint_id=path, process_group=learner.world.background)
+        except dcp.CheckpointException as error:
             cause: BaseException = next(iter(error.failures.values()))[0]
             while cause.__context__ and not isinstance(cause, OSError):  # torch's own error hides a full disk
                 cause = cause.__context__
@@ -34,7 +34,7 @@ def load(learner: Learner, path: Path) -> None:
     """In place. Settings such as the learning rate stay those of the config."""
     learner.discard_gradient()
     state = _state(learner)
-    dcp.load(state, checkpoint_id=path, process_group=learner.world.control)  # type: ignore[attr-defined]
+    dcp.load(state, checkpoint_id=path, process_group=learner.world.control)
     learner.version = int(state["version"])
 
 

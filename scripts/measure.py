@@ -1,0 +1,27 @@
+"""Running a command while watching the memory of all its processes."""
+
+import json
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def run_and_measure(command, log_path):
+    """Returns the peak memory in GB, with pages that processes share counted once. Linux only."""
+    peak = 0
+    with Path(log_path).open("w") as log:
+        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children(True)]))
+            time.sleep(1)
+    if process.returncode:
+        raise SystemExit(f"{command[0]} failed:\n{Path(log_path).read_text()[-3000:]}")
+    return peak / 1e9
+
+
+def read_metrics(run_dir):
+    return [json.loads(line) for line in (Path(run_dir) / "metrics.jsonl").read_text().splitlines()]

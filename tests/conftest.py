@@ -1,0 +1,72 @@
+import functools
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # tests talk only to servers that they start
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+from hypothesis import settings
+
+from tests.support.models import make_model
+from tests.support.processes import Command
+from tests.support.project import Project
+from tests.support.threads import ServerThread, orchestrate_here, trainer_thread, urls_flag
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    return functools.cache(lambda kind: make_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture
+def project(tmp_path, model_of):
+    return Project(tmp_path, model_of("llama"))
+
+
+@pytest.fixture
+def start_server(project):
+    servers = []
+
+    def start(hook=None, flags=""):
+        servers.append(ServerThread(project.config(flags), hook).start())
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.stop()
+
+
+@pytest.fixture
+def server(start_server):
+    return start_server()
+
+
+@pytest.fixture
+def train(project, server):
+    """A whole run against `server`, with real sockets and no new trainer process."""
+
+    def train(flags="", beside=None):
+        config = project.config(f"{urls_flag(server)} {flags}")
+        with trainer_thread(config) as trainer:
+            orchestrate_here(config, beside)
+        return trainer
+
+    return train
+
+
+@pytest.fixture
+def command(project):
+    started = []
+
+    def start(name, flags="", env=None, args=None):
+        started.append(Command(name, project.args(flags) if args is None else args, project.folder, env))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.kill_all()

@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+import torch
+
+from inference.engine import Engine
+from inference.sampling import sample
+from inference.sequences import Sequence
+from shared.config import Config
+from tests.support.models import ARCHITECTURES, EOS, VOCAB, load_reference, make_model, reference_logprobs
+
+
+def make_engine(folder, seq_len=700, **inference):
+    return Engine(Config(model={"name": str(folder), "seq_len": seq_len}, inference=inference))
+
+
+def make_sequences(prompt_sizes, max_tokens=30, stop=(EOS,)):
+    """Four of each prompt, and the prompts share an opening."""
+    rng = np.random.default_rng(0)
+    opening = rng.integers(len(VOCAB), size=8).tolist()
+    prompts = [(opening + rng.integers(len(VOCAB), size=size).tolist())[:size] for size in prompt_sizes]
+    return [
+        Sequence(prompt, max_tokens, 0.7, frozenset(stop), np.random.default_rng([number, seed]))
+        for number, prompt in enumerate(prompts)
+        for seed in range(4)
+    ]
+
+
+def run(engine, sequences, arrivals_a_step=3):
+    queue = list(sequences)
+    while not all(sequence.finish_reason for sequence in sequences):
+        engine.waiting.extend(queue[:arrivals_a_step])
+        del queue[:arrivals_a_step]
+        engine.step()
+    return sequences
+
+
+def assert_exact(model, sequence, part=slice(None)):
+    expected = reference_logprobs(model, sequence.prompt, sequence.completion, sequence.temperature)
+    torch.testing.assert_close(torch.tensor(sequence.logprobs)[part], expected[part], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_logprobs_are_the_models_own_as_requests_come_and_go(model_of, kind):
+    model = load_reference(model_of(kind))
+    for sequence in run(make_engine(model_of(kind)), make_sequences([1, 5, 30, 300])):
+        assert_exact(model, sequence)
+
+
+def test_prompts_that_fill_several_passes(model_of):
+    model = load_reference(model_of("llama"))
+    for sequence in run(make_engine(model_of("llama")), make_sequences([600] * 8, max_tokens=2), 32)[::4]:
+        assert_exact(model, sequence)
+
+
+def test_a_seed_decides_the_samples_whatever_else_is_in_the_batch_or_the_cache(model_of):
+    sizes = [3, 9, 20, 20, 25]
+    alone = [run(make_engine(model_of("llama")), [sequence])[0].completion for sequence in make_sequences(sizes)]
+    assert len({tuple(completion) for completion in alone}) > 15
+    roomy, cramped = make_engine(model_of("llama")), make_engine(model_of("llama"), seq_len=120, kv_cache_gb=1e-9)
+    for engine, arrivals in ((roomy, 20), (roomy, 1), (cramped, 20)):
+        assert [each.completion for each in run(engine, make_sequences(sizes)[::-1], arrivals)][::-1] == alone
+
+
+def test_each_token_goes_through_the_model_once_and_a_shared_prefix_once_for_all(model_of):
+    engine, sizes = make_engine(model_of("llama")), []
+    engine._runner.model.get_input_embeddings().register_forward_hook(
+        lambda _, args, out: sizes.append(args[0].numel())
+    )
+    sequences = run(engine, make_sequences([20, 30], max_tokens=9, stop=()), 8)
+    prefixes = {tuple(each.tokens_from(0)[:end]) for each in sequences for end in range(1, len(each))}
+    assert sizes[0] == 20 + 30 - 8 and len(sizes) == 9 and sum(sizes) == len(prefixes)
+
+
+@pytest.mark.parametrize("kind", ["llama", "moe", "softcap"])
+def test_running_sequences_go_on_with_new_weights_and_none_of_the_old_cache(model_of, tmp_path, kind):
+    engine, sequences = make_engine(model_of(kind)), make_sequences([200], stop=())
+    engine.waiting.extend(sequences)
+    for _ in range(5):
+        engine.step()
+    engine.reload(str(make_model(tmp_path, kind, seed=1)))
+    for sequence in run(engine, sequences, 0):
+        assert_exact(load_reference(model_of(kind)), sequence, slice(5))
+        assert_exact(load_reference(tmp_path), sequence, slice(5, None))
+
+
+def test_samples_follow_the_distribution_at_the_temperature():
+    logits, size = torch.randn(1, 23, generator=torch.Generator().manual_seed(0)), 20_000
+    streams = [np.random.default_rng(seed) for seed in range(size + 1)]
+    tokens, _ = sample(logits, [0] * (size + 1), [0.0] + [0.6] * size, streams)
+    expected = (logits[0] / 0.6).softmax(0).numpy() * size
+    assert tokens[0] == logits.argmax()
+    assert ((np.bincount(tokens[1:], minlength=23) - expected) ** 2 / expected).sum() < 48.3  # chi-squared, p = 0.001

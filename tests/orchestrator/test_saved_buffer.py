@@ -1,0 +1,82 @@
+import json
+from dataclasses import asdict
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from orchestrator import saved_buffer
+from orchestrator.data import read_problems
+from orchestrator.groups import Rollout
+from shared.config import EnvConfig
+from tests.orchestrator.test_buffer import admit_all, make_buffer, make_config, rollouts
+
+ANSWERS = [7, "007", [7], {"x": 1}, 2**80]
+
+
+def problems_for(buffer, texts=None):
+    texts = texts or [pa.array([json.dumps({"answer": answer}) for answer in ANSWERS], pa.large_string())]
+    return dict.fromkeys(buffer.contents.decks, pa.chunked_array(texts))
+
+
+def busy_buffer():
+    """With groups in every state, and more than one for some problems."""
+    buffer = make_buffer(make_config(bound=3, batch=4, weights=(1, 2), max_steps=9), size=len(ANSWERS))
+    groups = admit_all(buffer, 0)
+    ids = np.array([5, 2**31 - 1], np.int32)
+    for group in groups[1::2]:
+        odd = Rollout("é\n", "\x00", ids, ids, np.array([-0.1, -7], np.float32), "length", 0.1, -0.3)
+        buffer.finish(group, [odd, *rollouts(1, None)])
+    buffer.take()
+    buffer.finish(groups[0], rollouts(1, 1))
+    buffer.fail(groups[2], "unlucky")
+    buffer.contents.repeats.append(groups[2].draw)
+    return buffer
+
+
+def test_everything_comes_back(tmp_path):
+    buffer = busy_buffer()
+    saved_buffer.save(buffer.snapshot(), problems_for(buffer), tmp_path / "buffer")
+    loaded = saved_buffer.load(tmp_path / "buffer")
+    np.testing.assert_equal(asdict(loaded), asdict(buffer.snapshot()))
+    assert list(loaded.pending) == list(buffer.contents.pending)
+    assert loaded.pending[1].rollouts[0].prompt_ids.dtype == np.int32
+
+
+def test_a_snapshot_does_not_change_with_the_buffer():
+    buffer = busy_buffer()
+    snapshot = buffer.snapshot()
+    before = asdict(snapshot)
+    buffer.finish(buffer.contents.pending[4], rollouts(0, 1))
+    admit_all(buffer, 2)
+    np.testing.assert_equal(asdict(snapshot), before)
+
+
+def test_an_empty_and_a_busy_buffer_are_datasets_with_one_schema(tmp_path):
+    for name, buffer in {"empty": make_buffer(make_config(), len(ANSWERS)), "busy": busy_buffer()}.items():
+        saved_buffer.save(buffer.snapshot(), problems_for(buffer), tmp_path / name)
+        dataset = datasets.load_from_disk(tmp_path / name)
+        assert dataset.features.arrow_schema.equals(saved_buffer.SCHEMA)
+        assert len(dataset) == len(ANSWERS) * len(buffer.contents.decks)
+    assert saved_buffer.load(tmp_path / "empty").pending == {}
+
+
+def test_a_saved_buffer_is_data_with_the_same_values_and_its_statistics(tmp_path):
+    buffer = busy_buffer()
+    saved_buffer.save(buffer.snapshot(), problems_for(buffer), tmp_path / "buffer")
+    problems = read_problems(EnvConfig(name="env1", data=str(tmp_path / "buffer"), reward="-"))
+    assert [row["answer"] for row in problems] == ANSWERS
+    deck, old = problems.new_deck("env1", 0), buffer.contents.decks["env1"]
+    assert old.num_groups.any() and (deck.epoch, deck.cursor) == (0, 0)
+    np.testing.assert_equal([deck.num_groups, deck.mean_reward], [old.num_groups, old.mean_reward])
+
+
+@pytest.mark.slow
+def test_a_text_column_can_hold_over_2_gb(tmp_path):
+    chunk = pa.array([json.dumps({"prompt": "x" * 2**20})] * 100, pa.large_string())
+    buffer = make_buffer(make_config(max_steps=1), size=2100)
+    saved_buffer.save(buffer.snapshot(), problems_for(buffer, [chunk] * 21), tmp_path / "buffer")
+    dataset = datasets.load_from_disk(tmp_path / "buffer")
+    assert dataset.data["problem"].nbytes > 2**31 and dataset.features.arrow_schema.equals(saved_buffer.SCHEMA)
+    np.testing.assert_equal(asdict(saved_buffer.load(tmp_path / "buffer")), asdict(buffer.snapshot()))

@@ -1,0 +1,69 @@
+"""A small task in a folder, as a user would lay it out, and readers for what a run leaves."""
+
+import json
+
+import pyarrow.parquet as pq
+import tomli_w
+
+from orchestrator.history import read_metrics
+from shared.cli import parse
+from shared.layout import RunFolder, steps_in
+
+REWARDS = """
+def many_a(completion):
+    return completion.count("a") / 6 + len(set(completion)) / 1000
+"""
+
+
+class Project:
+    def __init__(self, folder, model, num_problems=40):
+        self.folder, self.run = folder, RunFolder(folder / "run")
+        self.config_path = folder / "config.toml"
+        self.write_data("train.jsonl", [{"prompt": str(number), "answer": number} for number in range(num_problems)])
+        self.write_data("test.jsonl", [{"prompt": f"b{number}", "answer": number} for number in range(4)])
+        (folder / "rewards.py").write_text(REWARDS)
+        env = {"name": "letters", "reward": "rewards.py:many_a"}
+        config = {
+            "output_dir": str(self.run.root),
+            "max_steps": 4,
+            "groups_per_step": 4,
+            "group_size": 4,
+            "model": {"name": str(model), "seq_len": 64},
+            "sampling": {"max_tokens": 6},
+            "env": [env | {"data": "train.jsonl"}],
+            "eval": {"interval": 2, "env": [env | {"data": "test.jsonl"}]},
+            "buffer": {"max_staleness": 1},
+            "trainer": {"optim": {"lr": 1e-3}},
+            "ckpt": {"interval": 2, "keep": 100},
+        }
+        self.config_path.write_text(tomli_w.dumps(config))
+
+    def write_data(self, name, rows):
+        (self.folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def set_reward(self, source):
+        """`source` defines `many_a`."""
+        (self.folder / "rewards.py").write_text(source)
+
+    def args(self, flags=""):
+        return ["@", str(self.config_path), *flags.split()]
+
+    def config(self, flags=""):
+        return parse(self.args(flags), {})
+
+    def steps(self):
+        return [line for line in read_metrics(self.run.metrics) if "time/step" in line]
+
+    def evals(self):
+        return [line for line in read_metrics(self.run.metrics) if "eval/letters/reward" in line]
+
+    def rollouts(self, outcome=None):
+        rows = [row for path in steps_in(self.run.rollouts).values() for row in pq.read_table(path).to_pylist()]
+        return [row for row in rows if outcome in (None, row["outcome"])]
+
+    def groups(self, outcome="trained"):
+        """One row of each group, by number."""
+        return [row for _, row in sorted({row["group_id"]: row for row in self.rollouts(outcome)}.items())]
+
+    def checkpoints(self):
+        return list(steps_in(self.run.checkpoints))

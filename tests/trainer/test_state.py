@@ -1,0 +1,87 @@
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+
+from shared.config import ModelConfig
+from tests.support.models import ARCHITECTURES, load_reference
+from tests.support.ranks import on_ranks, whole
+from tests.support.threads import single_world
+from tests.trainer.test_gradients import make_calls, make_learner
+from trainer import state
+from trainer.export import Exporter
+
+OPTIM = {"eps": 1e-4}  # keeps Adam from magnifying rounding errors where the gradient is next to nothing
+
+
+def update(learner):
+    learner.forward_backward(make_calls()[-1], 1.0)
+    learner.optim_step(0.01)
+    return {name: whole(parameter) for name, parameter in learner.parameters.items()}
+
+
+def save_slowly_at_every_step(world, model, folder):
+    """Each write starts only after the next update has changed the live tensors."""
+    learner, weights, writer = make_learner(world, model, optim=OPTIM), {}, None
+    for step in (1, 2, 3):
+        weights[step] = update(learner)
+        if writer:
+            writer.join()
+        write = state.snapshot(learner, Path(folder) / f"step_{step}")
+
+        def write_late(step=step, write=write):
+            while learner.version == step < 3:
+                time.sleep(0.01)
+            write()
+
+        writer = threading.Thread(target=write_late)
+        writer.start()
+    writer.join()
+    return weights
+
+
+def resume_and_update(world, model, folder):
+    learner = make_learner(world, model, optim=OPTIM)
+    learner.forward_backward(make_calls()[1], 1.0)  # a pending gradient, which the load drops
+    state.load(learner, Path(folder) / "step_2")
+    loaded, version = {name: whole(parameter) for name, parameter in learner.parameters.items()}, learner.version
+    updated = update(learner)
+    Exporter(learner, ModelConfig(name=model)).gather(Path(folder) / f"export_{world.size}")()
+    return version, loaded, updated
+
+
+@pytest.fixture(scope="module")
+def saved(model_of, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("state")
+    return folder, on_ranks(2, save_slowly_at_every_step, folder, str(model_of("llama")), str(folder))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_state_saved_on_two_ranks_gives_the_same_next_update_and_a_tied_export(saved, model_of, ranks):
+    folder, weights = saved
+    args = str(model_of("llama")), str(folder)
+    result = (
+        on_ranks(ranks, resume_and_update, folder, *args) if ranks > 1 else resume_and_update(single_world(), *args)
+    )
+    version, loaded, updated = result
+    assert version == 2
+    torch.testing.assert_close(loaded, weights[2], atol=0, rtol=0)
+    torch.testing.assert_close(updated, weights[3], atol=1e-5, rtol=0)
+    exported = load_reference(folder / f"export_{ranks}")
+    assert exported.lm_head.weight is exported.model.embed_tokens.weight
+    torch.testing.assert_close(dict(exported.named_parameters()), updated, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_an_export_has_the_trainers_weights_under_the_published_names(model_of, tmp_path, kind):
+    learner = make_learner(single_world(), model_of(kind))
+    updated = update(learner)
+    Exporter(learner, ModelConfig(name=str(model_of(kind)))).gather(tmp_path / "export")()
+    torch.testing.assert_close(dict(load_reference(tmp_path / "export").named_parameters()), updated, atol=0, rtol=0)
+    names = [
+        set(safe_open(folder / "model.safetensors", "pt").keys()) for folder in (tmp_path / "export", model_of(kind))
+    ]
+    assert names[0] == names[1] | {"lm_head.weight"}
