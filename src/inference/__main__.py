@@ -3,17 +3,17 @@
 import asyncio
 
 from shared.cli import read_config
-from shared.placement import keep_freed_memory, limit_threads
+from shared.placement import CoreShare, keep_freed_memory
 from shared.processes import run_program
 
 
 def serve() -> None:
     config = read_config("inference", "Start a server by itself, on loopback at inference.port.")
-    limit_threads(config, for_trainer=False)
+    cores = CoreShare(config, for_trainer=False)
     keep_freed_memory()
     from inference.server import Server
 
-    asyncio.run(Server(config).serve(config.inference.port))
+    asyncio.run(Server(config, cores).serve(config.inference.port))
 
 
 def main() -> None:

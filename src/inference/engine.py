@@ -13,7 +13,8 @@ from shared.architecture import load_architecture
 from shared.attention import use_tree_attention
 from shared.config import Config
 from shared.logs import log
-from shared.models import compute_dtype, load_model
+from shared.models import borrow_idle_cores, compute_dtype, load_model
+from shared.placement import CoreShare
 
 MAX_RUNNING = 512
 MAX_SLOTS = 1 << 20
@@ -22,7 +23,8 @@ MAX_SLOTS = 1 << 20
 class Engine:
     """Its methods run on one thread. Another may append to `waiting`, or set a sequence's `finish_reason`."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, cores: CoreShare | None = None) -> None:
+        self._cores = cores
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._architecture = load_architecture(config.model)
         self._dtype = compute_dtype(config.model, self._device)
@@ -43,6 +45,7 @@ class Engine:
         self._admit()
         if not (batch := self.running):
             return []
+        borrow_idle_cores(self._cores)
         logits, rows = self._runner.logits(batch)
         drawn = sample(logits, rows, [sequence.temperature for sequence in batch], [each.stream for each in batch])
         for sequence, token, logprob in zip(batch, *drawn, strict=True):

@@ -18,6 +18,7 @@ from shared.architecture import stop_token_ids
 from shared.config import Config
 from shared.errors import InputError
 from shared.logs import log
+from shared.placement import CoreShare
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -53,9 +54,9 @@ class LabelRequest(msgspec.Struct):
 
 
 class Server:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, cores: CoreShare | None = None) -> None:
         self._model = config.model
-        self._engine = Engine(config)
+        self._engine = Engine(config, cores)
         self._tokenizer = AutoTokenizer.from_pretrained(config.model.name)
         self._eos_tokens = stop_token_ids(config.model, self._tokenizer)
         self._thread = ThreadPoolExecutor(1)  # every call to the engine, one after the other

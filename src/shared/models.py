@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from shared.config import ModelConfig
 from shared.errors import InputError
+from shared.placement import CoreShare
 
 
 def compute_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
@@ -27,11 +28,18 @@ def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) ->
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
-    model, report = loaded
+    model: PreTrainedModel = loaded[0]
+    report = loaded[1]
     if unfit := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
         raise InputError(
             f"{path} has no weights of the right shape for {unfit[0]} ({len(unfit)} tensors in all). "
             "Check model.name and model.overrides."
         )
-    assert isinstance(model, PreTrainedModel)
-    return model.eval()
+    model.eval()
+    return model
+
+
+def borrow_idle_cores(cores: CoreShare | None) -> None:
+    """Call often, on the thread that computes."""
+    if cores and not cores.is_fixed and (threads := cores.with_idle_cores()) != torch.get_num_threads():
+        torch.set_num_threads(threads)

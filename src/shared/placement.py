@@ -3,22 +3,50 @@
 import ctypes
 import os
 import platform
+import time
 
 import psutil
 
 from shared.config import Config
 
+MEASURE_SECONDS = 0.1
+
+
+def _cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(psutil.cpu_count() or 1))
+
 
 def num_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+    return len(_cores())
 
 
-def limit_threads(config: Config, *, for_trainer: bool) -> None:
-    """Give each side its own cores: torch processes that compete slow down tenfold. Call before torch loads."""
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", config.trainer.ranks))
-    server_cores = num_cores() // 2
-    threads = (num_cores() - server_cores) // ranks if for_trainer else server_cores
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, threads)))
+class CoreShare:
+    """The cores of one side. Torch processes that compete for cores slow down tenfold, so each has its own.
+
+    Make it before torch loads. OMP_NUM_THREADS, if set, fixes the number.
+    """
+
+    def __init__(self, config: Config, *, for_trainer: bool) -> None:
+        ranks, server_cores = int(os.environ.get("LOCAL_WORLD_SIZE", config.trainer.ranks)), num_cores() // 2
+        self._own = self._threads = max(1, (num_cores() - server_cores) // ranks if for_trainer else server_cores)
+        self.is_fixed = "OMP_NUM_THREADS" in os.environ
+        os.environ.setdefault("OMP_NUM_THREADS", str(self._own))
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # a waiting thread soon yields to a core's owner
+        self._last = time.monotonic(), self._unused_seconds()
+
+    def with_idle_cores(self) -> int:
+        """This side's cores, and those that no other process has used since the last call."""
+        if (elapsed := time.monotonic() - self._last[0]) >= MEASURE_SECONDS:
+            unused = self._unused_seconds()
+            self._threads = min(num_cores(), max(self._own, int((unused - self._last[1]) / elapsed + 0.3)))
+            self._last = time.monotonic(), unused
+        return self._threads
+
+    @staticmethod
+    def _unused_seconds() -> float:
+        cores = _cores()
+        idle = sum(times.idle for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in cores)
+        return idle + time.process_time()
 
 
 def keep_freed_memory() -> None:

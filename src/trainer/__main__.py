@@ -10,7 +10,7 @@ from shared.config import Config
 from shared.errors import describe
 from shared.layout import RunFolder
 from shared.logs import log, log_to_file
-from shared.placement import keep_freed_memory, limit_threads
+from shared.placement import CoreShare, keep_freed_memory
 from shared.processes import run_program
 from trainer.endpoint import Endpoint
 
@@ -19,7 +19,7 @@ def train() -> int:
     config = read_config("trainer", "Start the trainer, or join its ranks under torchrun, and serve one orchestrator.")
     run = RunFolder(config.output_dir)
     log_to_file(run.log("trainer"))
-    limit_threads(config, for_trainer=True)
+    cores = CoreShare(config, for_trainer=True)
     keep_freed_memory()
     if "RANK" not in os.environ and config.trainer.ranks > 1:
         from trainer.ranks import run_ranks
@@ -35,7 +35,7 @@ def train() -> int:
             _outlive_signals(config, endpoint)
             from trainer.service import Service
 
-            close = Service(config, endpoint).serve()
+            close = Service(config, endpoint, cores).serve()
         except KeyboardInterrupt:
             raise
         except BaseException as error:

@@ -59,12 +59,14 @@ def _tiles(depths: Tensor, subtree_end: Tensor) -> list[Tile]:
     return tiles
 
 
+def blocks_of(model: PreTrainedModel) -> list[Any]:
+    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+
+
 def build_policy(config: Config, world: World) -> Policy:
     model = load_model(config.model.name, load_architecture(config.model), torch.float32)
     policy = Policy(model, world.device)
-    blocks: list[Any] = [
-        module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())
-    ]
+    blocks = blocks_of(model)
     if config.trainer.activation_checkpointing:
         for block in blocks:  # transformers' own switch only works in training mode, which also turns dropout on
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)

@@ -11,18 +11,26 @@ from shared import wire
 from shared.config import Config
 from shared.errors import describe
 from shared.logs import log
+from shared.models import borrow_idle_cores
+from shared.placement import CoreShare
 from trainer import state
 from trainer.endpoint import Endpoint
 from trainer.export import Exporter
 from trainer.learner import Learner
+from trainer.policy import blocks_of
 from trainer.world import join_world
 
 
 class Service:
-    def __init__(self, config: Config, endpoint: Endpoint | None) -> None:
+    def __init__(self, config: Config, endpoint: Endpoint | None, cores: CoreShare | None = None) -> None:
         self._config, self._endpoint = config, endpoint
         self._world = join_world()
         self._learner = Learner(config, self._world)
+        if self._world.size == 1 and self._world.device.type == "cpu":
+            for block in blocks_of(self._learner.policy.model):
+                block.register_forward_pre_hook(lambda *_: borrow_idle_cores(cores))
+            for parameter in self._learner.parameters.values():
+                parameter.register_post_accumulate_grad_hook(lambda _: borrow_idle_cores(cores))
         self._exporter = Exporter(self._learner, config.model)
         self._vocab_size = self._learner.policy.model.config.get_text_config().vocab_size
         self._export_thread, self._save_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
