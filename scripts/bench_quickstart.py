@@ -7,7 +7,7 @@ import argparse
 import sys
 import tempfile
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 from measure import read_metrics, run_and_measure
 
@@ -25,6 +25,7 @@ def run_seed(seed, flags):
         "accuracy before": accuracy[0],
         "accuracy after": accuracy[-1],
         "seconds a step": fmean(line["time/step"] for line in steps),  # with evaluations and checkpoints
+        "median": median(line["time/step"] for line in steps),
         "largest gap": max(line["logprob_gap/mean"] for line in steps),
         "peak GB": memory,
     }

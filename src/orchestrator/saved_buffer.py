@@ -1,6 +1,7 @@
 """The buffer on disk: one Hugging Face dataset with a row for each problem. docs/checkpoints.md has the format."""
 
 import json
+import time
 import uuid
 from dataclasses import asdict
 from pathlib import Path
@@ -53,7 +54,7 @@ def save(contents: Contents, problems: dict[str, pa.ChunkedArray], path: Path) -
         positions = np.empty_like(ids)
         positions[deck.order] = ids
         offsets = np.searchsorted([group.draw.problem_id for group in own], np.arange(len(ids) + 1))
-        records = pa.concat_arrays([pa.array([], _GROUP), *(pa.array([_record(group)], _GROUP) for group in own)])
+        records = pa.concat_arrays([pa.array([], _GROUP), *map(_array_of, own)])
         columns = [
             pa.repeat(pa.scalar(env, pa.large_string()), len(ids)),
             ids,
@@ -93,6 +94,12 @@ def load(path: Path) -> Contents:
         pending={group.id: group for group in groups if group.state in (State.WAITING, State.READY)},
         dropped=[group for group in groups if group.state not in (State.WAITING, State.READY)],
     )
+
+
+def _array_of(group: Group) -> pa.Array:
+    # Arrow lets go of the interpreter too briefly for the event loop's thread to wake up and take it.
+    time.sleep(1e-4)
+    return pa.array([_record(group)], _GROUP)
 
 
 def _record(group: Group) -> dict[str, Any]:

@@ -21,7 +21,7 @@ NOTICE_SECONDS = 5  # for either process to end by itself once the other has
 class Launcher:
     def __init__(self, config: Config) -> None:
         self._config, self._run = config, RunFolder(config.output_dir)
-        self._orchestrator: asyncio.subprocess.Process | None = None
+        self._children: list[asyncio.subprocess.Process] = []  # the orchestrator, then the trainer
         self._signals: list[int] = []
 
     async def launch(self) -> int:
@@ -41,8 +41,9 @@ class Launcher:
         env = {CONFIG_VARIABLE: config.model_dump_json()}
         self._run.trainer_failure.unlink(missing_ok=True)
         trainer = await spawn("trainer", env, self._run.log("trainer"))
-        orchestrator = self._orchestrator = await spawn("orchestrator", env)
-        endings = [asyncio.create_task(process.wait()) for process in (orchestrator, trainer)]
+        orchestrator = await spawn("orchestrator", env)
+        self._children = [orchestrator, trainer]
+        endings = [asyncio.create_task(process.wait()) for process in self._children]
         try:
             if self._signals:
                 return 128 + self._signals[0]
@@ -71,11 +72,14 @@ class Launcher:
 
     def _on_signal(self, signum: int) -> None:
         if signum == signal.SIGINT and signum in self._signals:
-            os._exit(128 + signum)  # the children follow
+            for process in self._children:
+                with suppress(ProcessLookupError):
+                    process.kill()
+            os._exit(128 + signum)
         self._signals.append(signum)
-        if self._orchestrator:
+        if self._children:
             with suppress(ProcessLookupError):
-                self._orchestrator.send_signal(signum)
+                self._children[0].send_signal(signum)
 
     def _newest_commit(self) -> int:
         """The last attempt that committed a checkpoint."""

@@ -1,0 +1,90 @@
+"""How long a checkpoint of a large buffer holds the event loop, and how saving and loading grow with its size.
+
+usage: uv run scripts/bench_checkpoint.py
+
+The real checkpointer runs, with 512 finished groups of 8 x 1,024 tokens pending. The trainer's half is left out,
+since another process writes it.
+"""
+
+import asyncio
+import json
+import tempfile
+import time
+from statistics import median
+from types import SimpleNamespace
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from orchestrator import saved_buffer
+from orchestrator.buffer import Buffer, Contents
+from orchestrator.checkpoints import Checkpointer
+from orchestrator.decks import Deck
+from orchestrator.groups import Rollout
+from orchestrator.history import Identity
+from orchestrator.journal import Journal
+from orchestrator.manifest import Origin
+from shared.config import Config
+from shared.layout import RunFolder
+from shared.teardown import Teardown
+
+SIZES = (100_000, 300_000, 1_000_000)
+REPEATS = 3
+
+
+def full_buffer(config, size):
+    rng = np.random.default_rng(0)
+    buffer = Buffer(config, Contents({"default": Deck.new(size, "default", 0)}))
+    while group := buffer.admit(0):
+        prompt, completions = rng.integers(50_000, size=200, dtype=np.int32), rng.integers(50_000, size=(8, 1024))
+        rollouts = [
+            Rollout("p" * 800, "c" * 4000, prompt, ids.astype(np.int32), -rng.random(1024, np.float32), "stop", 1, 0)
+            for ids in completions
+        ]
+        buffer.finish(group, rollouts)
+    return buffer
+
+
+async def measure(problems):
+    """The longest stall of the event loop, and the seconds to save and to load."""
+    with tempfile.TemporaryDirectory() as scratch:
+        env = {"data": "-", "reward": "-"}
+        config = Config(
+            output_dir=scratch, model={"name": "-"}, env=[env], groups_per_step=128, buffer={"max_staleness": 3}
+        )
+        run, buffer, ticks = RunFolder(config.output_dir), full_buffer(config, len(problems)), []
+        trainer = SimpleNamespace(version=0, save_state=lambda path: asyncio.sleep(0))
+
+        async def tick():
+            while True:
+                ticks.append(time.perf_counter())
+                await asyncio.sleep(0.001)
+
+        async with Teardown() as teardown:
+            origin, journal = Origin.of(config, {}), Journal(run, teardown)
+            parts = config, Identity("bench"), origin, {"default": problems}, buffer, trainer, journal, teardown
+            checkpoints = Checkpointer(*parts)
+            teardown.spawn(tick())
+            await asyncio.sleep(0.01)
+            start = time.perf_counter()
+            await checkpoints.begin()
+            await checkpoints.finish()
+        saved = time.perf_counter()
+        assert len(saved_buffer.load(run.checkpoint_at(0) / "buffer").pending) == 512
+        return np.diff(ticks).max(), saved - start, time.perf_counter() - saved
+
+
+if __name__ == "__main__":
+    datasets.disable_progress_bars()
+    for size in SIZES:
+        texts = [
+            json.dumps({"prompt": f"Problem {number}. " + "word " * 50, "answer": number}) for number in range(size)
+        ]
+        problems = pa.chunked_array([pa.array(texts, pa.large_string())])
+        del texts
+        stalls, saves, loads = zip(*(asyncio.run(measure(problems)) for _ in range(REPEATS)), strict=True)
+        print(
+            f"{size:>9,} problems: loop held for at most {max(stalls) * 1000:.0f} ms, "
+            f"save {median(saves):.2f} s, load {median(loads):.2f} s"
+        )
