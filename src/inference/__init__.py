@@ -1,1 +1,1 @@
-"""Servers that generate: the embedded one, which speaks the part of vLLM's interface that Tandem uses."""
+"""Servers that generate: stock vLLM, and an embedded one with the part of its interface that Tandem uses."""

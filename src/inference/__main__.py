@@ -1,19 +1,33 @@
 """The `inference` command."""
 
 import asyncio
+import os
+import subprocess
 
-from shared.cli import read_config
-from shared.placement import CoreShare, keep_freed_memory
+from inference.stock_vllm import find_vllm, serve_arguments, serve_environment
+from shared.cli import CONFIG_VARIABLE, read_config
+from shared.cores import CoreShare, keep_freed_memory
+from shared.errors import TandemError, describe_exit
+from shared.placement import Placement, visible_gpus
 from shared.processes import run_program
 
 
 def serve() -> None:
-    config = read_config("inference", "Start a server by itself, on loopback at inference.port.")
-    cores = CoreShare(config, for_trainer=False)
+    is_child = CONFIG_VARIABLE in os.environ
+    config = read_config("inference", "Start one server by itself, at inference.host and inference.port.")
+    has_gpu, is_colocated = bool(visible_gpus()), bool(config.inference.colocate)
+    cores = CoreShare(Placement(1, [], is_colocated), for_trainer=False)
+    if vllm := find_vllm(config.inference, has_gpu=has_gpu):
+        command = [vllm, *serve_arguments(config, has_gpu=has_gpu, is_colocated=is_colocated)]
+        environment = serve_environment(config, has_gpu=has_gpu)
+        if not is_child:
+            os.execve(vllm, command, environment)
+        # This process stays, to end vLLM's processes if the orchestrator dies.
+        raise TandemError(f"vLLM {describe_exit(subprocess.run(command, env=environment, check=False).returncode)}")
     keep_freed_memory()
     from inference.server import Server
 
-    asyncio.run(Server(config, cores).serve(config.inference.port))
+    asyncio.run(Server(config, cores).serve(config.inference.host, config.inference.port))
 
 
 def main() -> None:

@@ -6,15 +6,16 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
+from inference.adapters import Adapters
 from inference.runners import PlainRunner, TreeRunner
 from inference.sampling import sample
 from inference.sequences import Sequence
 from shared.architecture import load_architecture
 from shared.attention import use_tree_attention
 from shared.config import Config
+from shared.cores import CoreShare
 from shared.logs import log
 from shared.models import borrow_idle_cores, compute_dtype, load_model
-from shared.placement import CoreShare
 
 MAX_RUNNING = 512
 MAX_SLOTS = 1 << 20
@@ -35,23 +36,46 @@ class Engine:
         if reason:
             log.warning(f"This model generates one sequence at a time, which is exact but slower: {reason}")
         self._runner = PlainRunner(model) if reason else TreeRunner(model, self._capacity)
+        self.adapters = Adapters(model)
+        self._former_adapters: set[str] = set()
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
-    @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """Returns the sequences that finished."""
         self.running = [sequence for sequence in self.running if not sequence.finish_reason]
         self._admit()
-        if not (batch := self.running):
-            return []
         borrow_idle_cores(self._cores)
-        logits, rows = self._runner.logits(batch)
-        drawn = sample(logits, rows, [sequence.temperature for sequence in batch], [each.stream for each in batch])
-        for sequence, token, logprob in zip(batch, *drawn, strict=True):
-            sequence.append(token, logprob)
-        self.running = [sequence for sequence in batch if not sequence.finish_reason]
-        return [sequence for sequence in batch if sequence.finish_reason]
+        running = self.running
+        self._runner.make_room(running)
+        for adapter in dict.fromkeys(sequence.adapter for sequence in running):
+            batch = [sequence for sequence in running if sequence.adapter == adapter]
+            if adapter and adapter not in self.adapters.names:  # it was unloaded under them
+                for sequence in batch:
+                    sequence.finish_reason = "abort"
+                continue
+            with self.adapters.using(adapter), torch.inference_mode():
+                logits, rows = self._runner.logits(batch)
+                drawn = sample(logits, rows, [each.temperature for each in batch], [each.stream for each in batch])
+            for sequence, token, logprob in zip(batch, *drawn, strict=True):
+                sequence.append(token, logprob)
+        self.running = [sequence for sequence in running if not sequence.finish_reason]
+        return [sequence for sequence in running if sequence.finish_reason]
+
+    def load_adapter(self, name: str, path: str) -> None:
+        if name in self._former_adapters:  # prefixes are cached by name
+            self._runner.clear()
+        self._former_adapters.add(name)
+        self.adapters.load(name, path)
+
+    def sleep(self) -> None:
+        """Leave the device to the trainer. Running sequences keep their tokens."""
+        self._runner.release()
+        self._runner.model.to(torch.device("cpu"))
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        self._runner.model.to(self._device)
 
     def reload(self, path: str) -> None:
         """Take new weights. Running sequences go on, with their cache computed anew."""
@@ -59,7 +83,7 @@ class Engine:
             raise FileNotFoundError(f"{path} is not a folder that this server can see")
         model = self._load(path)
         model.set_attn_implementation(self._runner.model.config._attn_implementation)
-        self._runner.model = model
+        self._runner.model, self.adapters = model, Adapters(model)
         self._runner.clear()
 
     def _load(self, path: str) -> PreTrainedModel:

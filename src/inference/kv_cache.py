@@ -29,20 +29,29 @@ class KVCache:
         self.clear()
 
     def clear(self) -> None:
-        self._children: dict[tuple[int | str | None, int], int] = {}  # (parent slot or salt, token) to slot
+        self._children: dict[tuple[object, int], int] = {}  # from a parent slot, or a root, and a token
         self._paths: dict[Sequence, NDArray[np.int64]] = {}
         self._free, self._num_taken = np.arange(self.capacity), 0
 
-    def extend(self, sequences: list[Sequence]) -> tuple[list[Span], list[int]]:
-        """Give every token a slot. Returns what to compute, parents first, and the slot of each last token."""
-        self._paths = {sequence: self._paths.get(sequence, np.empty(0, np.int64)) for sequence in sequences}
+    def release(self) -> None:
+        """Clear, and give the memory back."""
+        self.clear()
+        self._layers = {}
+
+    def make_room(self, running: list[Sequence]) -> None:
+        """Forget every other sequence, and see that these can be extended."""
+        self._paths = {sequence: self._paths.get(sequence, np.empty(0, np.int64)) for sequence in running}
         if sum(len(sequence) - len(path) for sequence, path in self._paths.items()) > len(self._free) - self._num_taken:
             self._evict()
+
+    def extend(self, sequences: list[Sequence]) -> tuple[list[Span], list[int]]:
+        """Give every token a slot. Returns what to compute, parents first, and the slot of each last token."""
         spans: list[Span] = []
         computed: set[int] = set()
-        for sequence, path in self._paths.items():
+        for sequence in sequences:
+            path = self._paths[sequence]
             tokens, slots, num_new = sequence.tokens_from(len(path)), [], 0
-            parent = int(path[-1]) if len(path) else sequence.cache_salt
+            parent = int(path[-1]) if len(path) else (sequence.adapter, sequence.cache_salt)
             for depth, token in enumerate(tokens, len(path)):
                 if (slot := self._children.get((parent, token))) is None:
                     slot = self._children[parent, token] = int(self._free[self._num_taken])
@@ -55,7 +64,7 @@ class KVCache:
                 num_new = max(1, num_new)  # the cache holds no logits, so a last token is computed even if it is known
                 spans.append(Span(path, tokens[-num_new:]))
                 computed.update(slots[-num_new:])
-        return spans, [int(path[-1]) for path in self._paths.values()]
+        return spans, [int(self._paths[sequence][-1]) for sequence in sequences]
 
     def store(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._layers:  # memory is only taken up as slots are written

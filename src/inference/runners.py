@@ -26,6 +26,12 @@ class TreeRunner:
     def clear(self) -> None:
         self._cache.clear()
 
+    def release(self) -> None:
+        self._cache.release()
+
+    def make_room(self, running: list[Sequence]) -> None:
+        self._cache.make_room(running)
+
     def logits(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
         """Logits [R, V], and the row of each sequence. Equal sequences share a row."""
         spans, last_slots = self._cache.extend(sequences)
@@ -80,10 +86,15 @@ class PlainRunner:
     def clear(self) -> None:
         self._caches = {}
 
+    release = clear
+
+    def make_room(self, running: list[Sequence]) -> None:
+        self._caches = {sequence: self._caches.get(sequence) for sequence in running}
+
     def logits(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
-        caches, self._caches, logits = self._caches, {}, []
+        logits = []
         for sequence in sequences:
-            cache = caches.get(sequence)
+            cache = self._caches[sequence]
             tokens = torch.tensor([sequence.tokens_from(0 if cache is None else len(sequence) - 1)])
             output = self.model(tokens.to(self.model.device), past_key_values=cache, use_cache=True, logits_to_keep=1)
             self._caches[sequence] = output.get("past_key_values")

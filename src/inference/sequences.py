@@ -13,6 +13,7 @@ class Sequence:
     stop_tokens: frozenset[int]
     stream: np.random.Generator
     cache_salt: str | None = None  # only sequences with the same salt share a prefix
+    adapter: str | None = None
     completion: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str | None = None

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,44 +13,15 @@ from aiohttp import web
 from transformers import AutoTokenizer
 
 from inference.engine import Engine
+from inference.requests import AdapterRequest, CompletionRequest, LabelRequest, ReloadRequest
 from inference.sequences import Sequence
 from shared.architecture import stop_token_ids
 from shared.config import Config
+from shared.cores import CoreShare
 from shared.errors import InputError
 from shared.logs import log
-from shared.placement import CoreShare
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-
-
-class CompletionRequest(msgspec.Struct):
-    model: str
-    prompt: Annotated[list[int], msgspec.Meta(min_length=1)]
-    n: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 1
-    max_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = 16
-    temperature: Annotated[float, msgspec.Meta(ge=0, le=2)] = 1.0
-    seed: int | None = None
-    stop_token_ids: list[int] = []
-    ignore_eos: bool = False
-    cache_salt: str | None = None
-    # What this server cannot do is refused, never ignored.
-    stream: Literal[False] = False
-    stop: Annotated[list[str], msgspec.Meta(max_length=0)] | None = None
-    top_k: Literal[0, -1] = 0
-    top_p: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
-    min_p: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0.0
-    repetition_penalty: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
-    presence_penalty: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0.0
-    frequency_penalty: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0.0
-
-
-class ReloadRequest(msgspec.Struct):
-    method: Literal["reload_weights"]
-    kwargs: dict[Literal["weights_path"], str]
-
-
-class LabelRequest(msgspec.Struct):
-    new_version: str
 
 
 class Server:
@@ -63,6 +34,7 @@ class Server:
         self._unfinished: dict[Sequence, asyncio.Event] = {}
         self._wake_up = asyncio.Event()
         self._is_paused = False
+        self._asleep: set[str] = set()  # of "weights" and "kv_cache"
         self.label = "default"
         self.app = app = web.Application(middlewares=[_errors_as_json], client_max_size=64 << 20)
         app.router.add_post("/v1/completions", self._complete)
@@ -73,25 +45,29 @@ class Server:
         app.router.add_get("/health", _report(dict))
         app.router.add_get("/is_paused", _report(lambda: {"is_paused": self._is_paused}))
         app.router.add_get("/weight_info", _report(lambda: {"weight_version": self.label}))
-        card = {"id": self._model.name, "root": self._model.name, "max_model_len": self._model.seq_len}
-        app.router.add_get("/v1/models", _report(lambda: {"object": "list", "data": [card | {"object": "model"}]}))
+        app.router.add_get("/v1/models", _report(self._models))
+        app.router.add_post("/sleep", self._sleep)
+        app.router.add_post("/wake_up", self._wake)
+        app.router.add_get("/is_sleeping", _report(lambda: {"is_sleeping": bool(self._asleep)}))
+        app.router.add_post("/v1/load_lora_adapter", self._load_adapter)
+        app.router.add_post("/v1/unload_lora_adapter", self._unload_adapter)
 
-    async def serve(self, port: int) -> None:
+    async def serve(self, host: str, port: int) -> None:
         runner = web.AppRunner(self.app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
         try:
             try:
-                await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
+                await web.TCPSite(runner, host, port, backlog=4096).start()
             except OSError as error:
                 raise InputError(f"inference.port: {error.strerror}") from None
-            log.info(f"Serving {self._model.name} on http://127.0.0.1:{runner.addresses[0][1]}")
+            log.info(f"Serving {self._model.name} on http://{host}:{runner.addresses[0][1]}")
             await self._generate()
         finally:
             await runner.cleanup()
 
     async def _generate(self) -> None:
         while True:
-            while self._is_paused or not (self._engine.waiting or self._engine.running):
+            while self._is_paused or self._asleep or not (self._engine.waiting or self._engine.running):
                 self._wake_up.clear()
                 await self._wake_up.wait()
             for sequence in await self._on_engine(self._engine.step):
@@ -103,7 +79,7 @@ class Server:
 
     async def _complete(self, http: web.Request) -> web.Response:
         request = msgspec.json.decode(await http.read(), type=CompletionRequest)
-        if request.model != self._model.name:
+        if request.model not in (self._model.name, *self._engine.adapters.names):
             return _error(404, f"The model `{request.model}` does not exist.")
         sequences = self._sequences(request)
         events = {sequence: asyncio.Event() for sequence in sequences}
@@ -130,8 +106,9 @@ class Server:
         stop_tokens = frozenset(request.stop_token_ids + ([] if request.ignore_eos else self._eos_tokens))
         max_tokens = min(room, request.max_tokens or room)
         seeds = [None if request.seed is None else (request.seed + index) % 2**64 for index in range(request.n)]
+        adapter = None if request.model == self._model.name else request.model
         return [
-            Sequence(request.prompt, max_tokens, request.temperature, stop_tokens, stream, request.cache_salt)
+            Sequence(request.prompt, max_tokens, request.temperature, stop_tokens, stream, request.cache_salt, adapter)
             for stream in map(np.random.default_rng, seeds)
         ]
 
@@ -147,8 +124,7 @@ class Server:
         }
 
     async def _pause(self, http: web.Request) -> web.Response:
-        if http.query.get("mode") != "keep":
-            raise ValueError("This server pauses only with ?mode=keep.")
+        _require_keep_mode(http)
         self._is_paused = True
         await self._on_engine(lambda: None)  # the step under way ends first
         return _json({"status": "paused"})
@@ -168,9 +144,51 @@ class Server:
         log.info(f"Loaded {request.kwargs['weights_path']}")
         return _json({"results": [None]})
 
+    async def _sleep(self, http: web.Request) -> web.Response:
+        _require_keep_mode(http)
+        self._asleep = {"weights", "kv_cache"}
+        await self._on_engine(self._engine.sleep)
+        return _json({"status": "sleeping"})
+
+    async def _wake(self, http: web.Request) -> web.Response:
+        tags = set(http.query.getall("tags", self._asleep))
+        if "weights" in tags:
+            await self._on_engine(self._engine.wake)
+        self._asleep -= tags
+        self._wake_up.set()
+        return _json({"status": "sleeping" if self._asleep else "awake"})
+
+    async def _load_adapter(self, http: web.Request) -> web.Response:
+        request = msgspec.json.decode(await http.read(), type=AdapterRequest)
+        if request.lora_name in (self._model.name, *self._engine.adapters.names):
+            raise ValueError(f"The name {request.lora_name} is taken.")
+        try:
+            await self._on_engine(self._engine.load_adapter, request.lora_name, request.lora_path)
+        except FileNotFoundError as error:
+            return _error(404, str(error))
+        return web.Response(text="Success")
+
+    async def _unload_adapter(self, http: web.Request) -> web.Response:
+        name = msgspec.json.decode(await http.read(), type=AdapterRequest).lora_name
+        if name not in self._engine.adapters.names:
+            return _error(404, f"There is no adapter {name}.")
+        await self._on_engine(self._engine.adapters.unload, name)
+        return web.Response(text="Success")
+
+    def _models(self) -> dict[str, Any]:
+        name = self._model.name
+        cards = [{"id": name, "root": name, "parent": None, "max_model_len": self._model.seq_len}]
+        cards += [{"id": adapter, "parent": name} for adapter in list(self._engine.adapters.names)]
+        return {"object": "list", "data": [card | {"object": "model"} for card in cards]}
+
     async def _relabel(self, http: web.Request) -> web.Response:
         self.label = msgspec.json.decode(await http.read(), type=LabelRequest).new_version
         return _json({"success": True, "new_version": self.label})
+
+
+def _require_keep_mode(http: web.Request) -> None:
+    if http.query.get("mode") != "keep":
+        raise ValueError(f"This server knows {http.path} only with ?mode=keep.")
 
 
 def _json(body: Any, status: int = 200) -> web.Response:

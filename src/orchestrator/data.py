@@ -47,17 +47,19 @@ class Problems:
 
 def read_problems(env: EnvConfig) -> Problems:
     path = Path(env.data)
-    if not path.exists():
-        raise InputError(f"env {env.name}: its data, {path}, does not exist")
     statistics = None
-    if path.is_dir():
+    if (path / "state.json").exists():
         table = _saved_buffer_rows(path, env.name)
         rows: Iterator[Row] = (json.loads(text.as_py()) for text in table["problem"])
         statistics = table.select(["num_groups", "mean_reward"])
-    else:
+    elif path.is_file():
         rows = _json_lines(path)
+    elif path.is_dir() or not path.is_absolute():
+        rows = _hub_rows(env)
+    else:
+        raise InputError(f"env {env.name}: its data, {path}, does not exist")
     digest, chunks = hashlib.sha256(), []
-    while texts := [json.dumps(row) for row in islice(rows, 10_000)]:
+    while texts := [json.dumps(row, default=str) for row in islice(rows, 10_000)]:
         digest.update("".join(texts).encode())
         chunks.append(pa.array(texts, pa.large_string()))
     if not chunks:
@@ -82,10 +84,16 @@ def _json_lines(path: Path) -> Iterator[Row]:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
 
 
+def _hub_rows(env: EnvConfig) -> Iterator[Row]:
+    """Also for a folder that is laid out like a dataset's repository."""
+    try:
+        return iter(datasets.load_dataset(env.data, env.subset, split=env.split))
+    except Exception as error:
+        raise InputError(f"env {env.name}: {env.data} is no file, and does not load as a dataset: {error}") from None
+
+
 def _saved_buffer_rows(path: Path, env: str) -> pa.Table:
     """The problems of the environment with this name, or of the only one."""
-    if not (path / "state.json").exists():
-        raise InputError(f"{path} is a folder, but no saved buffer")
     table = datasets.load_from_disk(str(path)).with_format("arrow")[:]
     if not set(saved_buffer.SCHEMA.names) <= set(table.column_names):
         raise InputError(f"{path} is a dataset, but no saved buffer")

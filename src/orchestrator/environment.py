@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.connection import Sampling
 from orchestrator.data import Problems, Row
 from orchestrator.groups import Rollout
 from orchestrator.prompts import Tokenizer, messages_of
 from orchestrator.rewards import Reward
-from orchestrator.server import Sampling, Server
+from orchestrator.server import Server
 from shared.config import EnvConfig
 from shared.errors import InputError
 
@@ -38,14 +39,18 @@ class Environment:
                 f"of the prompts: {', '.join(too_long[:10])}. Raise model.seq_len or remove them."
             )
 
-    async def generate(self, problem_id: int, server: Server, sampling: Sampling) -> list[Rollout]:
+    def prompt(self, problem_id: int) -> tuple[str, list[int]]:
         text = self._tokenizer.render(messages_of(self.problems[problem_id], self._config))
-        [ids] = self._tokenizer.encode([text])
-        sampling = replace(sampling, max_tokens=min(sampling.max_tokens, self._seq_len - len(ids)))
+        return text, self._tokenizer.encode([text])[0]
+
+    async def generate(self, problem_id: int, server: Server, sampling: Sampling) -> list[Rollout]:
+        text, ids = self.prompt(problem_id)
+        max_tokens = min(sampling.max_tokens, self._seq_len - len(ids))
+        sampling = replace(sampling, max_tokens=max_tokens, stop_token_ids=tuple(self._tokenizer.stop_token_ids))
         prompt_ids = np.array(ids, np.int32)
         return [
             Rollout(text, each.text, prompt_ids, each.ids, each.logprobs, each.finish_reason, failure=each.failure)
-            for each in await server.complete(ids, sampling, self._tokenizer.stop_token_ids)
+            for each in await server.complete(ids, sampling)
         ]
 
     async def score(self, problem_id: int, rollouts: list[Rollout]) -> list[Rollout]:

@@ -4,10 +4,10 @@ import asyncio
 from collections import Counter
 from statistics import fmean
 
+from orchestrator.connection import RequestRefused, Sampling, ServerError, seed_for
 from orchestrator.environment import Environment
 from orchestrator.fleet import MAX_LOST_SERVERS, Fleet, Lease
 from orchestrator.groups import Rollout
-from orchestrator.server import RequestRefused, Sampling, ServerError, seed_for
 from shared.config import Config
 from shared.logs import log
 

@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from orchestrator.changes import Changes
-from orchestrator.server import RequestRefused, Server, ServerError, Weights
+from orchestrator.connection import RequestRefused, ServerError
+from orchestrator.server import Pacer, Server, Weights
 from shared.config import Config
-from shared.errors import TandemError
+from shared.errors import InputError, TandemError
 from shared.logs import log
 from shared.teardown import Teardown
 
@@ -35,34 +36,37 @@ class Lease:
 
 
 class Fleet:
-    def __init__(self, servers: list[Server], config: Config, teardown: Teardown) -> None:
-        self.servers, self.changes = servers, Changes()
+    def __init__(self, urls: list[str], config: Config, teardown: Teardown) -> None:
+        pacer = Pacer(config.inference.max_requests_per_second)
+        self.servers, self.changes = [Server(url, config, pacer) for url in urls], Changes()
         self.target: Weights | None = None
         self._config, self._teardown = config.inference, teardown
-        self._max_inflight = config.inference.max_inflight or ROLLOUTS_FOR_A_SERVER * len(servers)
+        self._max_inflight = config.inference.max_inflight or ROLLOUTS_FOR_A_SERVER * len(urls)
         self._queue = asyncio.Lock()
         self._new_target = Changes()
         self._reachable: set[Server] = set()
         self._installing: set[Server] = set()
         self._outage_start: float | None = None
-        self._has_started = False
+        self._has_started = self._is_asleep = False
+        self._num_targets = 0
 
-    async def start(self) -> None:
-        """Returns when the first server answers. The others join as they come up."""
+    async def start(self, *, wait_for_all: bool) -> None:
+        """Returns when a server answers, or all do. The others join as they come up."""
         tasks = [self._teardown.spawn(tend(each)) for each in self.servers for tend in (self._ping, self._supply)]
         self._teardown.push("unpausing the servers", lambda: self._stop(tasks))
         try:
             async with asyncio.timeout(self._config.startup_timeout):
-                await self.changes.until(lambda: self._reachable)
+                await self.changes.until(lambda: len(self._reachable) >= (len(self.servers) if wait_for_all else 1))
         except TimeoutError:
             raise TandemError(
-                f"no server came up within {self._config.startup_timeout:g} s: {self._errors()}"
+                f"the servers did not come up within {self._config.startup_timeout:g} s: {self._errors()}"
             ) from None
         self._has_started = True
 
     async def install(self, weights: Weights) -> None:
         """Returns when every server that works holds `weights`, and none is reading any others."""
         self.target = weights
+        self._num_targets += 1
         self._new_target.announce()
         await self.changes.until(
             lambda: (
@@ -71,6 +75,33 @@ class Fleet:
                 and all(server.weights in (weights, None) for server in self.servers)
             )
         )
+
+    async def reinstall(self, server: Server, why: str) -> None:
+        """Give a server the current weights again. Returns when it is back, or known to be down."""
+        self._lose(server, ServerError(why))
+        self._new_target.announce()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._config.outage_timeout):
+                await self.changes.until(lambda: server.weights)
+
+    async def sleep(self) -> None:
+        """Free the servers' device. Requests are held meanwhile."""
+        self._is_asleep = True
+        await self.changes.until(lambda: not self._installing)
+        await self._on_all(Server.sleep)
+
+    async def wake(self, tag: str) -> None:
+        await self._on_all(lambda server: server.wake(tag))
+        self._is_asleep = False
+
+    async def _on_all(self, call: Callable[[Server], Awaitable[None]]) -> None:
+        async def on_one(server: Server) -> None:
+            try:
+                await call(server)
+            except ServerError as error:
+                self._lose(server, error)
+
+        await asyncio.gather(*(on_one(server) for server in self.servers if server.weights))
 
     def least_loaded(self, size: int) -> Server | None:
         """The server for `size` more rollouts, if there is room. Those who wait in `lease` go first."""
@@ -114,7 +145,7 @@ class Fleet:
         """Apart from `_supply`, so that a server that freezes in the middle of a reload is noticed too."""
         while True:
             try:
-                await server.control("GET", "/health", timeout=self._config.outage_timeout / 2)
+                await server.connection.control("GET", "/health", timeout=self._config.outage_timeout / 2)
             except ServerError as error:
                 self._reachable.discard(server)
                 self._lose(server, error)
@@ -127,7 +158,7 @@ class Fleet:
     async def _supply(self, server: Server) -> None:
         while True:
             target = self.target
-            if target and server in self._reachable:
+            if target and server in self._reachable and not self._is_asleep:
                 try:
                     await self._bring_up_to_date(server, target)
                 except ServerError as error:
@@ -138,30 +169,30 @@ class Fleet:
                         await self._new_target.next()
 
     async def _bring_up_to_date(self, server: Server, target: Weights) -> None:
-        timeout = self._config.startup_timeout
         if server.weights is target:
-            label = (await server.control("GET", "/weight_info", timeout=timeout)).get("weight_version")
-            if label != target.label:
-                raise ServerError(f"{server.url} holds the weights {label!r}: it restarted, or another run uses it")
+            await server.check_label()
             return
         self._installing.add(server)
         try:
-            if server.is_torn:  # even a good reload may not repair it, so only a restart brings it back
-                if (await server.control("GET", "/is_paused", timeout=timeout)).get("is_paused"):
-                    raise server.error or ServerError(f"{server.url} failed a reload")
-                server.is_torn = False
-            was_down = server.error and server.was_in_service
-            await server.install(target, timeout)
-            if was_down:
+            is_returning = server.weights is None and server.was_in_service
+            await server.install(target)
+            if is_returning:
                 log.info(f"{server.url} is back, with version {target.version}")
+        except InputError as error:
+            if self._num_targets == 1:  # later on, one server with wrong settings is no reason to stop the others
+                raise
+            if str(error) != str(server.error):
+                log.warning(f"A server stays out of service: {error}")
+            server.error = ServerError(str(error))
+            raise server.error from None
         finally:
             self._installing.discard(server)
             self.changes.announce()
 
     def _lose(self, server: Server, error: ServerError) -> None:
-        if server.weights:
+        if server.weights or (error.status and server.error is None):
             log.warning(f"Taking a server out of service: {error}")
-        if not server.was_in_service:
+        if server.error and server.error.status is None and not server.was_in_service:
             server.error = None  # that it was not up yet explains nothing
         server.mark_down(error)
         self.changes.announce()
@@ -169,7 +200,9 @@ class Fleet:
             return
         now = asyncio.get_running_loop().time()
         self._outage_start = self._outage_start or now
-        is_hopeless = all(each.is_torn and each.error and each.error.status for each in self.servers)
+        is_hopeless = all(
+            (each.is_torn or not each.was_in_service) and each.error and each.error.status for each in self.servers
+        )
         if is_hopeless or now - self._outage_start > self._config.outage_timeout:
             self._teardown.fail(TandemError(f"no server is working: {self._errors()}"))
 
@@ -183,6 +216,4 @@ class Fleet:
             task.cancel()
         await asyncio.wait(tasks)
         for server in self.servers:
-            with suppress(ServerError):
-                await server.unpause(self._config.outage_timeout / 2)
             await server.close()

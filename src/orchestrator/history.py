@@ -49,7 +49,9 @@ def claim(config: Config) -> Iterator[RunFolder]:
     except OSError as error:
         raise InputError(f"output_dir: cannot write in {run.root}: {error.strerror}") from None
     try:
-        is_used = any(steps_in(folder) for folder in (run.checkpoints, run.rollouts, run.weights))
+        # A start that failed before its first step leaves at most the weights that it sent to its servers.
+        has_weights = any(is_kept(path) or not run.identity.exists() for path in steps_in(run.weights).values())
+        is_used = bool(has_weights or steps_in(run.checkpoints) or steps_in(run.rollouts))
         if is_used and config.ckpt.resume_step is None:
             raise InputError(
                 f"{run.root} holds an earlier run. Continue it with --ckpt.resume-step latest, "

@@ -11,6 +11,7 @@ from orchestrator.metrics import group_metrics, progress_line
 from orchestrator.schedule import last_step, learning_rate
 from orchestrator.stream import Stream
 from orchestrator.trainer_client import TrainerClient
+from orchestrator.turns import SeparateDevices
 from orchestrator.weights import WeightSync
 from shared.config import Config
 from shared.logs import log
@@ -23,6 +24,7 @@ class Loop:
     buffer: Buffer
     stream: Stream
     trainer: TrainerClient
+    turns: SeparateDevices
     weights: WeightSync
     evaluator: Evaluator
     journal: Journal
@@ -32,16 +34,17 @@ class Loop:
     async def run(self) -> None:
         self._step_start = _now()
         async with asyncio.TaskGroup() as tasks:
+            await self.weights.save_weights_for_sampler()  # its checks come before any rollout
             streaming = tasks.create_task(self.stream.run())
             publishing = tasks.create_task(self._publish())
             while not self.buffer.is_finished:
                 async for groups in self.stream.batch():
-                    samples = [rollout.to_sample() for group in groups for rollout in group.scored]
-                    await self.trainer.forward_backward(samples, self.config.sampling.temperature)
+                    await self.turns.feed([rollout.to_sample() for group in groups for rollout in group.scored])
                 if self.buffer.is_finished:  # the last groups of the data were all dropped
                     break
                 await publishing  # the last version is exported and evaluated before the next one exists
                 await self.journal.flush()
+                await self.turns.for_update()
                 await uninterrupted(self._update())  # trainer and buffer change step together, or not at all
                 publishing = tasks.create_task(self._publish())
                 if self.buffer.step % self.config.ckpt.interval == 0:
@@ -50,7 +53,7 @@ class Loop:
             await self.checkpoints.begin()
             await publishing
         await self._evaluate()
-        log.info(f"The trained model is in {await self.weights.keep()}")
+        log.info(f"The trained model is in {await self.weights.keep(is_final=True)}")
 
     async def _update(self) -> None:
         step, final_step = self.buffer.step + 1, last_step(self.config, self.buffer.contents)
@@ -65,7 +68,7 @@ class Loop:
     async def _publish(self) -> None:
         """Runs beside the next step's generation and gradient."""
         step, keep_every = self.buffer.step, self.config.ckpt.keep_weights_every
-        await self.weights.save_weights_for_sampler()
+        await self.weights.after_step()
         if step and keep_every and step % keep_every == 0:
             await self.weights.keep()
         if step % self.config.eval.interval == 0:

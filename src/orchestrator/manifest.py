@@ -28,7 +28,12 @@ class Origin(msgspec.Struct):
     def of(cls, config: Config, data: dict[str, str]) -> "Origin":
         name = config.model.name
         relative = os.path.relpath(name, config.output_dir) if Path(name).is_absolute() else None
-        return cls(config.model.model_dump(mode="json", include={"name", "overrides"}), relative, data)
+        adapter = {"rank", "alpha", "target_modules"}
+        return cls(
+            config.model.model_dump(mode="json", include={"name": True, "overrides": True, "lora": adapter}),
+            relative,
+            data,
+        )
 
 
 class Manifest(msgspec.Struct):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shared.cores import num_cores
 from shared.errors import InputError, describe_exit
-from shared.placement import num_cores
 from shared.processes import kill, spawn
 from shared.teardown import Teardown
 

@@ -3,6 +3,7 @@
 import asyncio
 
 from orchestrator import history, saved_buffer
+from orchestrator.agreement import Agreement
 from orchestrator.buffer import Buffer, Contents
 from orchestrator.checkpoints import Checkpointer
 from orchestrator.data import read_problems
@@ -12,12 +13,12 @@ from orchestrator.fleet import Fleet
 from orchestrator.journal import Journal
 from orchestrator.loop import Loop
 from orchestrator.manifest import Manifest, Origin, check_same_origin
-from orchestrator.own_servers import start_servers
+from orchestrator.own_servers import OwnServers
 from orchestrator.prompts import Tokenizer
 from orchestrator.rewards import Reward
-from orchestrator.server import Server
 from orchestrator.stream import Stream
 from orchestrator.trainer_client import TrainerClient
+from orchestrator.turns import SeparateDevices, SharedDevice
 from orchestrator.weights import WeightSync
 from shared.architecture import load_architecture
 from shared.cli import to_toml
@@ -25,11 +26,12 @@ from shared.config import Config, EnvConfig
 from shared.files import write_text
 from shared.layout import RunFolder
 from shared.logs import log
+from shared.placement import place, visible_gpus
 from shared.teardown import Teardown
 
 
 async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> None:
-    """Call inside `history.claim` and `teardown`. Nothing in the folder moves until every check has passed."""
+    """Call inside `history.claim` and `teardown`. Nothing in the folder moves until the checkpoint has loaded."""
     checkpoint = history.choose_checkpoint(run, config.ckpt.resume_step)
     envs, eval_envs = await _open_environments(config, run, teardown)
     origin = Origin.of(config, {name: env.problems.fingerprint for name, env in envs.items()})
@@ -37,22 +39,14 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
         check_same_origin(checkpoint.origin, origin, new_buffer=config.buffer.from_scratch)
     buffer = Buffer(config, _starting_contents(config, run, checkpoint, envs))
 
-    urls = config.inference.urls or await start_servers(config, run, teardown)
-    trainer = TrainerClient(config, teardown)
-    await trainer.connect()
-    if checkpoint:
-        log.info(f"Resuming from {run.checkpoint_at(checkpoint.step)}")
-        await trainer.load_state(run.checkpoint_at(checkpoint.step) / "trainer")
-    fleet = Fleet([Server(url, config) for url in urls], config, teardown)
-    log.info(f"Waiting for {', '.join(urls)}")
-    await fleet.start()
+    trainer, fleet, turns = await _connect(config, run, checkpoint, teardown)
 
     identity = history.read_identity(run)
     identity.attempt += 1
     history.write_identity(run, identity)
     history.rewind(run, checkpoint, identity.attempt)
     write_text(run.config, to_toml(config))
-    evaluated = [line["step"] for line in history.read_metrics(run.metrics) if "time/eval" in line]
+    evaluated = max((line["step"] for line in history.read_metrics(run.metrics) if "time/eval" in line), default=None)
 
     journal = Journal(run, teardown)
     teardown.push("writing the last metrics", journal.flush)
@@ -67,11 +61,32 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
             log.info("Continue this run with --ckpt.resume-step latest")
 
     teardown.push("saving the last checkpoint", save_last_checkpoint)
-    weights = WeightSync(trainer, fleet, run, f"{identity.run}-{identity.attempt}", not config.inference.urls)
+    agreement = Agreement(config, trainer, fleet, turns, next(iter(envs.values())).prompt(0)[1])
+    weights = WeightSync(config, trainer, fleet, turns, agreement, f"{identity.run}-{identity.attempt}")
     stream, evaluator = Stream(config, buffer, fleet, envs), Evaluator(config, fleet, eval_envs)
-    await Loop(
-        config, buffer, stream, trainer, weights, evaluator, journal, checkpoints, max(evaluated, default=None)
-    ).run()
+    await Loop(config, buffer, stream, trainer, turns, weights, evaluator, journal, checkpoints, evaluated).run()
+
+
+async def _connect(
+    config: Config, run: RunFolder, checkpoint: Manifest | None, teardown: Teardown
+) -> tuple[TrainerClient, Fleet, SeparateDevices]:
+    placement = place(config, visible_gpus())
+    own_servers, trainer = OwnServers(config, placement, teardown), TrainerClient(config, teardown)
+    if not placement.is_colocated:
+        await own_servers.start()
+    await trainer.connect()
+    if checkpoint:
+        log.info(f"Resuming from {run.checkpoint_at(checkpoint.step)}")
+        await trainer.load_state(run.checkpoint_at(checkpoint.step) / "trainer")
+    if placement.is_colocated:  # vLLM sizes its KV cache by the memory that it finds free
+        await trainer.place(model=False, optimizer=False)
+        await own_servers.start()
+    fleet = Fleet(config.inference.urls or own_servers.urls, config, teardown)
+    log.info(f"Waiting for {', '.join(server.url for server in fleet.servers)}")
+    await fleet.start(wait_for_all=not config.inference.urls)
+    own_servers.are_all_needed = False
+    layout = SharedDevice if placement.is_colocated else SeparateDevices
+    return trainer, fleet, layout(trainer, fleet, config.sampling.temperature)
 
 
 async def _open_environments(config: Config, run: RunFolder, teardown: Teardown) -> list[dict[str, Environment]]:

@@ -1,55 +1,17 @@
-"""One OpenAI-compatible server as the orchestrator sees it: completions, and vLLM's control routes."""
+"""One server of the fleet: which weights it holds, and the steps that change them."""
 
 import asyncio
-import hashlib
-import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import aiohttp
-import httpx2
-import msgspec
-import numpy as np
-import openai
-
-from shared.cli import API_KEY_VARIABLE
+from orchestrator import preflight
+from orchestrator.connection import Completion, Connection, Sampling, ServerError
 from shared.config import Config
-from shared.wire import Floats, Ints
 
 RETRY_SECONDS = (0.1, 0.4, 1.6)
-_NOT_SAMPLED = -9999  # vLLM's stand-in for minus infinity
-
-
-class ServerError(Exception):
-    """This server cannot work at present. Another may."""
-
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-class RequestRefused(Exception):
-    """No server would take this request."""
-
-
-@dataclass(frozen=True)
-class Sampling:
-    n: int
-    temperature: float
-    max_tokens: int
-    seed: int
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    ids: Ints
-    logprobs: Floats
-    finish_reason: str
-    failure: str | None
 
 
 @dataclass(frozen=True)
@@ -59,168 +21,141 @@ class Weights:
     path: Path | None  # None for the model that a server of our own started with
 
 
-def seed_for(*parts: object) -> int:
-    """A request's n samples use the seeds from this one up, so related requests need seeds that lie far apart."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 2
+class Pacer:
+    """Spaces out the requests of all servers."""
 
+    def __init__(self, per_second: float | None) -> None:
+        self._gap, self._next = 1 / per_second if per_second else 0.0, 0.0
 
-class _Logprobs(msgspec.Struct):
-    token_logprobs: list[float | None] | None = None
-
-
-class _Choice(msgspec.Struct):
-    index: int
-    text: str
-    finish_reason: str | None
-    token_ids: list[int]
-    logprobs: _Logprobs | None = None
-
-
-class _Reply(msgspec.Struct):
-    choices: list[_Choice]
-
-
-_decode_reply = msgspec.json.Decoder(_Reply).decode
+    async def wait(self) -> None:
+        now = asyncio.get_running_loop().time()
+        turn = max(now, self._next)
+        self._next = turn + self._gap
+        if turn > now:
+            await asyncio.sleep(turn - now)
 
 
 class Server:
-    def __init__(self, url: str, config: Config) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
-        self.weights: Weights | None = None  # what it is known to hold; None while it takes no requests
-        self.error: ServerError | None = None  # why it is down
+    def __init__(self, url: str, config: Config, pacer: Pacer) -> None:
+        self.connection = Connection(url)
+        self.url = self.connection.url
+        self.weights: Weights | None = None  # what it is known to hold; None while it is out of service
+        self.error: ServerError | None = None  # why it is
         self.load = 0  # rollouts being generated
         self.was_in_service = False
-        self.is_paused = False  # by us
         self.is_torn = False  # a reload began and did not end well
-        self._model = config.model.name
-        self._calls: set[asyncio.Timeout] = set()
-        key = os.environ.get(API_KEY_VARIABLE) or "none"
-        # vLLM closes an idle connection after 5 s. Control calls have connections of their own, one for each call.
-        limits = httpx2.Limits(max_connections=None, keepalive_expiry=3)
-        http = openai.DefaultAioHttpClient(limits=limits, trust_env=False)
-        self._client = openai.AsyncOpenAI(
-            base_url=f"{self.url}/v1", api_key=key, http_client=http, max_retries=0, timeout=None
-        )
-        connector = aiohttp.TCPConnector(force_close=True)
-        self._control = aiohttp.ClientSession(connector=connector, headers={"Authorization": f"Bearer {key}"})
+        self.adapters: list[Weights] = []  # loaded, so their folders must stay
+        self._config, self._pacer = config, pacer
+        self._model = config.model.name  # the name that it serves the model under
+        self._requests: Counter[Weights] = Counter()
+        self._is_paused = self._is_asleep = False  # by us
 
-    async def complete(self, prompt: list[int], sampling: Sampling, stop_token_ids: list[int]) -> list[Completion]:
-        if self.weights is None:
-            raise self.error or ServerError(f"{self.url} holds no weights of this run")
-        # A field that is left out would be filled in from the model's generation_config.json.
-        body = {
-            "model": self._model,
-            "prompt": prompt,
-            "n": sampling.n,
-            "seed": sampling.seed,
-            "temperature": sampling.temperature,
-            "max_tokens": sampling.max_tokens,
-            "top_p": 1.0,
-            "top_k": 0,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
-            "stop_token_ids": stop_token_ids,
-            "skip_special_tokens": True,
-            "logprobs": 0,
-            "return_token_ids": True,
-            "cache_salt": self.weights.label,  # vLLM's prefix cache survives a reload
-        }
-        async with self._until_down():
-            for delay in RETRY_SECONDS:
-                try:
-                    return await self._post_completion(body)
-                except ServerError as error:
-                    if error.status in (401, 403, 404):
-                        raise
-                await asyncio.sleep(delay)
-            return await self._post_completion(body)
+    async def complete(self, prompt: list[int], sampling: Sampling) -> list[Completion]:
+        for delay in RETRY_SECONDS:
+            try:
+                return await self._complete_once(prompt, sampling)
+            except ServerError as error:
+                if error.status in (401, 403, 404) or self.weights is None:
+                    raise
+            await asyncio.sleep(delay)
+            await self.check_label()  # it may have restarted, on its base weights
+        return await self._complete_once(prompt, sampling)
 
-    async def _post_completion(self, body: dict[str, Any]) -> list[Completion]:
+    async def _complete_once(self, prompt: list[int], sampling: Sampling) -> list[Completion]:
+        await self._pacer.wait()
+        if (weights := self.weights) is None:
+            raise ServerError(str(self.error))
+        self._requests += {weights: 1}
         try:
-            # The raw bytes, since the client's typed reply costs more than all else that happens to a token.
-            raw = await self._client.post("/completions", cast_to=bytes, content=msgspec.json.encode(body))
-            choices = sorted(_decode_reply(raw).choices, key=lambda choice: choice.index)
-        except openai.APIStatusError as error:
-            said = f"{self.url} answered {error.status_code}: {error.response.text[:500]}"
-            if error.status_code in (400, 413, 422):
-                raise RequestRefused(said) from None
-            raise ServerError(said, error.status_code) from None
-        except (openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError) as error:
-            raise ServerError(f"{self.url} cannot be reached: {error.__cause__ or error}") from None
-        except msgspec.DecodeError as error:
-            raise ServerError(f"{self.url} sent a reply that is no completion with token ids: {error}") from None
-        if len(choices) != body["n"] or any(choice.finish_reason not in ("stop", "length") for choice in choices):
-            raise ServerError(f"{self.url} broke off a request")  # a fragment is no answer
-        return [_completion(choice, body["max_tokens"]) for choice in choices]
+            return await self.connection.complete(self._name_for(weights), weights.label, prompt, sampling)
+        finally:
+            self._requests -= {weights: 1}
 
-    async def control(self, method: str, route: str, body: Any = None, *, timeout: float) -> Any:
-        try:
-            async with self._until_down():
-                limit = aiohttp.ClientTimeout(total=timeout)
-                async with self._control.request(method, self.url + route, json=body, timeout=limit) as response:
-                    text = await response.text(errors="replace")
-        except (aiohttp.ClientError, TimeoutError) as error:
-            cause = f"no answer to {route} within {timeout:g} s" if isinstance(error, TimeoutError) else error
-            raise ServerError(f"{self.url} cannot be reached: {cause}") from None
-        if response.status != 200:
-            raise ServerError(f"{self.url} answered {route} with {response.status}: {text[:500]}", response.status)
-        try:
-            return msgspec.json.decode(text)
-        except msgspec.DecodeError:
-            return {}
+    async def check_label(self) -> None:
+        label = (await self._call("GET", "/weight_info")).get("weight_version")
+        if not (self.weights and str(label).rpartition("-")[0] == self.weights.label.rpartition("-")[0]):
+            raise ServerError(f"{self.url} holds the weights {label!r}: it restarted, or another run uses it")
 
-    async def install(self, weights: Weights, timeout: float) -> None:
-        """Running requests freeze, and go on with the new weights."""
+    async def install(self, weights: Weights) -> None:
+        """Raises InputError if the server is joining and its settings do not fit the run."""
+        if is_joining := self.weights is None:
+            await self._prepare()
         if weights.path:
-            self.is_paused = True
-            await self.control("POST", "/pause?mode=keep", timeout=timeout)
-            self.is_torn = True
-            reload = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.path)}}
-            await self.control("POST", "/collective_rpc", reload, timeout=timeout)
-            self.is_torn = False
-        await self.control("POST", "/update_weight_version", {"new_version": weights.label}, timeout=timeout)
-        await self.unpause(timeout)
+            await (self._add_adapter(weights) if self._config.model.lora else self._reload(weights))
+        await self._call("POST", "/update_weight_version", {"new_version": weights.label})
+        await self._unpause()
+        if is_joining:
+            await preflight.check_logprobs(self.connection, self._name_for(weights), weights.label, self._config)
         self.weights, self.error, self.was_in_service = weights, None, True
+        await self._unload([each for each in self.adapters if each is not weights and not self._requests[each]])
 
-    async def unpause(self, timeout: float) -> None:
-        if self.is_paused and not self.is_torn:
-            await self.control("POST", "/resume", timeout=timeout)
-            self.is_paused = False
+    async def sleep(self) -> None:
+        self._is_asleep = True
+        await self._call("POST", "/sleep?level=1&mode=keep")  # the default mode aborts requests
+
+    async def wake(self, tag: str) -> None:
+        if self._is_asleep:
+            await self._call("POST", f"/wake_up?tags={tag}")
+            self._is_asleep = tag != "kv_cache"
 
     def mark_down(self, error: ServerError) -> None:
-        """Take it out of service and end the calls that wait on it."""
         self.weights, self.error = None, self.error or error
-        for call in self._calls:
-            if not call.expired():
-                call.reschedule(0)
+        self.connection.drop_calls(str(error))
 
     async def close(self) -> None:
-        await self._client.close()
-        await self._control.close()
+        with suppress(ServerError, TimeoutError):
+            async with asyncio.timeout(self._config.inference.outage_timeout / 2 if self.weights else 2):
+                await self._unpause()
+                await self._unload(list(self.adapters))
+        await self.connection.close()
 
-    @asynccontextmanager
-    async def _until_down(self) -> AsyncIterator[None]:
-        call = asyncio.timeout(None)
-        try:
-            async with call:
-                self._calls.add(call)
-                yield
-        except TimeoutError:
-            if call.expired():
-                raise ServerError(str(self.error)) from None
-            raise
-        finally:
-            self._calls.discard(call)
+    async def _prepare(self) -> None:
+        """Nothing is assumed of a server that joins: it may have restarted, or have served another run."""
+        # Even a good reload may not repair a torn server, so only a restart brings it back.
+        if self.is_torn and (await self._call("GET", "/is_paused")).get("is_paused"):
+            raise ServerError(str(self.error), 500)
+        self.is_torn = self._is_asleep = False
+        self._model = await preflight.check_settings(self.connection, self._config)
+        if (await self._call("GET", "/is_sleeping")).get("is_sleeping"):
+            await self._call("POST", "/wake_up")
+        self._is_paused = True  # a run that was killed may have left it so
+        await self._unload(list(self.adapters))
 
+    async def _reload(self, weights: Weights) -> None:
+        """Running requests freeze, and go on with the new weights."""
+        if not self._is_asleep:  # then it is paused already, and resumes only when its KV cache is back
+            self._is_paused = True
+            await self._call("POST", "/pause?mode=keep")
+        self.is_torn = True
+        with preflight.explaining_unseen(weights.path):
+            arguments = {"weights_path": str(weights.path)}
+            await self._call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": arguments})
+        self.is_torn = False
 
-def _completion(choice: _Choice, max_tokens: int) -> Completion:
-    ids = np.array(choice.token_ids, np.int32)
-    logprobs = np.array((choice.logprobs and choice.logprobs.token_logprobs) or [], np.float32)  # null becomes NaN
-    failure = None
-    if not 0 < len(ids) <= max_tokens:
-        failure = "the server sent no tokens, or more than were asked for"
-    elif len(logprobs) != len(ids) or not ((logprobs > _NOT_SAMPLED) & (logprobs < 1e-3)).all():
-        failure = "the server sent missing or invalid log-probabilities"
-    return Completion(choice.text, ids, logprobs, choice.finish_reason or "", failure)
+    async def _add_adapter(self, weights: Weights) -> None:
+        """Under a new name, so that running requests finish on theirs and nothing has to pause."""
+        self.adapters.append(weights)
+        with preflight.explaining_unseen(weights.path):
+            await self._call(
+                "POST", "/v1/load_lora_adapter", {"lora_name": weights.label, "lora_path": str(weights.path)}
+            )
+
+    async def _unload(self, adapters: list[Weights]) -> None:
+        for adapter in adapters:
+            try:
+                await self._call("POST", "/v1/unload_lora_adapter", {"lora_name": adapter.label})
+            except ServerError as error:
+                if error.status != 404:  # after a restart it has none
+                    raise
+            self.adapters.remove(adapter)
+
+    async def _unpause(self) -> None:
+        if self._is_paused and not self.is_torn:
+            await self._call("POST", "/resume")
+            self._is_paused = False
+
+    def _name_for(self, weights: Weights) -> str:
+        return weights.label if weights in self.adapters else self._model
+
+    async def _call(self, method: str, route: str, body: Any = None) -> Any:
+        return await self.connection.control(method, route, body, timeout=self._config.inference.startup_timeout)

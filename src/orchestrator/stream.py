@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import AsyncIterator
 
 from orchestrator.buffer import Buffer
+from orchestrator.connection import RequestRefused, Sampling, ServerError, seed_for
 from orchestrator.environment import Environment
 from orchestrator.fleet import MAX_LOST_SERVERS, Fleet, Lease
 from orchestrator.groups import Group, State
-from orchestrator.server import RequestRefused, Sampling, ServerError, seed_for
 from shared.config import Config
 from shared.errors import TandemError
 from shared.logs import log

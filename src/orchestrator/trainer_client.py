@@ -79,6 +79,15 @@ class TrainerClient:
         self.version = reply.version
         return reply.metrics
 
+    async def measure_gap(self, samples: list[wire.Sample], temperature: float) -> float:
+        return (await self._request(wire.MeasureGap(samples, temperature))).metrics["logprob_gap/mean"]
+
+    async def place(self, *, model: bool, optimizer: bool) -> None:
+        await self._request(wire.Place(model, optimizer))
+
+    async def merge_adapter(self, path: Path) -> None:
+        await self._request(wire.MergeAdapter(str(path)))
+
     def export_weights(self, path: Path) -> asyncio.Future[wire.Reply]:
         return self._request(wire.ExportWeights(str(path)))
 

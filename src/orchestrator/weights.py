@@ -1,49 +1,70 @@
 """`save_weights_for_sampler`, the only way that weights reach the servers, and the folders that it leaves."""
 
 import asyncio
+from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.agreement import Agreement
 from orchestrator.fleet import Fleet
 from orchestrator.server import Weights
 from orchestrator.trainer_client import TrainerClient
+from orchestrator.turns import SeparateDevices
+from shared.config import Config
 from shared.files import discard, sync
 from shared.layout import KEEP_MARK, RunFolder, is_kept, steps_in
 
 
+@dataclass
 class WeightSync:
-    def __init__(self, trainer: TrainerClient, fleet: Fleet, run: RunFolder, attempt: str, own_servers: bool) -> None:
-        self._trainer, self._fleet, self._run = trainer, fleet, run
-        self._attempt, self._own_servers = attempt, own_servers
+    config: Config
+    trainer: TrainerClient
+    fleet: Fleet
+    turns: SeparateDevices
+    agreement: Agreement
+    attempt: str  # names this start of this run
+
+    async def after_step(self) -> None:
+        """Sync if `inference.sync_interval` says so. Either way, the servers go on."""
+        target = self.fleet.target
+        if target is None or self.trainer.version - target.version >= self.config.inference.sync_interval:
+            await self.save_weights_for_sampler()
+        await self.turns.for_servers()
 
     async def save_weights_for_sampler(self) -> None:
         """Generation goes on during the export. Does nothing if the servers hold the trainer's weights already."""
-        version, num_loads = self._trainer.version, self._trainer.num_loads
-        label = f"{self._attempt}.{num_loads}-v{version}"
-        if self._fleet.target and self._fleet.target.label == label:
+        if self.fleet.target and self.fleet.target.label == self._label:
             return
-        if self._own_servers and version == num_loads == 0:
-            await self._fleet.install(Weights(version, label, None))
-            return
-        await self._fleet.install(Weights(version, label, await self._export()))
-        await asyncio.to_thread(self._prune, version)
+        is_held_from_start = not self.config.inference.urls and self.trainer.version == self.trainer.num_loads == 0
+        path = None if is_held_from_start else await self._export()
+        await self.turns.for_servers(Weights(self.trainer.version, self._label, path))
+        needed = {path, *(adapter.path for server in self.fleet.servers for adapter in server.adapters)}
+        await asyncio.to_thread(self._prune, needed)
+        await self.agreement.after_sync()
 
-    async def keep(self) -> Path:
+    async def keep(self, *, is_final: bool = False) -> Path:
         """Have the trainer's weights stay under weights/ for good."""
-        target = self._fleet.target
-        path = target.path if target and target.path and target.version == self._trainer.version else None
-        path = path or await self._export()
+        target, lora = self.fleet.target, self.config.model.lora
+        path = (target.path if target and target.label == self._label else None) or await self._export()
+        await self.turns.for_servers()
         await asyncio.to_thread(_mark_kept, path)
+        if is_final and lora and lora.merge and not (path / "merged").exists():
+            await self.trainer.merge_adapter(path)
         return path
+
+    @property
+    def _label(self) -> str:
+        return f"{self.attempt}.{self.trainer.num_loads}-v{self.trainer.version}"
 
     async def _export(self) -> Path:
-        path = self._run.weights_at(self._trainer.version)
+        path = RunFolder(self.config.output_dir).weights_at(self.trainer.version)
         if not is_kept(path):  # a resume has moved aside the kept weights of any other history
-            await self._trainer.export_weights(path)
+            await self.turns.for_model()
+            await self.trainer.export_weights(path)
         return path
 
-    def _prune(self, current: int) -> None:
-        for version, path in steps_in(self._run.weights).items():
-            if version != current and not is_kept(path):
+    def _prune(self, needed: set[Path | None]) -> None:
+        for path in steps_in(RunFolder(self.config.output_dir).weights).values():
+            if path not in needed and not is_kept(path):
                 discard(path)
 
 

@@ -81,7 +81,7 @@ def _split(args: list[str]) -> tuple[list[Path], list[tuple[str, str]]]:
             if not equals and rest and not rest[0].startswith(("--", "@")):
                 text = rest.pop(0)
             elif not equals:
-                if key in _FIELDS and _FIELDS[key].annotation is not bool:
+                if key in _FIELDS and _FIELDS[key].annotation not in (bool, bool | None):
                     raise InputError(f"{key}: the flag {arg} needs a value")
                 text = "true"
             flags.append((key, text))

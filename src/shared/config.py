@@ -23,6 +23,17 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
 
+class LoraConfig(Section):
+    rank: int = Field(default=16, ge=1, le=512)
+    """Any key of this table turns LoRA on: only an adapter is trained, saved and sent to the servers."""
+    alpha: PositiveFloat = 32
+    """The adapter is scaled by alpha / rank."""
+    target_modules: list[str] = []
+    """Names of the linear layers to adapt. By default all but the output head."""
+    merge: bool = True
+    """Also write the final model with the adapter merged in, to weights/step_N/merged."""
+
+
 class ModelConfig(Section):
     name: str = Field(min_length=1)
     """A hub id or a folder."""
@@ -32,6 +43,7 @@ class ModelConfig(Section):
     """The precision of compute: auto is bfloat16 on a GPU and float32 on a CPU. Master weights are float32."""
     overrides: dict[str, Any] = {}
     """Fields of the model's own config to replace, in trainer and server alike. "None" stands for null."""
+    lora: LoraConfig | None = None
 
 
 class SamplingConfig(Section):
@@ -45,7 +57,11 @@ class EnvConfig(Section):
     name: str = Field(default="default", pattern=r"^[\w.-]+$")
     """Names this environment in metrics and rollouts."""
     data: str = Field(min_length=1)
-    """A JSON Lines file with a problem on each line, or a checkpoint's buffer folder."""
+    """A JSON Lines file with a problem on each line, a checkpoint's buffer folder, or a dataset's hub id."""
+    subset: str | None = None
+    """The config of a hub dataset."""
+    split: str = "train"
+    """The split of a hub dataset."""
     prompt_column: str = "prompt"
     """The column that holds the prompt: text, or a list of chat messages."""
     answer_column: str = "answer"
@@ -82,13 +98,33 @@ class BufferConfig(Section):
 
 class InferenceConfig(Section):
     urls: list[Annotated[str, Field(pattern=r"^https?://[^/\s]+")]] = []
-    """Servers that are already running. With none, the orchestrator starts its own."""
+    """Servers that are already running, with their key in TANDEM_API_KEY. With none, Tandem starts its own."""
+    backend: Literal["auto", "vllm", "embedded"] = "auto"
+    """The kind of server to start: auto is vllm where it is installed and there is a GPU."""
+    gpus: PositiveInt | None = None
+    """GPUs for the servers, from the end of the visible ones. By default those that the trainer leaves."""
+    tensor_parallel: PositiveInt = 1
+    """GPUs for each vLLM server."""
+    colocate: bool | None = None
+    """Trainer and servers take turns on the same GPUs. By default only if there is just one."""
+    vllm_command: str | None = None
+    """The vllm program, if it is not the one in Tandem's environment."""
+    vllm_args: list[str] = []
+    """More arguments for `vllm serve`. They come last, so they beat Tandem's."""
+    host: str = "127.0.0.1"
+    """The address of the `inference` command. Whoever can reach it can replace the weights."""
     port: int = Field(default=8000, ge=0, le=65535)
-    """The loopback port of the `inference` command. A server that the orchestrator starts takes a free one."""
+    """Its port. The servers that the orchestrator starts take free ones, on loopback."""
+    sync_interval: PositiveInt = 1
+    """Optimizer steps between updates of the servers' weights. At most buffer.max_staleness + 1."""
+    max_logprob_gap: PositiveFloat = 0.1
+    """How far sampler and trainer may differ at equal weights, as a mean over tokens."""
+    max_requests_per_second: PositiveFloat | None = None
+    """A cap over all servers together."""
     max_inflight: PositiveInt | None = None
     """Rollouts generated at once. By default all that the staleness bound allows, up to 256 a server."""
     kv_cache_gb: PositiveFloat = 2
-    """The most memory for the embedded server's KV cache."""
+    """The most memory for the KV cache of the embedded server, or of vLLM on a CPU."""
     episode_timeout: PositiveFloat = 3600
     """Seconds after which a group that is still being generated counts as failed."""
     startup_timeout: PositiveFloat = 1200
@@ -126,8 +162,8 @@ class LossConfig(Section):
 class TrainerConfig(Section):
     address: str | None = Field(default=None, pattern=r"^tcp://[\w.-]+:\d{1,5}$")
     """As "tcp://127.0.0.1:5555". By default a free loopback port. Any other host needs TANDEM_SECRET."""
-    ranks: PositiveInt = 1
-    """FSDP ranks to start. Under torchrun, its world size counts instead."""
+    ranks: PositiveInt | None = None
+    """FSDP ranks to start: by default one on a CPU, or half of the GPUs. Under torchrun, its world size counts."""
     packing: Literal["tree", "flat"] = "tree"
     """tree computes each distinct prefix once; flat computes every rollout whole."""
     micro_batch_tokens: PositiveInt = 2048
@@ -202,6 +238,11 @@ class Config(Section):
                 raise ValueError(f"{key}.name: each [[{key}]] needs a name of its own, but they are {names}")
         if (self.inference.max_inflight or self.group_size) < self.group_size:
             raise ValueError(f"inference.max_inflight: must hold one group of group_size = {self.group_size}")
+        if self.inference.sync_interval > self.buffer.max_staleness + 1:
+            raise ValueError(
+                f"inference.sync_interval: {self.inference.sync_interval} steps on the same servers' weights need "
+                f"buffer.max_staleness of at least {self.inference.sync_interval - 1}"
+            )
         if self.buffer.from_scratch and self.ckpt.resume_step is None:
             raise ValueError("buffer.from_scratch: only has a meaning with ckpt.resume_step")
         return self

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from shared.config import ModelConfig
+from shared.cores import CoreShare
 from shared.errors import InputError
-from shared.placement import CoreShare
 
 
 def compute_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:

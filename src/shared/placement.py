@@ -1,59 +1,53 @@
-"""Dividing this machine between the trainer and the servers."""
+"""Dividing this machine's GPUs between the trainer's ranks and the servers."""
 
-import ctypes
 import os
-import platform
-import time
-
-import psutil
+import shutil
+import subprocess
+from dataclasses import dataclass
 
 from shared.config import Config
-
-MEASURE_SECONDS = 0.1
-
-
-def _cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(psutil.cpu_count() or 1))
+from shared.errors import InputError
 
 
-def num_cores() -> int:
-    return len(_cores())
+@dataclass(frozen=True)
+class Placement:
+    ranks: int  # they take the first GPUs
+    server_gpus: list[list[str]]  # for each server to start; with no GPU there is one server, and it has none
+    is_colocated: bool
 
 
-class CoreShare:
-    """The cores of one side. Torch processes that compete for cores slow down tenfold, so each has its own.
-
-    Make it before torch loads. OMP_NUM_THREADS, if set, fixes the number.
-    """
-
-    def __init__(self, config: Config, *, for_trainer: bool) -> None:
-        ranks, server_cores = int(os.environ.get("LOCAL_WORLD_SIZE", config.trainer.ranks)), num_cores() // 2
-        self._own = self._threads = max(1, (num_cores() - server_cores) // ranks if for_trainer else server_cores)
-        self.is_fixed = "OMP_NUM_THREADS" in os.environ
-        os.environ.setdefault("OMP_NUM_THREADS", str(self._own))
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # a waiting thread soon yields to a core's owner
-        self._last = time.monotonic(), self._unused_seconds()
-
-    def with_idle_cores(self) -> int:
-        """This side's cores, and those that no other process has used since the last call."""
-        if (elapsed := time.monotonic() - self._last[0]) >= MEASURE_SECONDS:
-            unused = self._unused_seconds()
-            self._threads = min(num_cores(), max(self._own, int((unused - self._last[1]) / elapsed + 0.3)))
-            self._last = time.monotonic(), unused
-        return self._threads
-
-    @staticmethod
-    def _unused_seconds() -> float:
-        cores = _cores()
-        idle = sum(times.idle for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in cores)
-        return idle + time.process_time()
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them. Asking torch would take seconds."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu.strip() for gpu in listed.split(",") if gpu.strip() not in ("", "-1")]
+    lines = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout.splitlines()
+    return [str(index) for index in range(sum(line.startswith("GPU ") for line in lines))]
 
 
-def keep_freed_memory() -> None:
-    """glibc gives each large tensor back to the system, and then pays a page fault for every 4 KB of the next one."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 1 << 30)
-        mallopt(mmap_threshold, 32 << 20)  # the most that it allows
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages for what is larger
+def place(config: Config, gpus: list[str]) -> Placement:
+    inference, ranks, width = config.inference, config.trainer.ranks, config.inference.tensor_parallel
+    if inference.urls:
+        return Placement(ranks or len(gpus) or 1, [], bool(inference.colocate))
+    if not gpus:
+        if inference.gpus or width > 1:
+            raise InputError("inference.gpus and inference.tensor_parallel need GPUs, but none is visible")
+        return Placement(ranks or 1, [[]], bool(inference.colocate))
+
+    is_colocated = len(gpus) == 1 if inference.colocate is None else inference.colocate
+    if is_colocated:
+        ranks, num_serving = ranks or len(gpus), inference.gpus or len(gpus)
+    else:
+        spare = len(gpus) - ranks if ranks else (len(gpus) + 1) // 2
+        num_serving = inference.gpus or max(width, spare // width * width)
+        ranks = ranks or max(1, len(gpus) - num_serving)
+    if (max(ranks, num_serving) if is_colocated else ranks + num_serving) > len(gpus):
+        raise InputError(
+            f"trainer.ranks = {ranks} and inference.gpus = {num_serving} do not fit on the {len(gpus)} visible GPUs. "
+            "Lower one of them, or set inference.colocate = true."
+        )
+    if num_serving % width:
+        raise InputError(f"inference.gpus = {num_serving} is no multiple of inference.tensor_parallel = {width}")
+    serving = gpus[-num_serving:]
+    return Placement(ranks, [serving[start : start + width] for start in range(0, num_serving, width)], is_colocated)

@@ -65,6 +65,24 @@ class ForwardBackward(Message):
     temperature: float
 
 
+class MeasureGap(Message):
+    """Compare the trainer's log-probabilities with the samples', and change nothing."""
+
+    samples: list[Sample]
+    temperature: float
+
+
+class Place(Message):
+    """Which parts are on the device. The others wait in host memory."""
+
+    model: bool
+    optimizer: bool
+
+
+class MergeAdapter(Message):
+    path: str
+
+
 class OptimStep(Message):
     lr: float
 
@@ -86,7 +104,18 @@ class Close(Message):
     reason: str
 
 
-Verb = Hello | ForwardBackward | OptimStep | ExportWeights | SaveState | LoadState | Close
+Verb = (
+    Hello
+    | ForwardBackward
+    | MeasureGap
+    | Place
+    | OptimStep
+    | ExportWeights
+    | MergeAdapter
+    | SaveState
+    | LoadState
+    | Close
+)
 
 
 class Request(msgspec.Struct):

@@ -5,6 +5,7 @@ import os
 import signal
 from contextlib import suppress
 
+from inference.stock_vllm import find_vllm
 from orchestrator.__main__ import check_trainable
 from orchestrator.history import claim
 from orchestrator.manifest import read_manifest
@@ -13,6 +14,7 @@ from shared.config import Config
 from shared.errors import InputError, TandemError, describe_exit
 from shared.layout import RunFolder, steps_in
 from shared.logs import log, printable, tail
+from shared.placement import place, visible_gpus
 from shared.processes import kill, run_program, spawn
 
 NOTICE_SECONDS = 5  # for either process to end by itself once the other has
@@ -101,6 +103,9 @@ def _restarted(config: Config, *, has_committed: bool) -> Config:
 def launch() -> int:
     config = read_config("rl", "Train: start a trainer and an orchestrator, which starts its own server.")
     check_trainable(config)
+    gpus = visible_gpus()
+    if place(config, gpus).server_gpus:
+        find_vllm(config.inference, has_gpu=bool(gpus))
     with claim(config):  # a trainer must not start in a folder that the orchestrator is about to refuse
         pass
     return asyncio.run(Launcher(config).launch())

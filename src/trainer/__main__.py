@@ -7,10 +7,11 @@ from contextlib import ExitStack, suppress
 
 from shared.cli import read_config
 from shared.config import Config
+from shared.cores import CoreShare, keep_freed_memory
 from shared.errors import describe
 from shared.layout import RunFolder
 from shared.logs import log, log_to_file
-from shared.placement import CoreShare, keep_freed_memory
+from shared.placement import place, visible_gpus
 from shared.processes import run_program
 from trainer.endpoint import Endpoint
 
@@ -19,12 +20,13 @@ def train() -> int:
     config = read_config("trainer", "Start the trainer, or join its ranks under torchrun, and serve one orchestrator.")
     run = RunFolder(config.output_dir)
     log_to_file(run.log("trainer"))
-    cores = CoreShare(config, for_trainer=True)
+    placement = place(config, visible_gpus())
+    cores = CoreShare(placement, for_trainer=True)
     keep_freed_memory()
-    if "RANK" not in os.environ and config.trainer.ranks > 1:
+    if "RANK" not in os.environ and placement.ranks > 1:
         from trainer.ranks import run_ranks
 
-        return run_ranks(config)
+        return run_ranks(config, placement.ranks)
 
     with ExitStack() as stack:
         try:

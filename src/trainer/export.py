@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -19,6 +20,7 @@ from trainer.learner import Learner
 class Exporter:
     def __init__(self, learner: Learner, config: ModelConfig) -> None:
         self._model, self._rank = learner.policy.model, learner.world.rank
+        self._config, self._trained = config, learner.parameters
         self._dtype = compute_dtype(config, learner.world.device)
         self._tokenizer = AutoTokenizer.from_pretrained(config.name)
         self._architecture = copy.deepcopy(self._model.config)
@@ -29,14 +31,34 @@ class Exporter:
 
         Where nothing is sharded or cast they are the live tensors, so the write must end before the next update.
         """
-        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        if self._config.lora:
+            sharded = {name: parameter.detach() for name, parameter in self._trained.items()}
+            cast = set()
+        else:
+            sharded = self._model.state_dict()
+            cast = {name for name, _ in self._model.named_parameters(remove_duplicate=False)}
         tensors: dict[str, Tensor] = {}
-        for name, tensor in self._model.state_dict().items():
-            tensor = tensor.to(self._dtype) if name in parameters else tensor
+        for name, tensor in sharded.items():
+            tensor = tensor.to(self._dtype) if name in cast else tensor
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
             if self._rank == 0:
                 tensors[name] = whole.cpu()
-        return lambda: self._write(tensors, path) if self._rank == 0 else None
+        write = self._write_adapter if self._config.lora else self._write
+        return lambda: write(tensors, path) if self._rank == 0 else None
+
+    def merge(self, adapter: Path) -> None:
+        from trainer.lora import merge_adapter
+
+        if self._rank == 0:
+            merge_adapter(self._config, adapter, self._dtype)
+
+    def _write_adapter(self, tensors: dict[str, Tensor], path: Path) -> None:
+        named = {f"base_model.model.{name.replace('.default.', '.')}": tensor for name, tensor in tensors.items()}
+        settings: Any = self._model.peft_config
+        with publishing(path, durable=False) as partial:
+            settings["default"].save_pretrained(partial)
+            self._tokenizer.save_pretrained(partial)
+            save_file(named, partial / "adapter_model.safetensors", metadata={"format": "pt"})
 
     def _write(self, tensors: dict[str, Tensor], path: Path) -> None:
         # Tensors go under the names of the published checkpoint. A tied head is written too, as a copy: without it,

@@ -51,15 +51,32 @@ class Learner:
         probes = [sample for sample in samples if self.loss.can_skip(sample)][:num_probes]
         self._num_scored += len(needed) + len(probes)
 
-        max_tokens = self.config.micro_batch_tokens if self.policy.can_pack else 0
-        share = self.config.packing == "tree" and self.policy.can_pack
-        batches = split(needed + probes, max_tokens, self.world.size, share_prefixes=share)
-        for batch in batches[self.world.rank :: self.world.size]:
-            with torch.set_grad_enabled(bool(needed)):
-                self._pass(pack(batch, share_prefixes=share), temperature)
+        self._compute(needed + probes, temperature, self._sums, with_gradient=bool(needed))
         self._busy_seconds += time.perf_counter() - start
 
-    def _pass(self, tree: Tree, temperature: float) -> None:
+    def measure_gap(self, samples: list[Sample], temperature: float) -> Metrics:
+        sums = dict.fromkeys(_SUMS, 0.0)
+        self._compute(samples, temperature, sums, with_gradient=False)
+        sums = self.world.sum(sums)
+        return {"logprob_gap/mean": sums["gap"] / max(1, sums["scored"])}
+
+    def place(self, *, model: bool, optimizer: bool) -> None:
+        """Move each part to the device, or out of it to leave room for a server."""
+        self.policy.to(self.world.device if model else "cpu")
+        for moments in self.optimizer.state.values():
+            for name, tensor in moments.items():
+                moments[name] = tensor.to(self.world.device if optimizer else "cpu")
+        torch.cuda.empty_cache()
+
+    def _compute(self, samples: list[Sample], temperature: float, sums: Metrics, *, with_gradient: bool) -> None:
+        max_tokens = self.config.micro_batch_tokens if self.policy.can_pack else 0
+        share = self.config.packing == "tree" and self.policy.can_pack
+        batches = split(samples, max_tokens, self.world.size, share_prefixes=share)
+        for batch in batches[self.world.rank :: self.world.size]:
+            with torch.set_grad_enabled(with_gradient):
+                self._pass(pack(batch, share_prefixes=share), temperature, sums)
+
+    def _pass(self, tree: Tree, temperature: float, sums: Metrics) -> None:
         logprobs, entropy = self.policy(tree, temperature)
         loss = logprobs.sum() * 0
         if tree.samples:
@@ -67,11 +84,13 @@ class Learner:
             sampler = logprobs.new_tensor(np.concatenate([sample.logprobs for sample in tree.samples]))
             advantages = logprobs.new_tensor(np.repeat([sample.advantage for sample in tree.samples], lengths))
             loss = self.loss.total(Scores(logprobs, sampler, advantages, lengths))
-            sums = torch.stack([loss, (logprobs - sampler).abs().sum(), entropy.sum()]).tolist()
-            for name, value in zip(_SUMS, [*sums, len(logprobs), len(tree.tokens)], strict=True):
-                self._sums[name] += value
+            totals = torch.stack([loss, (logprobs - sampler).abs().sum(), entropy.sum()]).tolist()
+            for name, value in zip(_SUMS, [*totals, len(logprobs), len(tree.tokens)], strict=True):
+                sums[name] += value
         if loss.requires_grad:
             loss.backward()
+        else:
+            self.policy.release()
 
     def finish_gradient(self) -> float:
         """Turn the pending sum into the clipped mean, and give its norm before clipping."""

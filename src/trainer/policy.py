@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
@@ -30,6 +30,11 @@ class Policy(nn.Module):
         self.can_pack = reason is None
         if reason:
             log.warning(f"This model trains one rollout at a time, which is exact but slower: {reason}")
+
+    def release(self) -> None:
+        """Call after a forward with no backward. FSDP would keep the root's weights gathered, past the next update."""
+        if isinstance(self, FSDPModule):
+            self.reshard()
 
     def forward(self, tree: Tree, temperature: float) -> tuple[Tensor, Tensor]:
         """Log-probabilities [P] and entropies [P]."""
@@ -66,6 +71,10 @@ def blocks_of(model: PreTrainedModel) -> list[Any]:
 def build_policy(config: Config, world: World) -> Policy:
     model = load_model(config.model.name, load_architecture(config.model), torch.float32)
     policy = Policy(model, world.device)
+    if config.model.lora:
+        from trainer.lora import add_adapter  # peft takes a second to import
+
+        add_adapter(model, config.model.lora, config.seed)
     blocks = blocks_of(model)
     if config.trainer.activation_checkpointing:
         for block in blocks:  # transformers' own switch only works in training mode, which also turns dropout on

@@ -18,17 +18,17 @@ from trainer.world import STORE_VARIABLE
 LAST_WORDS_SECONDS = 3
 
 
-def run_ranks(config: Config) -> int:
+def run_ranks(config: Config, num_ranks: int) -> int:
     """Ranks meet through a file, where torchrun's own rendezvous would listen on every interface."""
     python, *args = module_command("trainer")
-    ranks = range(config.trainer.ranks)
+    ranks = range(num_ranks)
     with tempfile.TemporaryDirectory(prefix="tandem-ranks-") as scratch:
         env = {
             CONFIG_VARIABLE: config.model_dump_json(),
             PARENT_VARIABLE: str(os.getpid()),
             STORE_VARIABLE: f"{scratch}/store",
-            "WORLD_SIZE": str(len(ranks)),
-            "LOCAL_WORLD_SIZE": str(len(ranks)),
+            "WORLD_SIZE": str(num_ranks),
+            "LOCAL_WORLD_SIZE": str(num_ranks),
         }
         context = start_processes(
             name="trainer",

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from shared import wire
 from shared.config import Config
+from shared.cores import CoreShare
 from shared.errors import describe
 from shared.logs import log
 from shared.models import borrow_idle_cores
-from shared.placement import CoreShare
 from trainer import state
 from trainer.endpoint import Endpoint
 from trainer.export import Exporter
@@ -34,6 +35,7 @@ class Service:
         self._exporter = Exporter(self._learner, config.model)
         self._vocab_size = self._learner.policy.model.config.get_text_config().vocab_size
         self._export_thread, self._save_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._placed = wire.Place(model=True, optimizer=True)
         self._exports: list[Future[None]] = []
         self._saves: list[Future[None]] = []
 
@@ -47,6 +49,15 @@ class Service:
             match request.verb:
                 case wire.ForwardBackward(samples, temperature):
                     learner.forward_backward(samples, temperature)
+                case wire.MeasureGap(samples, temperature):
+                    metrics = learner.measure_gap(samples, temperature)
+                case wire.Place(model, optimizer):
+                    learner.place(model=model, optimizer=optimizer)
+                    self._placed = request.verb
+                case wire.MergeAdapter(path):
+                    merge = partial(self._exporter.merge, Path(path))
+                    self._exports = [self._answer_after(self._export_thread, merge, request.id)]
+                    continue
                 case wire.OptimStep(lr):
                     wait(self._exports)
                     metrics = learner.optim_step(lr)
@@ -99,8 +110,13 @@ class Service:
             self._endpoint.send(answer)
 
     def _check(self, verb: wire.Verb) -> None:
+        needs_model = isinstance(verb, wire.ForwardBackward | wire.MeasureGap | wire.OptimStep | wire.ExportWeights)
+        if (needs_model and not self._placed.model) or (
+            isinstance(verb, wire.OptimStep) and not self._placed.optimizer
+        ):
+            raise ValueError(f"{type(verb).__name__} needs a part that is offloaded")
         match verb:
-            case wire.ForwardBackward(samples, temperature):
+            case wire.ForwardBackward(samples, temperature) | wire.MeasureGap(samples, temperature):
                 if not 0 < temperature < math.inf:
                     raise ValueError(f"the temperature must be positive, not {temperature}")
                 for index, sample in enumerate(samples):
@@ -108,7 +124,7 @@ class Service:
                         raise ValueError(f"sample {index} {fault}")
             case wire.OptimStep(lr) if not 0 <= lr < math.inf:
                 raise ValueError(f"the learning rate must be finite and not negative, not {lr}")
-            case wire.ExportWeights(path) | wire.SaveState(path) | wire.LoadState(path):
+            case wire.ExportWeights(path) | wire.MergeAdapter(path) | wire.SaveState(path) | wire.LoadState(path):
                 if self._config.output_dir not in Path(path).resolve().parents:
                     raise ValueError(f"{path} is outside the run folder {self._config.output_dir}")
                 if isinstance(verb, wire.LoadState) and not (Path(path) / ".metadata").is_file():

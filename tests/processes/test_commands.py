@@ -47,14 +47,19 @@ def test_trainer_and_orchestrator_start_in_either_order(project, server, command
     assert project.checkpoints() == [2, 4]
 
 
-def test_the_trainer_joins_torchrun_and_the_server_runs_by_itself(project, command):
-    port = free_port()
-    flags = f'--inference.urls ["http://127.0.0.1:{port}"] --inference.port {port} --buffer.max-staleness 0'
+def test_a_trainer_of_two_torchrun_nodes_with_a_secret_and_a_server_by_itself(project, command):
+    port, env = free_port(), {"GLOO_SOCKET_IFNAME": "lo", "TANDEM_SECRET": "shared by the nodes of this run"}
+    flags = (
+        f'--inference.urls ["http://127.0.0.1:{port}"] --inference.port {port} --buffer.max-staleness 0 '
+        f"--trainer.address tcp://127.0.0.1:{free_port()}"
+    )
     inference = command("inference", flags)
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "trainer"]
-    torchrun = command("torchrun", args=[*launch, *project.args(flags)], env={"GLOO_SOCKET_IFNAME": "lo"})
-    command("orchestrator", flags).succeeds()
-    assert "Rank 1 of 2" in torchrun.succeeds().output
+    launch = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "trainer"]
+    nodes = [
+        command("torchrun", args=[f"--node-rank={rank}", *launch, *project.args(flags)], env=env) for rank in (0, 1)
+    ]
+    command("orchestrator", flags, env).succeeds()
+    assert all(f"Rank {rank} of 2" in node.succeeds().output for rank, node in enumerate(nodes))
     assert all(line["logprob_gap/mean"] < 1e-4 for line in project.steps())
     inference.process.terminate()
     assert inference.wait() == 143

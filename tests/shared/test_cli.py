@@ -54,6 +54,7 @@ def test_paths_are_relative_to_the_file_that_names_them(base, tmp_path, monkeypa
         ("--env.1.data x --env.1.reward y", "needs a name of its own"),
         ("--buffer.from-scratch", "only has a meaning with ckpt.resume_step"),
         ("--inference.max-inflight 2", "inference.max_inflight"),
+        ("--inference.sync-interval 6", "need buffer.max_staleness of at least 5"),
         ("config.toml", "`@ config.toml`"),
         ("@missing.toml", "cannot read the config missing.toml"),
     ],

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from unittest import mock
 
 from aiohttp import web
+from transformers import PreTrainedModel
 
 from inference.server import Server
 from orchestrator.history import claim
@@ -20,6 +21,17 @@ from trainer.service import Service
 from trainer.world import join_world
 
 single_world = functools.cache(join_world)
+
+# `from_pretrained` patches its own classes while it runs, so two threads must not be in it at once.
+_loading, _from_pretrained = threading.RLock(), PreTrainedModel.from_pretrained.__func__
+
+
+def _one_at_a_time(*args, **options):
+    with _loading:
+        return _from_pretrained(*args, **options)
+
+
+PreTrainedModel.from_pretrained = classmethod(_one_at_a_time)
 
 
 def free_port():
@@ -41,12 +53,15 @@ class ServerThread:
     def __init__(self, config, hook=None):
         self.config, self.hook, self.port = config, hook, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+        self.sees_checks = False  # whether `hook` and `calls` get the requests that only check the server
         self.calls = []  # (route, body, label at the time)
 
     def start(self):
         @web.middleware
         async def intercept(request, handler):
             body = await request.json() if request.can_read_body else None
+            if body and body.get("user") == "check" and not self.sees_checks:
+                return await handler(request)
             self.calls.append((request.path, body, server.label))
             return await (self.hook(request, body, handler) if self.hook else handler(request))
 
@@ -58,7 +73,7 @@ class ServerThread:
         server = Server(self.config)
         server.app.middlewares.insert(0, intercept)
         self._loop = asyncio.new_event_loop()
-        self._task = self._loop.create_task(server.serve(self.port))
+        self._task = self._loop.create_task(server.serve("127.0.0.1", self.port))
         self._thread = threading.Thread(target=serve, daemon=True)
         self._thread.start()
         wait_until(self._is_listening)

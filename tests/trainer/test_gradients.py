@@ -44,9 +44,11 @@ def make_calls():
     return [[sample(system, tokens(5), 0.0)], [sample(system, tokens(6), 0.3)], batch]
 
 
-def make_learner(world, folder, dtype="auto", **trainer):
+def make_learner(world, folder, dtype="auto", lora=None, **trainer):
     trainer = {"optim": {"max_grad_norm": 1e9}} | trainer
-    return Learner(Config(model={"name": str(folder), "seq_len": 256, "dtype": dtype}, trainer=trainer), world)
+    return Learner(
+        Config(model={"name": str(folder), "seq_len": 256, "dtype": dtype, "lora": lora}, trainer=trainer), world
+    )
 
 
 def gradient_of(learner):

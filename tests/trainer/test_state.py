@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 from shared.config import ModelConfig
+from shared.errors import InputError
 from tests.support.models import ARCHITECTURES, load_reference
 from tests.support.ranks import on_ranks, whole
 from tests.support.threads import single_world
@@ -19,6 +21,7 @@ OPTIM = {"eps": 1e-4}  # keeps Adam from magnifying rounding errors where the gr
 
 def update(learner):
     learner.forward_backward(make_calls()[-1], 1.0)
+    learner.measure_gap(make_calls()[0], 1.0)  # a forward with no backward must not leave old weights in use
     learner.optim_step(0.01)
     return {name: whole(parameter) for name, parameter in learner.parameters.items()}
 
@@ -85,3 +88,27 @@ def test_an_export_has_the_trainers_weights_under_the_published_names(model_of, 
         set(safe_open(folder / "model.safetensors", "pt").keys()) for folder in (tmp_path / "export", model_of(kind))
     ]
     assert names[0] == names[1] | {"lm_head.weight"}
+
+
+def train_an_adapter(world, model, folder):
+    learner = make_learner(world, model, lora={"rank": 2}, optim=OPTIM, activation_checkpointing=True)
+    for _ in range(2):
+        update(learner)
+        learner.place(model=False, optimizer=False)
+        learner.place(model=True, optimizer=True)
+    Exporter(learner, ModelConfig(name=model, lora={"rank": 2})).gather(Path(folder) / f"adapter_{world.size}")()
+    return learner.measure_gap(make_calls()[-1], 1.0)["logprob_gap/mean"]
+
+
+def test_an_adapter_trains_the_same_on_one_and_two_ranks(model_of, tmp_path):
+    args = str(model_of("llama")), str(tmp_path)
+    gap = train_an_adapter(single_world(), *args)
+    assert on_ranks(2, train_an_adapter, tmp_path, *args) == pytest.approx(gap, rel=1e-4)
+    one, two = (load_file(tmp_path / f"adapter_{size}" / "adapter_model.safetensors") for size in (1, 2))
+    torch.testing.assert_close(one, two, atol=1e-4, rtol=0)
+    assert all(tensor.any() for tensor in one.values())
+
+
+def test_an_unknown_lora_target_is_named(model_of):
+    with pytest.raises(InputError, match=r"'query' is none of.*q_proj"):
+        make_learner(single_world(), model_of("llama"), lora={"target_modules": ["v_proj", "query"]})

@@ -1,0 +1,47 @@
+"""LoRA adapters on the embedded server's model, by name."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+
+class Adapters:
+    """peft puts its layers into the model in place, and runs one adapter at a time."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.names: dict[str, str] = {}  # to the name that peft knows, which cannot have a dot
+        self._model = model
+        self._wrapper: Any = None
+        self._numbers = itertools.count()
+
+    def load(self, name: str, path: str) -> None:
+        import peft  # it takes a second to import
+
+        if not (Path(path) / "adapter_config.json").is_file():
+            raise FileNotFoundError(f"{path} is not an adapter that this server can see")
+        key = f"adapter{next(self._numbers)}"
+        if self._wrapper is None:
+            self._wrapper = peft.PeftModel.from_pretrained(self._model, path, key)
+        else:
+            self._wrapper.load_adapter(path, key)
+        self.names[name] = key
+
+    def unload(self, name: str) -> None:
+        key = self.names.pop(name)
+        if self.names:
+            self._wrapper.set_adapter(next(iter(self.names.values())), inference_mode=True)
+            self._wrapper.delete_adapter(key)
+        else:
+            self._wrapper.unload()
+            self._wrapper = None
+
+    @contextmanager
+    def using(self, name: str | None) -> Iterator[None]:
+        if name and self._wrapper.active_adapter != self.names[name]:
+            self._wrapper.set_adapter(self.names[name], inference_mode=True)
+        with self._wrapper.disable_adapter() if self._wrapper and not name else nullcontext():
+            yield

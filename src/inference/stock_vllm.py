@@ -1,0 +1,72 @@
+"""The command line and environment that make a stock vLLM fit for training."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from shared.cli import API_KEY_VARIABLE
+from shared.config import Config, InferenceConfig
+from shared.errors import InputError
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
+_SHARE_OF_A_COLOCATED_GPU = 0.8  # the trainer's CUDA context and buffers stay when its tensors go
+
+
+def find_vllm(inference: InferenceConfig, *, has_gpu: bool) -> str | None:
+    """The vllm program, or None where the embedded server is the one to use."""
+    if inference.backend == "embedded" or (inference.backend == "auto" and not (has_gpu or inference.vllm_command)):
+        program = None
+    else:
+        program = shutil.which(inference.vllm_command or Path(sys.executable).with_name("vllm"))
+        if not program and inference.vllm_command:
+            raise InputError(f"inference.vllm_command: there is no program {inference.vllm_command}")
+        if not program and inference.backend == "vllm":
+            raise InputError("inference.backend: vLLM is not installed. Run with `uv run --extra vllm`.")
+    if not program and (inference.tensor_parallel > 1 or inference.vllm_args):
+        raise InputError(
+            "inference.tensor_parallel and inference.vllm_args need vLLM, but the server is the embedded one"
+        )
+    return program
+
+
+def serve_arguments(config: Config, *, has_gpu: bool, is_colocated: bool) -> list[str]:
+    model, inference = config.model, config.inference
+    options: dict[str, object] = {
+        "host": inference.host,
+        "port": inference.port,
+        "dtype": model.dtype if model.dtype != "auto" else "bfloat16" if has_gpu else "float32",
+        "max-model-len": model.seq_len,
+        "tensor-parallel-size": inference.tensor_parallel,
+        "generation-config": "vllm",  # no sampling defaults from the model's files
+        "logprobs-mode": "processed_logprobs",  # after the temperature, as the trainer computes them
+    }
+    switches = ["disable-uvicorn-access-log"]
+    if model.overrides:
+        from shared.architecture import load_architecture, resolve_overrides
+
+        base = load_architecture(model.model_copy(update={"overrides": {}, "seq_len": 2}))
+        options["hf-overrides"] = json.dumps(resolve_overrides(base, model.overrides))
+    if model.lora:
+        switches.append("enable-lora")
+        options["max-lora-rank"] = next(limit for limit in _LORA_RANKS if limit >= model.lora.rank)
+        options["max-loras"] = min(8, config.buffer.max_staleness + 1)  # a request stays with the adapter it began on
+    if not has_gpu:
+        switches.append("enforce-eager")
+        options["kv-cache-memory-bytes"] = int(inference.kv_cache_gb * 2**30)
+    elif is_colocated:
+        switches.append("enable-sleep-mode")
+        options["gpu-memory-utilization"] = _SHARE_OF_A_COLOCATED_GPU
+    flags = [f"--{name}={value}" for name, value in options.items()] + [f"--{name}" for name in switches]
+    return ["serve", model.name, *flags, *inference.vllm_args]
+
+
+def serve_environment(config: Config, *, has_gpu: bool) -> dict[str, str]:
+    defaults = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    if not has_gpu:
+        defaults |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCH_COMPILE_DISABLE": "1"}
+    required = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    if config.model.lora:
+        required["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    return defaults | dict(os.environ) | required | {"VLLM_API_KEY": os.environ.get(API_KEY_VARIABLE, "")}

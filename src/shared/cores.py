@@ -1,0 +1,60 @@
+"""Dividing the CPU between the trainer and the servers."""
+
+import ctypes
+import os
+import platform
+import time
+
+import psutil
+
+from shared.placement import Placement
+
+MEASURE_SECONDS = 0.1
+
+
+def _cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(psutil.cpu_count() or 1))
+
+
+def num_cores() -> int:
+    return len(_cores())
+
+
+class CoreShare:
+    """The cores of one side. Torch processes that compete for cores slow down tenfold, so each has its own.
+
+    Make it before torch loads. OMP_NUM_THREADS, if set, fixes the number.
+    """
+
+    def __init__(self, placement: Placement, *, for_trainer: bool) -> None:
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", placement.ranks))
+        cores = num_cores() if placement.is_colocated else (num_cores() + for_trainer) // 2
+        self._own = self._threads = max(1, cores // (ranks if for_trainer else len(placement.server_gpus) or 1))
+        self.is_fixed = "OMP_NUM_THREADS" in os.environ
+        os.environ.setdefault("OMP_NUM_THREADS", str(self._own))
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # a waiting thread soon yields to a core's owner
+        self._last = time.monotonic(), self._unused_seconds()
+
+    def with_idle_cores(self) -> int:
+        """This side's cores, and those that no other process has used since the last call."""
+        if (elapsed := time.monotonic() - self._last[0]) >= MEASURE_SECONDS:
+            unused = self._unused_seconds()
+            self._threads = min(num_cores(), max(self._own, int((unused - self._last[1]) / elapsed + 0.3)))
+            self._last = time.monotonic(), unused
+        return self._threads
+
+    @staticmethod
+    def _unused_seconds() -> float:
+        cores = _cores()
+        idle = sum(times.idle for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in cores)
+        return idle + time.process_time()
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor back to the system, and then pays a page fault for every 4 KB of the next one."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 32 << 20)  # the most that it allows
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages for what is larger

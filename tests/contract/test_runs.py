@@ -1,0 +1,75 @@
+"""Whole runs: train, sync, sample."""
+
+import peft
+import pytest
+import torch
+
+from shared.layout import steps_in
+from tandem.audit import audit
+from tests.contract.conftest import LONG, serving
+from tests.support.models import load_reference, reference_logprobs
+from tests.support.threads import urls_flag, wait_until
+
+LARGE_UPDATES = "--buffer.max-staleness 0 --trainer.optim.lr 0.01 --sampling.temperature 0.7 --group-size 8"
+
+
+def assert_on_policy_after_large_updates(project, model):
+    assert max(line["logprob_gap/mean"] for line in project.steps()) < 1e-3
+    base = load_reference(model)
+    moved = [
+        (torch.tensor(row["logprobs"]) - reference_logprobs(base, row["prompt_ids"], row["completion_ids"], 0.7)).abs()
+        for row in project.rollouts()[-32:]
+    ]
+    assert torch.cat(moved).mean() > 0.3
+
+
+@pytest.mark.parametrize("colocate", [False, True])
+def test_on_policy_the_gap_stays_small(project, model, train, colocate):
+    train(f"{LONG} {LARGE_UPDATES} --inference.colocate {colocate}")
+    assert_on_policy_after_large_updates(project, model)
+
+
+@pytest.mark.parametrize("colocate", [False, True])
+def test_several_steps_before_one_sync(project, train, colocate):
+    flags = "--inference.sync-interval 3 --buffer.max-staleness 2 --max-steps 7 --eval.interval 99"
+    train(f"{LONG} {flags} --inference.colocate {colocate} --trainer.optim.lr 0.01")
+    assert [line["staleness/max"] for line in project.steps()] == [0, 1, 2, 0, 1, 2, 0]
+    assert [line["logprob_gap/mean"] < 1e-3 for line in project.steps()] == [True, False, False] * 2 + [True]
+
+
+def test_lora_on_a_server_that_tandem_starts(project, model, backend, command):
+    rl = command("rl", f"{backend} {LARGE_UPDATES} --model.lora.rank 4 --max-steps 5").succeeds()
+    rl.assert_all_gone()
+    assert_on_policy_after_large_updates(project, model)
+    final = project.run.weights_at(5)
+    assert list(steps_in(project.run.weights)) == [5] and not (final / "model.safetensors").exists()
+    adapted, merged = peft.PeftModel.from_pretrained(load_reference(model), final), load_reference(final / "merged")
+    tokens = torch.arange(20)[None]
+    torch.testing.assert_close(merged(tokens).logits, adapted(tokens).logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_run_on_two_servers_survives_one_being_killed_and_restarted(project, backend, server, command):
+    with serving(project, backend) as second:
+        # The cap leaves the cores to the server that restarts.
+        flags = f"{LONG} {urls_flag(server, second)} --max-steps 100000 --inference.max-requests-per-second 4"
+        rl = command(
+            "rl", f"{flags} --eval.env [] --ckpt.interval 100000 --buffer.max-staleness 0 --inference.outage-timeout 10"
+        )
+        rl.wait_for("step 2/")
+        second.command.kill_all()
+        rl.wait_for("out of service")
+        step = len(project.steps())
+        second.start().wait()
+        rl.wait_for(f"{second.url} is back")
+        assert len(project.steps()) > step
+        server.command.family()[0].suspend()  # now the one that came back does all the work
+        try:
+            step = len(project.steps())
+            wait_until(lambda: len(project.steps()) > step + 2, 120)
+        finally:
+            server.command.family()[0].resume()
+        rl.process.terminate()
+        assert rl.wait() == 143
+    assert max(line["logprob_gap/mean"] for line in project.steps()) < 1e-3
+    assert not project.rollouts("failed") and not audit(project.run.root).breaches
