@@ -22,8 +22,7 @@ def run_seed(seed, flags):
     accuracy = [line["eval/addition/reward"] for line in lines if "eval/addition/reward" in line]
     steps = [line for line in lines if "time/step" in line]
     return {
-        "accuracy before": accuracy[0],
-        "accuracy after": accuracy[-1],
+        **({"accuracy before": accuracy[0], "accuracy after": accuracy[-1]} if accuracy else {}),
         "seconds a step": fmean(line["time/step"] for line in steps),  # with evaluations and checkpoints
         "median": median(line["time/step"] for line in steps),
         "largest gap": max(line["logprob_gap/mean"] for line in steps),

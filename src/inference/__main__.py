@@ -5,22 +5,21 @@ import os
 import subprocess
 
 from inference.stock_vllm import find_vllm, serve_arguments, serve_environment
-from shared.cli import CONFIG_VARIABLE, read_config
+from shared.cli import read_config
 from shared.cores import CoreShare, keep_freed_memory
 from shared.errors import TandemError, describe_exit
 from shared.placement import Placement, visible_gpus
-from shared.processes import run_program
+from shared.processes import is_child, run_program
 
 
 def serve() -> None:
-    is_child = CONFIG_VARIABLE in os.environ
     config = read_config("inference", "Start one server by itself, at inference.host and inference.port.")
     has_gpu, is_colocated = bool(visible_gpus()), bool(config.inference.colocate)
     cores = CoreShare(Placement(1, [], is_colocated), for_trainer=False)
     if vllm := find_vllm(config.inference, has_gpu=has_gpu):
         command = [vllm, *serve_arguments(config, has_gpu=has_gpu, is_colocated=is_colocated)]
         environment = serve_environment(config, has_gpu=has_gpu)
-        if not is_child:
+        if not is_child():
             os.execve(vllm, command, environment)
         # This process stays, to end vLLM's processes if the orchestrator dies.
         raise TandemError(f"vLLM {describe_exit(subprocess.run(command, env=environment, check=False).returncode)}")

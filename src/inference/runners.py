@@ -1,5 +1,6 @@
 """Next-token logits for a batch of sequences, computing only what no earlier call did."""
 
+import inspect
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -82,6 +83,12 @@ class PlainRunner:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self._caches: dict[Sequence, Any] = {}
+        # A cache under a name that the model does not take would be ignored in silence. With none, all is recomputed.
+        taken = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in taken), None)
+        config = model.config.get_text_config()
+        if getattr(config, "sliding_window", None) and not getattr(config, "layer_types", None):
+            self._cache_name = None  # transformers' cache applies that window even where the model does not
 
     def clear(self) -> None:
         self._caches = {}
@@ -96,7 +103,8 @@ class PlainRunner:
         for sequence in sequences:
             cache = self._caches[sequence]
             tokens = torch.tensor([sequence.tokens_from(0 if cache is None else len(sequence) - 1)])
-            output = self.model(tokens.to(self.model.device), past_key_values=cache, use_cache=True, logits_to_keep=1)
-            self._caches[sequence] = output.get("past_key_values")
+            options = {self._cache_name: cache, "use_cache": True} if self._cache_name else {}
+            output = self.model(tokens.to(self.model.device), logits_to_keep=1, **options)
+            self._caches[sequence] = output.get(self._cache_name) if self._cache_name else None
             logits.append(output.logits[0, -1])
         return torch.stack(logits), list(range(len(sequences)))

@@ -44,10 +44,9 @@ def serve_arguments(config: Config, *, has_gpu: bool, is_colocated: bool) -> lis
     }
     switches = ["disable-uvicorn-access-log"]
     if model.overrides:
-        from shared.architecture import load_architecture, resolve_overrides
+        from shared.architecture import changed_fields  # transformers takes seconds to import
 
-        base = load_architecture(model.model_copy(update={"overrides": {}, "seq_len": 2}))
-        options["hf-overrides"] = json.dumps(resolve_overrides(base, model.overrides))
+        options["hf-overrides"] = json.dumps(changed_fields(model))
     if model.lora:
         switches.append("enable-lora")
         options["max-lora-rank"] = next(limit for limit in _LORA_RANKS if limit >= model.lora.rank)

@@ -117,6 +117,11 @@ class Buffer:
         assert group.state is State.RUNNING
         self._drop(group, State.FAILED, reason)
 
+    def draw_again(self, group: Group, reason: str) -> None:
+        """Expire a pending group, and queue its problem for a new one."""
+        self._drop(group, State.EXPIRED, reason)
+        self.contents.repeats.append(replace(group.draw, is_repeat=True))
+
     def take(self) -> list[Group]:
         """The groups of the coming step that are ready and were not taken before."""
         if self._is_oldest_first:
@@ -168,9 +173,10 @@ class Buffer:
             if group.version is None or self.step + steps_ahead - group.version <= self._bound:
                 place += 1
                 continue
-            self._drop(group, State.EXPIRED, "it is older than the staleness bound")
-            if not (once_a_draw and group.draw.is_repeat):
-                self.contents.repeats.append(replace(group.draw, is_repeat=True))
+            if once_a_draw and group.draw.is_repeat:
+                self._drop(group, State.EXPIRED, "it is older than the staleness bound, for the second time")
+            else:
+                self.draw_again(group, "it is older than the staleness bound")
 
     def _drop(self, group: Group, outcome: State, reason: str) -> None:
         group.state, group.reason = outcome, reason

@@ -82,7 +82,7 @@ class Connection:
         self._why_dropped = ""
         key = os.environ.get(API_KEY_VARIABLE) or "none"
         # vLLM closes an idle connection after 5 s. Control calls have connections of their own, one for each call.
-        limits = httpx2.Limits(max_connections=None, keepalive_expiry=3)
+        limits = httpx2.Limits(max_connections=0, keepalive_expiry=3)  # 0 is no limit; None would be 100
         http = openai.DefaultAioHttpClient(limits=limits, trust_env=False)
         self._client = openai.AsyncOpenAI(
             base_url=f"{self.url}/v1", api_key=key, http_client=http, max_retries=0, timeout=None
@@ -126,9 +126,9 @@ class Connection:
             raise ServerError(f"{self.url} cannot be reached: {error.__cause__ or error}") from None
         except msgspec.DecodeError as error:
             raise ServerError(f"{self.url} sent a reply that is no completion with token ids: {error}") from None
-        if len(choices) != body["n"] or any(choice.finish_reason not in ("stop", "length") for choice in choices):
+        if len(choices) != sampling.n or any(choice.finish_reason not in ("stop", "length") for choice in choices):
             raise ServerError(f"{self.url} broke off a request")  # a fragment is no answer
-        return [_completion(choice, body["max_tokens"]) for choice in choices]
+        return [_completion(choice, sampling.max_tokens) for choice in choices]
 
     async def control(self, method: str, route: str, body: Any = None, *, timeout: float) -> Any:
         try:

@@ -87,7 +87,7 @@ def _json_lines(path: Path) -> Iterator[Row]:
 def _hub_rows(env: EnvConfig) -> Iterator[Row]:
     """Also for a folder that is laid out like a dataset's repository."""
     try:
-        return iter(datasets.load_dataset(env.data, env.subset, split=env.split))
+        yield from datasets.load_dataset(env.data, env.subset, split=env.split)
     except Exception as error:
         raise InputError(f"env {env.name}: {env.data} is no file, and does not load as a dataset: {error}") from None
 

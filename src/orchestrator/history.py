@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,19 +50,23 @@ def claim(config: Config) -> Iterator[RunFolder]:
     except OSError as error:
         raise InputError(f"output_dir: cannot write in {run.root}: {error.strerror}") from None
     try:
+        has_steps = bool(steps_in(run.checkpoints) or steps_in(run.rollouts))
+        foreign = [run.config, run.weights, *([] if steps_in(run.checkpoints) else [run.metrics, run.rollouts])]
+        if not run.identity.exists() and (found := [path.name for path in foreign if _has_content(path)]):
+            raise InputError(f"output_dir: {run.root} is no run folder, and a run would overwrite {found[0]} in it")
         # A start that failed before its first step leaves at most the weights that it sent to its servers.
-        has_weights = any(is_kept(path) or not run.identity.exists() for path in steps_in(run.weights).values())
-        is_used = bool(has_weights or steps_in(run.checkpoints) or steps_in(run.rollouts))
-        if is_used and config.ckpt.resume_step is None:
+        if config.ckpt.resume_step is None and (has_steps or any(map(is_kept, steps_in(run.weights).values()))):
             raise InputError(
                 f"{run.root} holds an earlier run. Continue it with --ckpt.resume-step latest, "
                 "or choose another output_dir."
             )
-        if not (run.identity.exists() or is_used) and (run.config.exists() or run.metrics.exists()):
-            raise InputError(f"output_dir: a run would overwrite config.toml or metrics.jsonl in {run.root}")
         yield run
     finally:
         lock.release()
+
+
+def _has_content(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
 def choose_checkpoint(run: RunFolder, wanted: int | str | None) -> Manifest | None:
@@ -106,7 +111,7 @@ def rewind(run: RunFolder, checkpoint: Manifest | None, attempt: int) -> None:
                 discard(path)
             elif later > step:
                 target.mkdir(parents=True, exist_ok=True)
-                path.rename(target / path.name)
+                shutil.move(path, target / path.name)  # a rename, unless the source is a link to another disk
     lines = run.metrics.read_text(encoding="utf-8", errors="replace").splitlines(True) if run.metrics.exists() else []
     kept = [line for line in lines if (entry := _parse(line)) and entry["step"] <= step]
     if len(kept) < len(lines):

@@ -18,11 +18,12 @@ class BrokenCheckpoint(InputError):
 
 
 class Origin(msgspec.Struct):
-    """What a resume must not change."""
+    """What the weights and the buffer were made from."""
 
     model: dict[str, Any]
     model_from_run: str | None  # a model folder's path from the run folder, so that the two can move together
     data: dict[str, str]  # each environment's fingerprint
+    temperature: float  # of the buffer's rollouts
 
     @classmethod
     def of(cls, config: Config, data: dict[str, str]) -> "Origin":
@@ -33,6 +34,7 @@ class Origin(msgspec.Struct):
             config.model.model_dump(mode="json", include={"name": True, "overrides": True, "lora": adapter}),
             relative,
             data,
+            config.sampling.temperature,
         )
 
 

@@ -56,7 +56,10 @@ class Reward:
             async with self._starting:
                 self._workers = [worker for worker in self._workers if worker.is_alive]
                 free = (worker for worker in self._workers if self.signature.is_async or not worker.calls)
-                worker = next(free, None) or await self._add_worker()
+                try:
+                    worker = next(free, None) or await self._add_worker()
+                except InputError as error:  # the function did load once
+                    return Score(failure=f"no new worker could start: {error}"[:300])
                 result = worker.call(self.signature.select(available), self._timeout)
             score = await asyncio.shield(result)  # a cancelled caller leaves the worker busy until it answers
         return Score(failure=f"the reward {score.failure}") if score.failure else score

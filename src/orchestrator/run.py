@@ -37,7 +37,7 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
     origin = Origin.of(config, {name: env.problems.fingerprint for name, env in envs.items()})
     if checkpoint:
         check_same_origin(checkpoint.origin, origin, new_buffer=config.buffer.from_scratch)
-    buffer = Buffer(config, _starting_contents(config, run, checkpoint, envs))
+    buffer = _starting_buffer(config, run, checkpoint, envs)
 
     trainer, fleet, turns = await _connect(config, run, checkpoint, teardown)
 
@@ -45,7 +45,7 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
     identity.attempt += 1
     history.write_identity(run, identity)
     history.rewind(run, checkpoint, identity.attempt)
-    write_text(run.config, to_toml(config))
+    write_text(run.config, to_toml(_without_resume(config)))
     evaluated = max((line["step"] for line in history.read_metrics(run.metrics) if "time/eval" in line), default=None)
 
     journal = Journal(run, teardown)
@@ -58,7 +58,8 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
         if teardown.was_signalled:
             await checkpoints.begin()
             await checkpoints.finish()
-            log.info("Continue this run with --ckpt.resume-step latest")
+            is_unmoved = config.buffer.from_scratch and checkpoint and checkpoint.step == buffer.step
+            log.info(f"Continue this run with {'the same command' if is_unmoved else '--ckpt.resume-step latest'}")
 
     teardown.push("saving the last checkpoint", save_last_checkpoint)
     agreement = Agreement(config, trainer, fleet, turns, next(iter(envs.values())).prompt(0)[1])
@@ -107,11 +108,27 @@ async def _open_environments(config: Config, run: RunFolder, teardown: Teardown)
     return [{env.name: await open_one(env) for env in envs} for envs in (config.env, config.eval.env)]
 
 
-def _starting_contents(
+def _starting_buffer(
     config: Config, run: RunFolder, checkpoint: Manifest | None, envs: dict[str, Environment]
-) -> Contents:
+) -> Buffer:
     decks = {name: env.problems.new_deck(name, config.seed) for name, env in envs.items()}
     if checkpoint is None:
-        return Contents(decks)
+        return Buffer(config, Contents(decks))
     saved = saved_buffer.load(run.checkpoint_at(checkpoint.step) / "buffer")
-    return saved.start_over(decks) if config.buffer.from_scratch else saved
+    if config.buffer.from_scratch:
+        log.info("Starting a new buffer, as buffer.from_scratch says: the data begins again at its first epoch")
+        return Buffer(config, saved.start_over(decks))
+    buffer = Buffer(config, saved)
+    for group in [group for group in saved.pending.values() if group.rollouts]:
+        if checkpoint.origin.temperature != config.sampling.temperature:
+            buffer.draw_again(group, "it was sampled at another temperature")
+        elif max(len(each.prompt_ids) + len(each.completion_ids) for each in group.rollouts) > config.model.seq_len:
+            buffer.draw_again(group, "it is longer than model.seq_len")
+    return buffer
+
+
+def _without_resume(config: Config) -> Config:
+    """These two keys describe one start. Read back from the run folder, they would rewind the run again."""
+    config = config.model_copy(deep=True)
+    config.ckpt.resume_step, config.buffer.from_scratch = None, False
+    return config

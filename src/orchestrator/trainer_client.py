@@ -10,7 +10,7 @@ import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
-from shared import sockets, wire
+from shared import last_words, sockets, wire
 from shared.cli import SECRET_VARIABLE
 from shared.config import Config
 from shared.errors import InputError, Stopped, TandemError, describe, exit_code_of
@@ -55,7 +55,7 @@ class TrainerClient:
             async with asyncio.timeout(timeout):
                 while not self._address:
                     published = wire.read_address(self._run.trainer_address)
-                    if published and _is_running(published.pid):
+                    if published and _is_running(published):
                         self._address, nonce = published.address, published.nonce
                     else:
                         await asyncio.sleep(POLL_SECONDS)
@@ -117,9 +117,8 @@ class TrainerClient:
         while self._socket in dict(await poller.poll()):  # answers first: the last may arrive with the disconnect
             self._take(wire.decode_answer(await self._socket.recv()))
         await asyncio.sleep(LAST_WORDS_SECONDS)
-        self._failure = TandemError(f"the trainer at {self._address} is gone; see {self._run.log('trainer')}")
-        with suppress(FileNotFoundError):
-            self._failure = TandemError(f"the trainer failed: {self._run.trainer_failure.read_text(encoding='utf-8')}")
+        gone = TandemError(f"the trainer at {self._address} is gone; see {self._run.log('trainer')}")
+        self._failure = last_words.read(self._run) or gone
         for answer in self._unanswered.values():
             if not answer.done():
                 answer.set_exception(self._failure)
@@ -155,9 +154,11 @@ class TrainerClient:
             self._context.destroy(linger=200)
 
 
-def _is_running(pid: int) -> bool:
+def _is_running(published: wire.PublishedAddress) -> bool:
+    """The file may be that of a trainer which was killed, and whose pid is now another's."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(published.pid)
+        return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - published.started) < 2
     except psutil.Error:
         return False
 

@@ -45,17 +45,17 @@ class TreeAttention:
             ]
         queries = query.split([len(tile.query_depths) for tile in self._tiles], dim=2)
         outputs = [
-            scaled_dot_product_attention(
-                part,
-                key.index_select(2, tile.keys),
-                value.index_select(2, tile.keys),
-                mask,
-                scale=scale,
-                enable_gqa=True,
-            ).transpose(1, 2)
+            _attend(part, key.index_select(2, tile.keys), value.index_select(2, tile.keys), mask, scale)
             for part, tile, mask in zip(queries, self._tiles, self._masks[window], strict=True)
         ]
         return torch.cat(outputs, dim=1)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    if query.is_cuda:  # there, the kernel that takes a mask and keeps no scores takes no grouped heads
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+    output = scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=not query.is_cuda)
+    return output.transpose(1, 2)
 
 
 def _tree_attention(
@@ -79,11 +79,15 @@ def use_tree_attention(model: PreTrainedModel) -> str | None:
         return f"it has layers of the kind {min(kinds)}"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
         return "its position encoding depends on the length of the batch"
-    own = model.config._attn_implementation
+    own, window = model.config._attn_implementation, getattr(config, "sliding_window", None)
     try:
+        if window:  # narrowed for the comparison, to see that the model applies it where we do
+            config.sliding_window = 3
         reason = _compare_with_own_logits(model)
     except Exception as error:  # a model can be unfit in any way, and the slower path is always right
         reason = f"{type(error).__name__}: {error}"
+    if window:
+        config.sliding_window = window
     model.set_attn_implementation(own if reason else _NAME)
     return reason
 

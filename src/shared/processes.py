@@ -16,6 +16,7 @@ from shared.errors import Stopped, describe, exit_code_of
 from shared.logs import log_to_terminal, printable
 
 PARENT_VARIABLE = "_TANDEM_PARENT"
+_PARENT = os.environ.pop(PARENT_VARIABLE, None)  # removed, so that no grandchild takes it for its own
 
 
 def module_command(module: str) -> list[str]:
@@ -45,28 +46,27 @@ async def kill(process: asyncio.subprocess.Process) -> None:
     await process.wait()
 
 
-def follow_parent() -> bool:
-    """If Tandem started this process, have it end when its parent does, even by SIGKILL."""
-    parent = os.environ.pop(PARENT_VARIABLE, None)
+def is_child() -> bool:
+    """Whether Tandem started this process. A signal can then come twice: from a scheduler, and passed on."""
+    return _PARENT is not None
 
-    def watch() -> None:
-        while str(os.getppid()) == parent:
-            time.sleep(0.1)
-        os.killpg(0, signal.SIGKILL)
 
-    if parent:
-        threading.Thread(target=watch, name="follow-parent", daemon=True).start()
-    return parent is not None
+def _follow_parent() -> None:
+    """End this process and its own children when its parent ends, even by SIGKILL."""
+    while str(os.getppid()) == _PARENT:
+        time.sleep(0.1)
+    os.killpg(0, signal.SIGKILL)
 
 
 def run_program(main: Callable[[], int | None], *, outlive_sigterm_as_child: bool = False) -> NoReturn:
     """The frame of every entry point: turn the way that `main` ends into a message and an exit code."""
 
     def stop(signum: int, frame: object) -> None:
-        if not (is_child and outlive_sigterm_as_child):
+        if not (is_child() and outlive_sigterm_as_child):
             raise KeyboardInterrupt(signum)  # no library's `except Exception` can swallow this one
 
-    is_child = follow_parent()
+    if is_child():
+        threading.Thread(target=_follow_parent, name="follow-parent", daemon=True).start()
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
     log_to_terminal()

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from shared.errors import Stopped, describe
 from shared.logs import log
+from shared.processes import is_child
 
 T = TypeVar("T")
 
@@ -64,7 +65,7 @@ class Teardown:
             self.fail(Stopped(signum))
 
         def on_signal(signum: int, frame: object) -> None:
-            if signum == signal.SIGINT:
+            if signum == signal.SIGINT and not is_child():  # under `rl`, the second one is for `rl` to act on
                 signal.signal(signal.SIGINT, lambda signum, frame: os._exit(128 + signum))
             if not loop.is_closed():
                 loop.call_soon_threadsafe(stop, signum)

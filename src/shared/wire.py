@@ -149,6 +149,7 @@ class PublishedAddress(msgspec.Struct):
     address: str
     nonce: str
     pid: int
+    started: float  # when that process did
 
 
 encode = msgspec.msgpack.encode

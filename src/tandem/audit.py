@@ -52,8 +52,7 @@ class Audit:
 
 def audit(run_dir: Path) -> Audit:
     run, result = RunFolder(run_dir), Audit()
-    files = steps_in(run.rollouts)
-    if not (files or run.identity.exists()):
+    if not (steps_in(run.rollouts) or run.identity.exists()):
         raise InputError(f"{run_dir} is not a run folder: it has neither run.json nor rollouts/")
     contents = _latest_buffer(run)
     result.checkpoint = contents.step if contents else None
@@ -61,11 +60,12 @@ def audit(run_dir: Path) -> Audit:
         result.breaches.append("a checkpoint was committed, but no whole one is left")
 
     lines = [line for line in read_metrics(run.metrics) if "time/step" in line]
+    files = steps_in(run.rollouts)  # read in this order, the files of a live run agree
     result.num_steps = max([*files, *(line["step"] for line in lines), result.checkpoint or 0])
     logged, by_step, records = Counter(line["step"] for line in lines), {line["step"]: line for line in lines}, []
+    last_whole_step = max([*logged, result.checkpoint or 0])  # a kill can come between a step's two files
     for step in range(1, result.num_steps + 1):
-        was_cut_short = step == result.num_steps != result.checkpoint  # by a kill between its two files
-        if logged[step] != 1 and not (was_cut_short and not logged[step]):
+        if logged[step] != 1 and step <= last_whole_step:
             result.breaches.append(f"step {step} has {logged[step]} lines in metrics.jsonl")
         try:
             records += _read_step(files[step], step, by_step.get(step, {}), result)

@@ -9,11 +9,12 @@ from inference.stock_vllm import find_vllm
 from orchestrator.__main__ import check_trainable
 from orchestrator.history import claim
 from orchestrator.manifest import read_manifest
+from shared import last_words
 from shared.cli import CONFIG_VARIABLE, read_config
 from shared.config import Config
 from shared.errors import InputError, TandemError, describe_exit
 from shared.layout import RunFolder, steps_in
-from shared.logs import log, printable, tail
+from shared.logs import log, tail
 from shared.placement import place, visible_gpus
 from shared.processes import kill, run_program, spawn
 
@@ -51,26 +52,25 @@ class Launcher:
                 return 128 + self._signals[0]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             if orchestrator.returncode in (None, 0):
-                # A trainer that was closed in good order leaves the orchestrator all the time it needs.
-                is_orderly = orchestrator.returncode is None and (trainer.returncode == 0 or bool(self._signals))
-                await asyncio.wait(endings, timeout=config.ckpt.grace_period if is_orderly else NOTICE_SECONDS)
+                await asyncio.wait(endings, timeout=NOTICE_SECONDS)
+            is_nudged = orchestrator.returncode is None and trainer.returncode != 0 and not self._signals
+            if is_nudged:  # it is either cleaning up, or waiting for a trainer that it never met
+                orchestrator.terminate()
+            await asyncio.wait(endings[:1], timeout=config.ckpt.grace_period)
             code, trainer_code = orchestrator.returncode, trainer.returncode
         finally:
             await kill(orchestrator)
             await kill(trainer)
-        if code is not None and code >= 0:
+        if code is not None and code >= 0 and not (is_nudged and code > 128):
             return code  # it has said why
         if self._signals:
             return 128 + self._signals[0]
-        log.error(
-            printable(f"error: the orchestrator {describe_exit(code)}" if code else self._trainer_failure(trainer_code))
-        )
-        return InputError.exit_code if trainer_code == InputError.exit_code else TandemError.exit_code
-
-    def _trainer_failure(self, code: int | None) -> str:
-        failure = self._run.trainer_failure
-        cause = failure.read_text(encoding="utf-8") if failure.exists() else tail(self._run.log("trainer"))
-        return f"error: the trainer {describe_exit(code or 0)}:\n{cause}"
+        error = TandemError(f"the orchestrator {describe_exit(code or -signal.SIGKILL)}")
+        if is_nudged:
+            ending = f"the trainer {describe_exit(trainer_code or 0)}:\n{tail(self._run.log('trainer'))}"
+            error = last_words.read(self._run) or TandemError(ending)
+        log.error(f"error: {error}")
+        return error.exit_code
 
     def _on_signal(self, signum: int) -> None:
         if signum == signal.SIGINT and signum in self._signals:

@@ -3,16 +3,16 @@
 import os
 import signal
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
+from shared import last_words
 from shared.cli import read_config
 from shared.config import Config
 from shared.cores import CoreShare, keep_freed_memory
-from shared.errors import describe
 from shared.layout import RunFolder
 from shared.logs import log, log_to_file
 from shared.placement import place, visible_gpus
-from shared.processes import run_program
+from shared.processes import is_child, run_program
 from trainer.endpoint import Endpoint
 
 
@@ -41,9 +41,7 @@ def train() -> int:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            # The first rank to fail makes the others fail, so only its account is kept.
-            with suppress(OSError), run.trainer_failure.open("x", encoding="utf-8", errors="replace") as file:
-                file.write(describe(error))
+            last_words.leave(run, error)
             raise
     if endpoint:
         log.info(f"The run ended: {close.reason}")
@@ -53,8 +51,11 @@ def train() -> int:
 def _outlive_signals(config: Config, endpoint: Endpoint | None) -> None:
     """A scheduler signals every process at once. The trainer stays for the checkpoint that the orchestrator takes."""
 
+    is_started_by_hand = not is_child() and "RANK" not in os.environ
+
     def on_signal(signum: int, frame: object) -> None:
-        if endpoint and (not endpoint.has_client or endpoint.stop_signal == signum == signal.SIGINT):
+        is_second_ctrl_c = endpoint and endpoint.stop_signal == signum == signal.SIGINT and is_started_by_hand
+        if endpoint and (not endpoint.has_client or is_second_ctrl_c):
             raise KeyboardInterrupt(signum)
         if endpoint:
             endpoint.stop_signal = signum

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 import msgspec
+import psutil
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
@@ -94,7 +95,7 @@ class Endpoint:
         address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._run.trainer_failure.unlink(missing_ok=True)
         if not trainer.address:
-            published = wire.PublishedAddress(address, self._nonce, os.getpid())
+            published = wire.PublishedAddress(address, self._nonce, os.getpid(), psutil.Process().create_time())
             write_text(self._run.trainer_address, msgspec.json.encode(published).decode())
         return address
 

@@ -7,12 +7,12 @@ import time
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
+from shared import last_words
 from shared.cli import CONFIG_VARIABLE
 from shared.config import Config
 from shared.errors import TandemError, describe_exit
-from shared.files import write_text
 from shared.layout import RunFolder
-from shared.processes import PARENT_VARIABLE, module_command
+from shared.processes import PARENT_VARIABLE, is_child, module_command
 from trainer.world import STORE_VARIABLE
 
 LAST_WORDS_SECONDS = 3
@@ -47,16 +47,22 @@ def run_ranks(config: Config, num_ranks: int) -> int:
 def _watch(context: SubprocessContext, run: RunFolder) -> int:
     # `context.wait` would answer a dead rank with SIGTERM to the others, which they take for a preemption.
     processes = [handler.proc for handler in context.subprocess_handlers.values()]
-    for signum in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signum, lambda signum, frame: processes[0].send_signal(signum))
+
+    def forward(signum: int, frame: object) -> None:
+        if signum == signal.SIGINT and not is_child():
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C ends the ranks at once
+        processes[0].send_signal(signum)
+
+    signal.signal(signal.SIGINT, forward)
+    signal.signal(signal.SIGTERM, forward)
     deadline = float("inf")
     while True:
         codes = [process.poll() for process in processes]
         for rank, code in enumerate(codes):
             if code is not None and code < 0:  # this explains whatever the other ranks report
-                cause = f"rank {rank} {describe_exit(code)}"
-                write_text(run.trainer_failure, cause)
-                raise TandemError(cause)
+                error = TandemError(f"rank {rank} {describe_exit(code)}")
+                last_words.leave(run, error, overrule=True)
+                raise error
         if any(codes):
             deadline = min(deadline, time.monotonic() + LAST_WORDS_SECONDS)
         if None not in codes or time.monotonic() > deadline:

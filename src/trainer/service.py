@@ -12,6 +12,7 @@ from shared import wire
 from shared.config import Config
 from shared.cores import CoreShare
 from shared.errors import describe
+from shared.layout import RunFolder
 from shared.logs import log
 from shared.models import borrow_idle_cores
 from trainer import state
@@ -19,6 +20,7 @@ from trainer.endpoint import Endpoint
 from trainer.export import Exporter
 from trainer.learner import Learner
 from trainer.policy import blocks_of
+from trainer.pulse import Pulse
 from trainer.world import join_world
 
 
@@ -26,6 +28,7 @@ class Service:
     def __init__(self, config: Config, endpoint: Endpoint | None, cores: CoreShare | None = None) -> None:
         self._config, self._endpoint = config, endpoint
         self._world = join_world()
+        self._pulse = Pulse(config) if self._world.size > 1 else None
         self._learner = Learner(config, self._world)
         if self._world.size == 1 and self._world.device.type == "cpu":
             for block in blocks_of(self._learner.policy.model):
@@ -75,6 +78,8 @@ class Service:
                     state.load(learner, Path(path))
                 case wire.Close():
                     wait(self._exports + self._saves)
+                    if self._pulse:
+                        self._pulse.stop()
             self._send(wire.Reply(request.id, learner.version, metrics))
             if isinstance(request.verb, wire.Close):
                 return request.verb
@@ -125,7 +130,9 @@ class Service:
             case wire.OptimStep(lr) if not 0 <= lr < math.inf:
                 raise ValueError(f"the learning rate must be finite and not negative, not {lr}")
             case wire.ExportWeights(path) | wire.MergeAdapter(path) | wire.SaveState(path) | wire.LoadState(path):
-                if self._config.output_dir not in Path(path).resolve().parents:
+                run = RunFolder(self._config.output_dir)
+                allowed = {run.root, run.checkpoints.resolve(), run.weights.resolve()}  # these two may be links
+                if allowed.isdisjoint(Path(path).resolve().parents):
                     raise ValueError(f"{path} is outside the run folder {self._config.output_dir}")
                 if isinstance(verb, wire.LoadState) and not (Path(path) / ".metadata").is_file():
                     raise ValueError(f"{path} holds no saved state")

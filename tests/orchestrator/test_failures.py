@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 import time
 
@@ -236,3 +237,13 @@ def test_the_handshake_names_a_difference_between_the_configs(project, server):
     theirs = project.config("--trainer.optim.lr 0.5")
     with trainer_thread(theirs), pytest.raises(InputError, match=r"trainer.optim.lr is 0.5 for the trainer, not 0.001"):
         orchestrate_here(project.config(urls_flag(server)))
+
+
+def test_the_address_of_a_dead_trainer_is_passed_over_even_if_its_pid_lives_on(project, server):
+    project.run.root.mkdir()
+    stale = {"address": f"tcp://127.0.0.1:{free_port()}", "nonce": "old", "pid": os.getpid(), "started": 0}
+    project.run.trainer_address.write_text(json.dumps(stale))
+    config = project.config(f"{urls_flag(server)} --max-steps 1")
+    with trainer_thread(config, delay=2):
+        orchestrate_here(config)
+    assert project.checkpoints() == [1]

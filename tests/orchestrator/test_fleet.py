@@ -208,7 +208,8 @@ def test_colocated_sides_take_turns_in_the_order_that_saves_memory(project, serv
         monkeypatch.setattr(Learner, name, method)
 
     async def record(request, body, handler):
-        if request.method == "POST":
+        is_held = request.path == "/v1/completions" and events[-1] in ("/update_weight_version", "place")
+        if request.method == "POST" and not is_held:  # a server that is asleep holds the next batch's requests
             events.append(request.path_qs)
         return await handler(request)
 
@@ -218,7 +219,7 @@ def test_colocated_sides_take_turns_in_the_order_that_saves_memory(project, serv
     train(f"{ON_POLICY} --inference.colocate --max-steps 2 --eval.interval 1")
     events = [event for before, event in pairwise(["", *events]) if event != before]
     start = events.index("/v1/completions")
-    assert events[start : start + 14] == [
+    assert events[start : start + 12] == [
         "/v1/completions",  # the whole batch and the evaluation
         "/sleep?level=1&mode=keep",
         "place model",
@@ -231,8 +232,6 @@ def test_colocated_sides_take_turns_in_the_order_that_saves_memory(project, serv
         "/update_weight_version",
         "place",
         "/wake_up?tags=kv_cache",
-        "/v1/completions",
-        "/sleep?level=1&mode=keep",
     ]
 
 

@@ -15,6 +15,7 @@ from orchestrator import saved_buffer
 from orchestrator.connection import seed_for
 from orchestrator.groups import State
 from orchestrator.history import claim
+from shared.cli import parse
 from shared.errors import InputError, Stopped, TandemError
 from shared.layout import steps_in
 from tandem.audit import audit
@@ -238,3 +239,36 @@ def test_the_format_1_checkpoint_resumes(project, start_server, train):
         trained = [row["completion_ids"] for row in project.rollouts("trained") if row["group_id"] == group.id]
         assert trained == [rollout.completion_ids.tolist() for rollout in group.rollouts]
     assert not audit(project.run.root).breaches
+
+
+@pytest.mark.parametrize("change", ["--sampling.temperature 0.5", "--model.seq-len 8"])
+def test_buffered_groups_that_the_new_settings_would_misread_are_drawn_again(project, train, change):
+    flags = "--buffer.max-staleness 3 --trainer.optim.lr 0 --max-steps 6"
+    train(flags)
+    train(f"{flags} --ckpt.resume-step 2 {change}")
+    assert project.groups("expired") and max(line["logprob_gap/mean"] for line in project.steps()) < 1e-4
+    assert len({group["draw"] for group in project.groups()}) == 24 and not audit(project.run.root).breaches
+
+
+def test_the_saved_config_does_not_rewind_or_start_over_again(project, train):
+    train()
+    train("--ckpt.resume-step 2 --buffer.from-scratch")
+    saved = parse([f"@{project.run.config}"], {})
+    assert (saved.ckpt.resume_step, saved.buffer.from_scratch, saved.max_steps) == (None, False, 4)
+
+
+def test_someone_elses_weights_are_never_touched(project, train):
+    project.run.weights_at(500).mkdir(parents=True)
+    with pytest.raises(InputError, match="would overwrite weights"):
+        train("--ckpt.resume-step latest")
+    assert project.run.weights_at(500).exists()
+
+
+def test_checkpoints_and_weights_can_be_links_to_another_place(project, train):
+    project.run.root.mkdir()
+    for link in (project.run.checkpoints, project.run.weights):
+        (project.folder / link.name).mkdir()
+        link.symlink_to(project.folder / link.name)
+    train()
+    train("--ckpt.resume-step 2")
+    assert list(steps_in(project.folder / "checkpoints")) == [2, 4]

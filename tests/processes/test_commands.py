@@ -75,9 +75,12 @@ def test_help_and_config_errors_come_before_any_large_import(command, name):
     assert "pydantic" in imported and not imported & {"torch", "transformers", "datasets", "openai"}
 
 
-def test_rl_names_a_bad_override_and_leaves_nothing_running(command):
-    rl = command("rl", "--model.overrides.n-layers 1")
-    assert rl.wait() == 2 and "model.overrides.n_layers" in rl.output and "Traceback" not in rl.output
+@pytest.mark.parametrize(
+    ("override", "message"), [("n-layers 1", "model.overrides.n_layers"), ("intermediate-size 64", "the right shape")]
+)
+def test_rl_names_a_bad_override_and_leaves_nothing_running(command, override, message):
+    rl = command("rl", f"--model.overrides.{override}")
+    assert rl.wait() == 2 and message in rl.output and "Traceback" not in rl.output
     rl.assert_all_gone()
 
 

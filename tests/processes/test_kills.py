@@ -28,7 +28,12 @@ def inject(project, source):
 
 @pytest.mark.parametrize(
     ("signum", "to_all", "ranks"),
-    [(signal.SIGINT, False, 1), (signal.SIGTERM, True, 2), pytest.param(signal.SIGTERM, False, 1, marks=slow)],
+    [
+        (signal.SIGINT, False, 1),
+        (signal.SIGTERM, True, 2),
+        pytest.param(signal.SIGTERM, False, 1, marks=slow),
+        pytest.param(signal.SIGINT, True, 2, marks=slow),
+    ],
 )
 def test_a_signal_leaves_a_whole_checkpoint_and_its_own_exit_code(project, command, train, signum, to_all, ranks):
     rl = command("rl", f"{ENDLESS} --trainer.ranks {ranks}")
@@ -104,6 +109,36 @@ def test_sigterm_to_the_trainer_alone_checkpoints_too(project, server, command):
     trainer.process.terminate()
     assert (orchestrator.wait(), trainer.wait()) == (143, 143)
     assert project.checkpoints() == [project.steps()[-1]["step"]]
+
+
+@slow
+def test_a_frozen_rank_ends_the_run(server, command):
+    rl = command("rl", f"{ENDLESS} {urls_flag(server)} --trainer.ranks 2 --trainer.heartbeat-timeout 5")
+    rl.wait_for("step 2/")
+    max(rl.family("trainer"), key=lambda process: process.environ().get("RANK", "")).suspend()
+    assert rl.wait(40) == 1 and "was silent for 5 s" in rl.output
+    rl.assert_all_gone()
+
+
+@slow
+def test_rl_lets_a_slow_reload_end_and_unpauses_the_server_after_the_trainer_dies(project, server, command):
+    async def slow_reload(request, body, handler):
+        if request.path == "/collective_rpc" and project.steps():
+            rl.family("trainer")[0].kill()
+            await asyncio.sleep(8)
+        return await handler(request)
+
+    server.hook = slow_reload
+    rl = command("rl", f"{ENDLESS} {urls_flag(server)}")
+    assert rl.wait() == 1 and "error: the trainer" in rl.output
+    assert [path for path, _, _ in server.calls if path in ("/pause", "/resume")][-1] == "/resume"
+
+
+@slow
+def test_a_trainer_that_dies_before_they_meet_ends_rl(project, server, command):
+    env = inject(project, "import os, sys\nif sys.orig_argv[-1] == 'trainer': print('no luck'); os._exit(7)")
+    rl = command("rl", urls_flag(server), env)
+    assert rl.wait(60) == 1 and "the trainer exited with code 7:\nno luck" in rl.output
 
 
 FAIL_ON_THE_LAST_RANK = """

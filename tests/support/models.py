@@ -28,7 +28,9 @@ ARCHITECTURES = {
     "sliding": ("mistral", _GQA | {"sliding_window": 20}),  # longer than the start-up probe
     "mixed": ("qwen3", _GQA | _MIXED_LAYERS | {"use_sliding_window": True}),
     "moe": ("qwen3_moe", _GQA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
-    # Tree attention does not fit these two.
+    # Tree attention does not fit the rest.
+    "mamba": ("mamba", {"state_size": 4}),
+    "stray window": ("llama", _GQA | {"sliding_window": 20}),  # a field that this architecture ignores
     "softcap": ("gemma2", _GQA | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
     "recurrent": (
         "lfm2",
