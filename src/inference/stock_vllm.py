@@ -52,7 +52,9 @@ def serve_arguments(config: Config, *, has_gpu: bool, is_colocated: bool) -> lis
         options["max-lora-rank"] = next(limit for limit in _LORA_RANKS if limit >= model.lora.rank)
         options["max-loras"] = min(8, config.buffer.max_staleness + 1)  # a request stays with the adapter it began on
     if not has_gpu:
-        switches.append("enforce-eager")
+        # On a CPU, a request with a seed crashes the engine if its prompt is computed in parts.
+        switches += ["enforce-eager", "no-enable-chunked-prefill"]
+        options["max-num-batched-tokens"] = max(2048, model.seq_len)
         options["kv-cache-memory-bytes"] = int(inference.kv_cache_gb * 2**30)
     elif is_colocated:
         switches.append("enable-sleep-mode")

@@ -1,6 +1,7 @@
 """Starting Tandem's processes, and making sure that none outlives its parent."""
 
 import asyncio
+import ctypes
 import os
 import resource
 import signal
@@ -53,6 +54,9 @@ def is_child() -> bool:
 
 def _follow_parent() -> None:
     """End this process and its own children when its parent ends, even by SIGKILL."""
+    if sys.platform == "linux":  # a process that was stopped is woken up to notice
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGCONT)
     while str(os.getppid()) == _PARENT:
         time.sleep(0.1)
     os.killpg(0, signal.SIGKILL)
