@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # One run on several machines. Submit it from a checkout on the shared file system:
-#   uv sync --extra vllm && sbatch scripts/slurm.sh configs/gsm8k.toml [flags of rl]
+#   uv sync --extra vllm && sbatch scripts/slurm.sh configs/gsm8k.toml [flags of the orchestrator]
 # The first TRAINER_NODES nodes train. The others run a vLLM server for every TENSOR_PARALLEL GPUs.
 #SBATCH --job-name=tandem
 #SBATCH --nodes=2
@@ -23,7 +23,10 @@ export PATH="$PWD/.venv/bin:$PATH"
 TANDEM_SECRET=$(openssl rand -hex 32)
 TANDEM_API_KEY=$(openssl rand -hex 32)
 export TANDEM_SECRET TANDEM_API_KEY
-args=(@ "$@" --ckpt.resume-step latest --trainer.address "tcp://0.0.0.0:5555")
+args=(--ckpt.resume-step latest @ "$@" --trainer.address "tcp://0.0.0.0:5555")
+if ((${SLURM_RESTART_COUNT:-0})); then  # a rewind that was asked for must not happen again
+  args+=(--ckpt.resume-step latest --buffer.from-scratch false)
+fi
 
 urls=()
 for node in "${nodes[@]:trainer_nodes}"; do

@@ -70,4 +70,6 @@ def serve_environment(config: Config, *, has_gpu: bool) -> dict[str, str]:
     required = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     if config.model.lora:
         required["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-    return defaults | dict(os.environ) | required | {"VLLM_API_KEY": os.environ.get(API_KEY_VARIABLE, "")}
+    if key := os.environ.get(API_KEY_VARIABLE):
+        required["VLLM_API_KEY"] = key
+    return defaults | dict(os.environ) | required

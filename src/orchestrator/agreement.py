@@ -29,12 +29,14 @@ class Agreement:
         self._prompt = prompt[: min(MAX_PROMPT, (len(prompt) + 1) // 2)]  # in mid-text, no token is certain
         self._max_tokens = min(NUM_TOKENS, config.model.seq_len - len(self._prompt))
         self._temperature, self._default_limit = config.sampling.temperature, config.inference.max_logprob_gap
+        self._timeout = config.inference.episode_timeout
         self._limits: dict[Server, float] = {}
         self._num_syncs = 0
 
     async def after_sync(self) -> None:
         """Call while the trainer is still at the version that the servers hold."""
-        is_first, is_due = self._num_syncs == 0, self._num_syncs % SYNCS_BETWEEN_CHECKS == 0
+        has_newcomer = any(server.weights and server not in self._limits for server in self._fleet.servers)
+        is_first, is_due = self._num_syncs == 0, has_newcomer or self._num_syncs % SYNCS_BETWEEN_CHECKS == 0
         self._num_syncs += 1
         if not is_due or not (faults := await self._faults()):
             return
@@ -55,8 +57,9 @@ class Agreement:
         faults = {}
         for server, samples in zip(servers, probes, strict=True):
             if samples:
-                gap = await self._trainer.measure_gap(samples, self._temperature)
-                first_limit = min(FLOAT32_LIMIT, self._default_limit) if gap < FLOAT32_GAP else self._default_limit
+                gap, is_float32 = await self._trainer.measure_gap(samples, self._temperature)
+                is_exact = is_float32 and gap < FLOAT32_GAP
+                first_limit = min(FLOAT32_LIMIT, self._default_limit) if is_exact else self._default_limit
                 if not gap <= (limit := self._limits.setdefault(server, first_limit)):
                     faults[server] = (
                         f"{server.url} and the trainer differ by {gap:.2g} in log-probability "
@@ -68,7 +71,11 @@ class Agreement:
     async def _probe(self, server: Server) -> list[Sample]:
         sampling = Sampling(NUM_SAMPLES, self._temperature, self._max_tokens, self._num_syncs * NUM_SAMPLES, (), CHECK)
         try:
-            replies = await server.complete(self._prompt, sampling)
+            async with asyncio.timeout(self._timeout):
+                replies = await server.complete(self._prompt, sampling)
+        except TimeoutError:
+            self._fleet.lose(server, ServerError(f"{server.url} generated nothing in {self._timeout:g} s"))
+            return []
         except ServerError:
             return []  # the fleet deals with a server that does not work
         except RequestRefused as error:

@@ -23,9 +23,9 @@ _NOT_SAMPLED = -9999  # vLLM's stand-in for minus infinity
 class ServerError(Exception):
     """This server cannot work at present. Another may."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, *, needs_restart: bool = False) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.needs_restart = status, needs_restart
 
 
 class RequestRefused(Exception):

@@ -64,21 +64,26 @@ class Fleet:
         self._has_started = True
 
     async def install(self, weights: Weights) -> None:
-        """Returns when every server that works holds `weights`, and none is reading any others."""
         self.target = weights
         self._num_targets += 1
         self._new_target.announce()
-        await self.changes.until(
-            lambda: (
-                any(server.weights is weights for server in self.servers)
-                and not self._installing
-                and all(server.weights in (weights, None) for server in self.servers)
-            )
-        )
+        await self.settle()
+
+    async def settle(self) -> None:
+        """Returns when every server that works holds the target, and none is reading other weights.
+
+        At least one must, unless the fleet is asleep: then no server can join.
+        """
+
+        def is_settled() -> bool:
+            held = {server.weights for server in self.servers} - {None}
+            return not self._installing and (held == {self.target} or (not held and self._is_asleep))
+
+        await self.changes.until(is_settled)
 
     async def reinstall(self, server: Server, why: str) -> None:
         """Give a server the current weights again. Returns when it is back, or known to be down."""
-        self._lose(server, ServerError(why))
+        self.lose(server, ServerError(why))
         self._new_target.announce()
         with suppress(TimeoutError):
             async with asyncio.timeout(self._config.outage_timeout):
@@ -92,16 +97,18 @@ class Fleet:
 
     async def wake(self, tag: str) -> None:
         await self._on_all(lambda server: server.wake(tag))
-        self._is_asleep = False
+        if tag == "kv_cache":
+            self._is_asleep = False
+            self._new_target.announce()
 
     async def _on_all(self, call: Callable[[Server], Awaitable[None]]) -> None:
         async def on_one(server: Server) -> None:
             try:
                 await call(server)
-            except ServerError as error:
-                self._lose(server, error)
+            except (ServerError, InputError) as error:
+                self._set_aside(server, error)
 
-        await asyncio.gather(*(on_one(server) for server in self.servers if server.weights))
+        await asyncio.gather(*(on_one(server) for server in self._reachable if not server.is_torn))
 
     def least_loaded(self, size: int) -> Server | None:
         """The server for `size` more rollouts, if there is room. Those who wait in `lease` go first."""
@@ -125,7 +132,7 @@ class Fleet:
             ) from None
         except ServerError as error:
             if lease.server.weights:
-                self._lose(lease.server, error)
+                self.lose(lease.server, error)
             raise
         finally:
             lease.release()
@@ -148,7 +155,7 @@ class Fleet:
                 await server.connection.control("GET", "/health", timeout=self._config.outage_timeout / 2)
             except ServerError as error:
                 self._reachable.discard(server)
-                self._lose(server, error)
+                self.lose(server, error)
             else:
                 if server not in self._reachable:
                     self._reachable.add(server)
@@ -158,11 +165,11 @@ class Fleet:
     async def _supply(self, server: Server) -> None:
         while True:
             target = self.target
-            if target and server in self._reachable and not self._is_asleep:
+            if target and server in self._reachable and (server.weights or not self._is_asleep):
                 try:
                     await self._bring_up_to_date(server, target)
-                except ServerError as error:
-                    self._lose(server, error)
+                except (ServerError, InputError) as error:
+                    self._set_aside(server, error)
             if target is self.target:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(CHECK_SECONDS):
@@ -178,21 +185,22 @@ class Fleet:
             await server.install(target)
             if is_returning:
                 log.info(f"{server.url} is back, with version {target.version}")
-        except InputError as error:
-            if self._num_targets == 1:  # later on, one server with wrong settings is no reason to stop the others
-                raise
-            if str(error) != str(server.error):
-                log.warning(f"A server stays out of service: {error}")
-            server.error = ServerError(str(error))
-            raise server.error from None
         finally:
             self._installing.discard(server)
             self.changes.announce()
 
-    def _lose(self, server: Server, error: ServerError) -> None:
-        if server.weights or (error.status and server.error is None):
+    def _set_aside(self, server: Server, error: ServerError | InputError) -> None:
+        """A server that only its owner can mend stops the run at its start. Later, the others go on without it."""
+        if isinstance(error, InputError):
+            error = ServerError(str(error), needs_restart=True)
+        if error.needs_restart and self._num_targets <= 1:
+            raise InputError(str(error)) from None
+        self.lose(server, error)
+
+    def lose(self, server: Server, error: ServerError) -> None:
+        if server.weights or (error.needs_restart and not server.needs_restart):
             log.warning(f"Taking a server out of service: {error}")
-        if server.error and server.error.status is None and not server.was_in_service:
+        if not (server.was_in_service or server.needs_restart):
             server.error = None  # that it was not up yet explains nothing
         server.mark_down(error)
         self.changes.announce()
@@ -200,9 +208,7 @@ class Fleet:
             return
         now = asyncio.get_running_loop().time()
         self._outage_start = self._outage_start or now
-        is_hopeless = all(
-            (each.is_torn or not each.was_in_service) and each.error and each.error.status for each in self.servers
-        )
+        is_hopeless = all(each.needs_restart for each in self.servers)
         if is_hopeless or now - self._outage_start > self._config.outage_timeout:
             self._teardown.fail(TandemError(f"no server is working: {self._errors()}"))
 

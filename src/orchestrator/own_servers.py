@@ -33,7 +33,7 @@ class OwnServers:
             config = self._config.model_copy(deep=True)
             config.inference.host, config.inference.port = "127.0.0.1", port
             config.inference.colocate = self._placement.is_colocated
-            env = {CONFIG_VARIABLE: config.model_dump_json()}
+            env = {CONFIG_VARIABLE: config.model_dump_json(), "VLLM_API_KEY": ""}  # only our own key counts
             if gpus:
                 threads = max(1, num_cores() // (len(self._ports) + self._placement.ranks))
                 env |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": str(threads)}

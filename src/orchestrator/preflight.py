@@ -1,16 +1,20 @@
 """The checks on a server that joins. Each turns a misconfiguration into one sentence with its fix."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.connection import Connection, Sampling, ServerError
+from orchestrator.connection import Connection, RequestRefused, Sampling, ServerError
 from shared.cli import API_KEY_VARIABLE
 from shared.config import Config
 from shared.errors import InputError
 
 CHECK = "check"  # the purpose of requests that are no rollouts
+
+# A server's label outlives a run, so it tells the next run what was done to the server.
+UNTOUCHED, TORN, LORA_PREFIX = "default", "torn", "lora-"
 
 
 async def check_settings(connection: Connection, config: Config) -> str:
@@ -42,8 +46,12 @@ async def check_settings(connection: Connection, config: Config) -> str:
             f"{url} has a context of {context} tokens: start it with --max-model-len {model.seq_len}, "
             "or lower model.seq_len."
         )
-    await ask("GET", "/weight_info", "start vLLM with VLLM_SERVER_DEV_MODE=1")
+    label = str((await ask("GET", "/weight_info", "start vLLM with VLLM_SERVER_DEV_MODE=1")).get("weight_version"))
+    if label == TORN:  # even a good reload may not repair it
+        raise ServerError(f"{url} failed to load weights, and stays paused: restart it.", needs_restart=True)
     if model.lora:
+        if label != UNTOUCHED and not label.startswith(LORA_PREFIX):
+            raise InputError(f"{url} has another run's weights, and LoRA needs the published ones: restart it.")
         fix = "start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
         await ask("POST", "/v1/load_lora_adapter", fix, {})
     return str(card["id"])
@@ -54,7 +62,11 @@ async def check_logprobs(connection: Connection, model: str, salt: str, config: 
     if config.sampling.temperature == 1:
         return
     for token in range(3, 11):  # a prompt can have two tokens in a tie
-        [reply] = await connection.complete(model, salt, [token], Sampling(1, 0.01, 1, 0, purpose=CHECK))
+        try:
+            async with asyncio.timeout(config.inference.episode_timeout):
+                [reply] = await connection.complete(model, salt, [token], Sampling(1, 0.01, 1, 0, purpose=CHECK))
+        except (TimeoutError, RequestRefused) as error:
+            raise ServerError(f"{connection.url} does not generate: {error!r}") from None
         if reply.failure or reply.logprobs[0] > -1e-3:
             return
     raise InputError(
@@ -71,7 +83,7 @@ def explaining_unseen(path: Path | None) -> Iterator[None]:
         if error.status is None:
             raise
         fix = "see that it has the run folder at the same path, and restart it"
-        raise ServerError(f"a server cannot load {path}: {fix} ({error})", error.status) from None
+        raise ServerError(f"a server cannot load {path}: {fix} ({error})", error.status, needs_restart=True) from None
 
 
 def _is_same(served: object, name: str) -> bool:

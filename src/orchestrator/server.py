@@ -43,12 +43,16 @@ class Server:
         self.error: ServerError | None = None  # why it is
         self.load = 0  # rollouts being generated
         self.was_in_service = False
-        self.is_torn = False  # a reload began and did not end well
+        self.is_torn = False  # a reload began, and is not known to have ended well
         self.adapters: list[Weights] = []  # loaded, so their folders must stay
         self._config, self._pacer = config, pacer
         self._model = config.model.name  # the name that it serves the model under
         self._requests: Counter[Weights] = Counter()
         self._is_paused = self._is_asleep = False  # by us
+
+    @property
+    def needs_restart(self) -> bool:
+        return self.error is not None and self.error.needs_restart
 
     async def complete(self, prompt: list[int], sampling: Sampling) -> list[Completion]:
         for delay in RETRY_SECONDS:
@@ -79,10 +83,10 @@ class Server:
     async def install(self, weights: Weights) -> None:
         """Raises InputError if the server is joining and its settings do not fit the run."""
         if is_joining := self.weights is None:
-            await self._prepare()
+            await self._prepare(weights)
         if weights.path:
             await (self._add_adapter(weights) if self._config.model.lora else self._reload(weights))
-        await self._call("POST", "/update_weight_version", {"new_version": weights.label})
+        await self._relabel(weights.label)
         await self._unpause()
         if is_joining:
             await preflight.check_logprobs(self.connection, self._name_for(weights), weights.label, self._config)
@@ -90,6 +94,8 @@ class Server:
         await self._unload([each for each in self.adapters if each is not weights and not self._requests[each]])
 
     async def sleep(self) -> None:
+        if self.weights is None:  # it has not joined, but it takes up the device all the same
+            await self._check_settings()
         self._is_asleep = True
         await self._call("POST", "/sleep?level=1&mode=keep")  # the default mode aborts requests
 
@@ -99,7 +105,10 @@ class Server:
             self._is_asleep = tag != "kv_cache"
 
     def mark_down(self, error: ServerError) -> None:
-        self.weights, self.error = None, self.error or error
+        self.weights, self.error = (
+            None,
+            error if error.needs_restart and not self.needs_restart else self.error or error,
+        )
         self.connection.drop_calls(str(error))
 
     async def close(self) -> None:
@@ -109,17 +118,23 @@ class Server:
                 await self._unload(list(self.adapters))
         await self.connection.close()
 
-    async def _prepare(self) -> None:
+    async def _prepare(self, weights: Weights) -> None:
         """Nothing is assumed of a server that joins: it may have restarted, or have served another run."""
-        # Even a good reload may not repair a torn server, so only a restart brings it back.
-        if self.is_torn and (await self._call("GET", "/is_paused")).get("is_paused"):
-            raise ServerError(str(self.error), 500)
-        self.is_torn = self._is_asleep = False
-        self._model = await preflight.check_settings(self.connection, self._config)
+        await self._check_settings()
+        self._is_asleep = False
         if (await self._call("GET", "/is_sleeping")).get("is_sleeping"):
             await self._call("POST", "/wake_up")
         self._is_paused = True  # a run that was killed may have left it so
         await self._unload(list(self.adapters))
+        await self._relabel(f"{weights.label}+")  # should we die in the load, it is not taken for untouched
+
+    async def _check_settings(self) -> None:
+        if self.is_torn and self.needs_restart and (await self._call("GET", "/is_paused")).get("is_paused"):
+            raise ServerError(str(self.error), needs_restart=True)
+        self._model = await preflight.check_settings(self.connection, self._config)
+
+    async def _relabel(self, label: str) -> None:
+        await self._call("POST", "/update_weight_version", {"new_version": label})
 
     async def _reload(self, weights: Weights) -> None:
         """Running requests freeze, and go on with the new weights."""
@@ -127,9 +142,15 @@ class Server:
             self._is_paused = True
             await self._call("POST", "/pause?mode=keep")
         self.is_torn = True
-        with preflight.explaining_unseen(weights.path):
-            arguments = {"weights_path": str(weights.path)}
-            await self._call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": arguments})
+        try:
+            with preflight.explaining_unseen(weights.path):
+                arguments = {"weights_path": str(weights.path)}
+                await self._call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": arguments})
+        except ServerError as error:
+            if error.needs_restart:  # otherwise only the connection broke, and the reload is made again
+                with suppress(ServerError):
+                    await self._relabel(preflight.TORN)
+            raise
         self.is_torn = False
 
     async def _add_adapter(self, weights: Weights) -> None:

@@ -79,8 +79,10 @@ class TrainerClient:
         self.version = reply.version
         return reply.metrics
 
-    async def measure_gap(self, samples: list[wire.Sample], temperature: float) -> float:
-        return (await self._request(wire.MeasureGap(samples, temperature))).metrics["logprob_gap/mean"]
+    async def measure_gap(self, samples: list[wire.Sample], temperature: float) -> tuple[float, bool]:
+        """The mean gap, and whether the trainer computes in float32."""
+        metrics = (await self._request(wire.MeasureGap(samples, temperature))).metrics
+        return metrics["logprob_gap/mean"], bool(metrics["is_float32"])
 
     async def place(self, *, model: bool, optimizer: bool) -> None:
         await self._request(wire.Place(model, optimizer))

@@ -58,3 +58,4 @@ class SharedDevice(SeparateDevices):
         await self._trainer.place(model=False, optimizer=False)
         await self._fleet.wake("kv_cache")
         self._is_trainers_turn = False
+        await self._fleet.settle()  # servers that are not in service join only now

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from orchestrator.agreement import Agreement
 from orchestrator.fleet import Fleet
+from orchestrator.preflight import LORA_PREFIX
 from orchestrator.server import Weights
 from orchestrator.trainer_client import TrainerClient
 from orchestrator.turns import SeparateDevices
@@ -53,7 +54,8 @@ class WeightSync:
 
     @property
     def _label(self) -> str:
-        return f"{self.attempt}.{self.trainer.num_loads}-v{self.trainer.version}"
+        kind = LORA_PREFIX if self.config.model.lora else ""
+        return f"{kind}{self.attempt}.{self.trainer.num_loads}-v{self.trainer.version}"
 
     async def _export(self) -> Path:
         path = RunFolder(self.config.output_dir).weights_at(self.trainer.version)

@@ -55,7 +55,7 @@ class SamplingConfig(Section):
 
 class EnvConfig(Section):
     name: str = Field(default="default", pattern=r"^[\w.-]+$")
-    """Names this environment in metrics and rollouts."""
+    """Names this environment in metrics and rollouts: letters, digits, and _ . -"""
     data: str = Field(min_length=1)
     """A JSON Lines file with a problem on each line, a checkpoint's buffer folder, or a dataset's hub id."""
     subset: str | None = None

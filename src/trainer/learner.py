@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shared.config import Config
+from shared.models import compute_dtype
 from shared.wire import Metrics, Sample
 from trainer.losses import Loss, MaskedRatioLoss, Scores
 from trainer.packing import Tree, pack, split
@@ -22,6 +23,7 @@ class Learner:
     def __init__(self, config: Config, world: World) -> None:
         self.config, self.world = config.trainer, world
         self.policy = build_policy(config, world)
+        self._is_float32 = compute_dtype(config.model, world.device) == torch.float32
         self.loss: Loss = MaskedRatioLoss(config.trainer.loss)
         self.parameters = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
         optim = config.trainer.optim
@@ -58,7 +60,7 @@ class Learner:
         sums = dict.fromkeys(_SUMS, 0.0)
         self._compute(samples, temperature, sums, with_gradient=False)
         sums = self.world.sum(sums)
-        return {"logprob_gap/mean": sums["gap"] / max(1, sums["scored"])}
+        return {"logprob_gap/mean": sums["gap"] / max(1, sums["scored"]), "is_float32": float(self._is_float32)}
 
     def place(self, *, model: bool, optimizer: bool) -> None:
         """Move each part to the device, or out of it to leave room for a server."""

@@ -273,7 +273,61 @@ def test_a_lora_run_resumes_exactly_and_only_with_the_same_adapter(project, trai
         train(f"{flags} --ckpt.resume-step 2 --model.lora.rank 4")
 
 
-def test_lora_on_a_server_with_other_base_weights_is_refused(project, server, train):
-    train(f"{ON_POLICY} --trainer.optim.lr 0.1 --output-dir {project.folder}/earlier")
-    with pytest.raises(InputError, match="start the server with this model"):
+def test_lora_refuses_a_server_whose_base_weights_another_run_moved_however_little(project, train):
+    train(f"--model.lora.rank 2 --max-steps 1 --output-dir {project.folder}/adapter")
+    train(f"--model.lora.rank 2 --max-steps 1 --output-dir {project.folder}/second_adapter")
+    train(f"--trainer.optim.lr 1e-9 --max-steps 1 --output-dir {project.folder}/full")
+    with pytest.raises(InputError, match="LoRA needs the published ones: restart it"):
         train("--model.lora.rank 2")
+
+
+def test_a_failed_reload_stops_the_start_even_beside_a_good_server_and_later_runs_too(start_server, server, train):
+    torn = start_server(answering("/collective_rpc", 500, {}))
+    with pytest.raises(InputError, match="run folder at the same path"):
+        train(urls_flag(server, torn))
+    torn.hook = None
+    with pytest.raises(InputError, match="stays paused: restart it"):
+        train(urls_flag(torn))
+    assert not torn.bodies("/resume")
+
+
+def test_a_failed_health_check_in_the_middle_of_a_reload_loses_nothing(project, server, train):
+    stage = []
+
+    async def hiccup(request, body, handler):
+        if request.path == "/collective_rpc" and project.steps() and not stage:
+            stage.append("reloading")
+            await asyncio.sleep(60)
+        if request.path == "/health" and stage == ["reloading"]:
+            stage.append("hiccuped")
+            return web.Response(status=503)
+        return await handler(request)
+
+    server.hook = hiccup
+    train(ON_POLICY)
+    assert stage[-1] == "hiccuped" and max(line["logprob_gap/mean"] for line in project.steps()) < 1e-4
+
+
+def test_a_server_that_holds_the_check_for_ever_does_not_stall_training(project, server, train, caplog):
+    async def hold(request, body, handler):
+        is_held = body and body.get("user") == "check" and body["cache_salt"].endswith("v3")
+        await asyncio.sleep(600 if is_held else 0)
+        return await handler(request)
+
+    server.hook, server.sees_checks = hold, True
+    train("--inference.episode-timeout 3")
+    assert "generated nothing in 3 s" in caplog.text and len(project.steps()) == 4
+
+
+def test_on_a_shared_device_the_trainer_never_holds_it_while_the_server_is_awake(server, train, monkeypatch):
+    states, original = [], Learner.place
+
+    def place(self, *, model, optimizer):
+        turns = [path for path, _, _ in server.calls if path in ("/sleep", "/wake_up")]
+        states.append((model, turns[-2:] != ["/wake_up"] * 2 and bool(turns)))  # waking takes two calls
+        original(self, model=model, optimizer=optimizer)
+
+    monkeypatch.setattr(Learner, "place", place)
+    train("--inference.colocate --max-steps 2")
+    train("--inference.colocate --ckpt.resume-step 2")
+    assert (True, True) in states and (True, False) not in states
