@@ -49,7 +49,7 @@ def full_buffer(config, size):
 async def measure(problems):
     """The longest stall of the event loop, and the seconds to save and to load."""
     with tempfile.TemporaryDirectory() as scratch:
-        env = {"data": "-", "reward": "-"}
+        env = {"data": "-", "reward": "math"}
         config = Config(
             output_dir=scratch, model={"name": "-"}, env=[env], groups_per_step=128, buffer={"max_staleness": 3}
         )

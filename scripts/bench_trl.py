@@ -31,7 +31,7 @@ class Clock(transformers.TrainerCallback):
 
 
 def time_steps(config, steps):
-    correct = load_callable(config.env[0].reward)
+    correct = load_callable(config.env[0].reward[0].function)
     tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.name)
     data = datasets.Dataset.from_json(config.env[0].data)
     data = data.map(lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]})

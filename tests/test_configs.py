@@ -6,13 +6,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orchestrator.data import read_problems
+from orchestrator.envs.data import read_problems
 from shared.cli import parse
 from shared.errors import InputError
 from shared.usercode import load_callable
 
 CONFIGS = Path(__file__).parent.parent / "configs"
-SOLUTION = "9 * 2 = <<9*2=18>>18\n#### 1,018"
 
 
 @pytest.mark.parametrize(
@@ -22,14 +21,20 @@ SOLUTION = "9 * 2 = <<9*2=18>>18\n#### 1,018"
         ("quickstart", "22 + 3 = 25", "25", "length", 0),
         ("quickstart", "25 - 3 = 22", "25", "stop", 0),
         ("quickstart", "no idea", "25", "stop", 0),
-        ("gsm8k", r"So \boxed{\$1{,}018} in 2 days", SOLUTION, "stop", 1),
-        ("gsm8k", "It is 1018.00", SOLUTION, "stop", 1),
-        ("gsm8k", "It is -1018", SOLUTION, "stop", 0),
     ],
 )
 def test_the_rewards(recipe, completion, answer, finish_reason, reward):
     [env] = parse([f"@{CONFIGS}/{recipe}.toml"], {}).env
-    assert load_callable(env.reward)(completion, answer, finish_reason) == reward
+    assert load_callable(env.reward[0].function)(completion, answer, finish_reason) == reward
+
+
+@pytest.mark.parametrize("recipe", sorted(CONFIGS.rglob("*.toml")), ids=lambda path: path.stem)
+def test_every_recipe_parses_and_its_code_loads(recipe):
+    config = parse([f"@{recipe}"], {})
+    for env in (*config.env, *config.eval.env):
+        specs = [env.environment, *env.tools, *(reward.function for reward in env.reward)]
+        assert all(callable(load_callable(spec)) for spec in specs if spec and ".py:" in spec)
+        assert "/" in env.data and (Path(env.data).exists() or not Path(env.data).is_absolute())
 
 
 def test_the_gsm8k_recipe_reads_a_subset_and_split_of_a_dataset_repository(tmp_path, monkeypatch):

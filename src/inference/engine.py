@@ -56,7 +56,7 @@ class Engine:
                 continue
             with self.adapters.using(adapter), torch.inference_mode():
                 logits, rows = self._runner.logits(batch)
-                drawn = sample(logits, rows, [each.temperature for each in batch], [each.stream for each in batch])
+                drawn = sample(logits, rows, batch)
             for sequence, token, logprob in zip(batch, *drawn, strict=True):
                 sequence.append(token, logprob)
         self.running = [sequence for sequence in running if not sequence.finish_reason]

@@ -11,6 +11,8 @@ class CompletionRequest(msgspec.Struct):
     n: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 1
     max_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = 16
     temperature: Annotated[float, msgspec.Meta(ge=0, le=2)] = 1.0
+    top_k: Annotated[int, msgspec.Meta(ge=-1)] = 0
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     seed: int | None = None
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
@@ -18,8 +20,6 @@ class CompletionRequest(msgspec.Struct):
     # What this server cannot do is refused, never ignored.
     stream: Literal[False] = False
     stop: Annotated[list[str], msgspec.Meta(max_length=0)] | None = None
-    top_k: Literal[0, -1] = 0
-    top_p: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
     min_p: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0.0
     repetition_penalty: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
     presence_penalty: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0.0

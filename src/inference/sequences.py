@@ -14,6 +14,8 @@ class Sequence:
     stream: np.random.Generator
     cache_salt: str | None = None  # only sequences with the same salt share a prefix
     adapter: str | None = None
+    top_k: int = 0  # 0 for all
+    top_p: float = 1.0
     completion: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str | None = None

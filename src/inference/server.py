@@ -107,8 +107,9 @@ class Server:
         max_tokens = min(room, request.max_tokens or room)
         seeds = [None if request.seed is None else (request.seed + index) % 2**64 for index in range(request.n)]
         adapter = None if request.model == self._model.name else request.model
+        rest = request.cache_salt, adapter, max(0, request.top_k), request.top_p
         return [
-            Sequence(request.prompt, max_tokens, request.temperature, stop_tokens, stream, request.cache_salt, adapter)
+            Sequence(request.prompt, max_tokens, request.temperature, stop_tokens, stream, *rest)
             for stream in map(np.random.default_rng, seeds)
         ]
 

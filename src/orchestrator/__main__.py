@@ -1,14 +1,13 @@
 """The `orchestrator` command."""
 
 import asyncio
-import sys
 
 from orchestrator.history import claim
 from shared.cli import read_config
 from shared.config import Config
 from shared.errors import InputError, describe
 from shared.logs import log, log_to_file
-from shared.processes import run_program
+from shared.processes import run_program, without_torch
 from shared.teardown import Teardown
 
 
@@ -22,8 +21,7 @@ def orchestrate() -> None:
     check_trainable(config)
     with claim(config) as run:
         log_to_file(run.log("orchestrator"))
-        # transformers would load torch just for a tokenizer, which costs seconds and half a gigabyte.
-        sys.modules["torch"] = None  # type: ignore[assignment]
+        without_torch()
         from orchestrator.run import orchestrate
 
         async def protected() -> None:

@@ -9,7 +9,7 @@ from orchestrator.connection import RequestRefused, Sampling, ServerError
 from orchestrator.fleet import Fleet
 from orchestrator.preflight import CHECK
 from orchestrator.server import Server
-from orchestrator.trainer_client import TrainerClient
+from orchestrator.trainer_link import TrainerLink
 from orchestrator.turns import SeparateDevices
 from shared.config import Config
 from shared.errors import InputError, TandemError
@@ -23,7 +23,7 @@ FLOAT32_GAP, FLOAT32_LIMIT = 1e-4, 1e-3  # two sides that start this close can b
 
 class Agreement:
     def __init__(
-        self, config: Config, trainer: TrainerClient, fleet: Fleet, turns: SeparateDevices, prompt: list[int]
+        self, config: Config, trainer: TrainerLink, fleet: Fleet, turns: SeparateDevices, prompt: list[int]
     ) -> None:
         self._trainer, self._fleet, self._turns = trainer, fleet, turns
         self._prompt = prompt[: min(MAX_PROMPT, (len(prompt) + 1) // 2)]  # in mid-text, no token is certain

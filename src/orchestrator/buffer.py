@@ -19,8 +19,9 @@ from itertools import islice
 from statistics import fmean
 from typing import Self
 
-from orchestrator.decks import Deck, next_env
+from orchestrator.decks import Deck, take_turn
 from orchestrator.groups import Draw, Group, Rollout, State
+from orchestrator.pools import Pools
 from shared.config import Config
 
 
@@ -33,6 +34,7 @@ class Contents:
     next_group: int = 0
     next_draw: int = 0
     first_draw: int = 0  # where these decks began; above 0 after `buffer.from_scratch`
+    env_credit: dict[str, float] = field(default_factory=dict)  # how far each is behind its share of the draws
     repeats: list[Draw] = field(default_factory=list)  # expired draws, to be admitted before any new one
     pending: dict[int, Group] = field(default_factory=dict)  # the line
     dropped: list[Group] = field(default_factory=list)  # ended since the last step, and not yet logged
@@ -61,6 +63,8 @@ class Buffer:
         self._batch_size, self._bound = config.groups_per_step, config.buffer.max_staleness
         self._is_oldest_first = config.buffer.order == "oldest"
         self._weights = {env.name: env.weight for env in config.env}
+        pools = config.buffer.pools
+        self.pools = {env: Pools(deck, pools) for env, deck in contents.decks.items()} if pools else {}
         self._expire_misfits()
 
     @property
@@ -107,9 +111,16 @@ class Buffer:
             reasons = (rollout.failure for rollout in rollouts if rollout.failure)
             self._drop(group, State.FAILED, next(reasons, "fewer than two rollouts were scored"))
             return
-        self.contents.decks[group.draw.env].record(group.draw.problem_id, fmean(rewards))
+        self.contents.decks[group.draw.env].record(group.draw.problem_id, mean := fmean(rewards))
+        if self.pools:
+            self.pools[group.draw.env].update(group.draw.problem_id)
+        band = self._config.buffer.reward_band
         if self._config.buffer.filter_equal_rewards and len(set(rewards)) == 1:
             self._drop(group, State.FILTERED, "its rewards are all equal")
+        elif band and not band[0] <= mean <= band[1]:
+            self._drop(group, State.FILTERED, "its mean reward is outside buffer.reward_band")
+        elif not group.trainable:
+            self._drop(group, State.FILTERED, "its rollouts are all truncated")
         else:
             group.state = State.READY
 
@@ -156,6 +167,7 @@ class Buffer:
         return replace(
             self.contents,
             decks={env: deck.copy() for env, deck in self.contents.decks.items()},
+            env_credit=dict(self.contents.env_credit),
             repeats=list(self.contents.repeats),
             pending=pending,
             dropped=list(self.contents.dropped),
@@ -195,6 +207,9 @@ class Buffer:
     def _draw(self) -> Draw:
         if self.contents.repeats:
             return self.contents.repeats.pop(0)
-        env = next_env(self.contents.decks, self._open_envs())
+        env, pool = take_turn(self.contents.env_credit, self._open_envs()), None
+        problem_id, epoch = self.contents.decks[env].draw(env, self._config.seed)
+        if self.pools:  # an epoch is then just as many draws as there are problems
+            problem_id, pool = self.pools[env].draw()
         self.contents.next_draw += 1
-        return Draw(self.contents.next_draw - 1, env, *self.contents.decks[env].draw(env, self._config.seed))
+        return Draw(self.contents.next_draw - 1, env, problem_id, epoch, pool=pool)

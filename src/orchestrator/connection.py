@@ -17,6 +17,7 @@ import openai
 from shared.cli import API_KEY_VARIABLE
 from shared.wire import Floats, Ints
 
+BAD_REPLY = "the server sent missing or invalid log-probabilities"
 _NOT_SAMPLED = -9999  # vLLM's stand-in for minus infinity
 
 
@@ -40,6 +41,8 @@ class Sampling:
     seed: int
     stop_token_ids: tuple[int, ...] = ()
     purpose: str = "rollout"  # for the server's logs
+    top_p: float = 1.0  # these two are for evaluation alone, since the trainer does not apply them
+    top_k: int = 0
 
 
 @dataclass(frozen=True)
@@ -99,8 +102,8 @@ class Connection:
             "seed": sampling.seed,
             "temperature": sampling.temperature,
             "max_tokens": sampling.max_tokens,
-            "top_p": 1.0,
-            "top_k": 0,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             "presence_penalty": 0.0,
@@ -179,5 +182,5 @@ def _completion(choice: _Choice, max_tokens: int) -> Completion:
     if not 0 < len(ids) <= max_tokens:
         failure = "the server sent no tokens, or more than were asked for"
     elif len(logprobs) != len(ids) or not ((logprobs > _NOT_SAMPLED) & (logprobs < 1e-3)).all():
-        failure = "the server sent missing or invalid log-probabilities"
+        failure = BAD_REPLY
     return Completion(choice.text, ids, logprobs, choice.finish_reason or "", failure)

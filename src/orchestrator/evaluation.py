@@ -1,14 +1,17 @@
 """Scoring the weights that the servers hold on held-out problems."""
 
 import asyncio
+import math
 from collections import Counter
 from statistics import fmean
 
 from orchestrator.connection import RequestRefused, Sampling, ServerError, seed_for
-from orchestrator.environment import Environment
-from orchestrator.fleet import MAX_LOST_SERVERS, Fleet, Lease
+from orchestrator.envs.environment import Environment
+from orchestrator.envs.rewards import Progress
+from orchestrator.fleet import Fleet, Lease
 from orchestrator.groups import Rollout
-from shared.config import Config
+from orchestrator.metrics import rollout_metrics
+from shared.config import Config, EvalConfig
 from shared.logs import log
 
 
@@ -16,45 +19,51 @@ class Evaluator:
     def __init__(self, config: Config, fleet: Fleet, envs: dict[str, Environment]) -> None:
         self._config, self._fleet, self._envs = config, fleet, envs
 
-    async def evaluate(self) -> dict[str, float]:
+    async def evaluate(self, progress: Progress) -> dict[str, float]:
         """The caller keeps the weights still until this returns."""
         metrics: dict[str, float] = {}
-        for env in self._envs.values():
+        for name, env in self._envs.items():
             async with asyncio.TaskGroup() as tasks:
-                results = [
-                    tasks.create_task(self._attempt(env, problem_id, await self._fleet.lease(1)))
-                    for problem_id in range(len(env.problems))
+                groups = [
+                    tasks.create_task(self._group(env, problem, await self._fleet.lease(self._size), progress))
+                    for problem in range(len(env.problems))
                 ]
-            summary = _summarise(env.name, [task.result() for task in results])
-            metrics |= {f"eval/{env.name}/{name}": value for name, value in summary.items()}
+            summary = summarise(name, [task.result() for task in groups], self._config.eval)
+            metrics |= {f"eval/{name}/{key}": value for key, value in summary.items()}
         return metrics
 
-    async def _attempt(self, env: Environment, problem_id: int, lease: Lease) -> Rollout | str:
-        """A scored rollout, or the reason why there is none."""
-        config, num_lost = self._config, 0
-        seed = seed_for(config.seed, env.name, problem_id)
-        sampling = Sampling(1, config.eval.temperature, config.sampling.max_tokens, seed)
-        while True:
-            try:
-                rollouts = await self._fleet.use(lease, lambda server: env.generate(problem_id, server, sampling))
-            except (ServerError, RequestRefused) as error:
-                if isinstance(error, RequestRefused) or (num_lost := num_lost + 1) == MAX_LOST_SERVERS:
-                    return str(error)
-                lease = await self._fleet.lease(1)
-            else:
-                [rollout] = await env.score(problem_id, rollouts)
-                return rollout.failure or rollout
+    @property
+    def _size(self) -> int:
+        return self._config.eval.samples
+
+    async def _group(self, env: Environment, problem_id: int, lease: Lease, progress: Progress) -> list[Rollout]:
+        config, own = self._config, self._config.eval
+        seed, max_tokens = (
+            seed_for(config.seed, env.config.name, problem_id),
+            own.max_tokens or config.sampling.max_tokens,
+        )
+        sampling = Sampling(self._size, own.temperature, max_tokens, seed, top_p=own.top_p, top_k=own.top_k or 0)
+        try:
+            episodes = await self._fleet.use_any(lease, lambda server: env.generate(problem_id, server, sampling))
+        except (ServerError, RequestRefused) as error:
+            return [Rollout.opened("", [], failure=str(error))] * self._size
+        return await env.score(problem_id, episodes, progress)
 
 
-def _summarise(env: str, results: list[Rollout | str]) -> dict[str, float]:
-    scored = [result for result in results if isinstance(result, Rollout)]
-    for reason, count in Counter(result for result in results if isinstance(result, str)).most_common(3):
-        log.warning(f"Evaluation {env} leaves out {count} of {len(results)} rollouts: {reason}")
-    if not scored:
-        return {"reward": float("nan"), "failed": len(results)}
-    return {
-        "reward": fmean(rollout.reward for rollout in scored if rollout.reward is not None),
-        "length": fmean(len(rollout.completion_ids) for rollout in scored),
-        "truncated": fmean(rollout.finish_reason == "length" for rollout in scored),
-        "failed": len(results) - len(scored),
-    }
+def pass_at(k: int, num_passed: int, num_samples: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold one that passed."""
+    return 1 - math.comb(num_samples - num_passed, k) / math.comb(num_samples, k)
+
+
+def summarise(env: str, groups: list[list[Rollout]], config: EvalConfig) -> dict[str, float]:
+    failures = Counter(rollout.failure for group in groups for rollout in group if rollout.failure)
+    for reason, count in failures.most_common(3):
+        log.warning(f"Evaluation {env} leaves out {count} of {len(groups) * config.samples} rollouts: {reason}")
+    scored = [rollout for group in groups for rollout in group if not rollout.failure]
+    summary = (rollout_metrics(scored) if scored else {"reward": math.nan}) | {"failed": failures.total()}
+    rewards = [[each.reward for each in group if each.reward is not None] for group in groups]
+    counts = [(sum(reward >= config.pass_reward for reward in group), len(group)) for group in rewards]
+    for k in sorted({config.samples, *(2**power for power in range(config.samples.bit_length()))}):
+        if chances := [pass_at(k, *count) for count in counts if count[1] >= k]:
+            summary[f"pass@{k}"] = fmean(chances)
+    return summary

@@ -25,13 +25,14 @@ class Lease:
     """Room for `size` rollouts on one server."""
 
     def __init__(self, server: Server, size: int, changes: Changes) -> None:
-        self.server, self._size, self._changes = server, size, changes
+        self.server, self.size, self._changes = server, size, changes
+        self._is_held = True
         server.load += size
 
     def release(self) -> None:
-        if self._size:
-            self.server.load -= self._size
-            self._size = 0
+        if self._is_held:
+            self.server.load -= self.size
+            self._is_held = False
             self._changes.announce()
 
 
@@ -138,6 +139,14 @@ class Fleet:
             lease.release()
         self._outage_start = None
         return result
+
+    async def use_any(self, lease: Lease, work: Callable[[Server], Awaitable[T]]) -> T:
+        """Like `use`, but moves on to another server when one is lost."""
+        for _ in range(MAX_LOST_SERVERS - 1):
+            with suppress(ServerError):
+                return await self.use(lease, work)
+            lease = await self.lease(lease.size)
+        return await self.use(lease, work)
 
     def _pick(self, size: int) -> Server | None:
         inflight = sum(server.load for server in self.servers)

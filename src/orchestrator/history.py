@@ -24,11 +24,22 @@ class Identity(msgspec.Struct):
     attempt: int = 0  # how many times the run has started
     has_checkpointed: bool = False
 
+    @property
+    def label(self) -> str:
+        return f"{self.run}-{self.attempt}"
+
 
 def read_identity(run: RunFolder) -> Identity:
     if not run.identity.exists():
         return Identity(secrets.token_hex(4))
     return msgspec.json.decode(run.identity.read_bytes(), type=Identity)
+
+
+def next_identity(run: RunFolder) -> Identity:
+    """That of a start which is about to happen."""
+    identity = read_identity(run)
+    identity.attempt += 1
+    return identity
 
 
 def write_identity(run: RunFolder, identity: Identity) -> None:
@@ -50,12 +61,10 @@ def claim(config: Config) -> Iterator[RunFolder]:
     except OSError as error:
         raise InputError(f"output_dir: cannot write in {run.root}: {error.strerror}") from None
     try:
-        has_steps = bool(steps_in(run.checkpoints) or steps_in(run.rollouts))
         foreign = [run.config, run.weights, *([] if steps_in(run.checkpoints) else [run.metrics, run.rollouts])]
         if not run.identity.exists() and (found := [path.name for path in foreign if _has_content(path)]):
             raise InputError(f"output_dir: {run.root} is no run folder, and a run would overwrite {found[0]} in it")
-        # A start that failed before its first step leaves at most the weights that it sent to its servers.
-        if config.ckpt.resume_step is None and (has_steps or any(map(is_kept, steps_in(run.weights).values()))):
+        if config.ckpt.resume_step is None and has_training(run):
             raise InputError(
                 f"{run.root} holds an earlier run. Continue it with --ckpt.resume-step latest, "
                 "or choose another output_dir."
@@ -63,6 +72,12 @@ def claim(config: Config) -> Iterator[RunFolder]:
         yield run
     finally:
         lock.release()
+
+
+def has_training(run: RunFolder) -> bool:
+    """A start that failed before its first step leaves at most the weights that it sent to its servers."""
+    has_kept_weights = any(map(is_kept, steps_in(run.weights).values()))
+    return bool(steps_in(run.checkpoints) or steps_in(run.rollouts) or has_kept_weights)
 
 
 def _has_content(path: Path) -> bool:

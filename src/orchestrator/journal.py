@@ -9,23 +9,13 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orchestrator.groups import Group
+from orchestrator.groups import Group, Rollout, State
+from orchestrator.records import ROLLOUT_FIELDS, to_record
 from shared.errors import TandemError
 from shared.files import publishing
 from shared.layout import RunFolder
 from shared.teardown import Teardown
 
-ROLLOUT_FIELDS = {
-    "reward": pa.float64(),
-    "advantage": pa.float64(),
-    "finish_reason": pa.string(),
-    "failure": pa.large_string(),
-    "prompt": pa.large_string(),
-    "completion": pa.large_string(),
-    "prompt_ids": pa.large_list(pa.int32()),
-    "completion_ids": pa.large_list(pa.int32()),
-    "logprobs": pa.large_list(pa.float32()),
-}
 _SCHEMA = pa.schema(
     {
         "step": pa.int64(),
@@ -34,6 +24,7 @@ _SCHEMA = pa.schema(
         "group_id": pa.int64(),
         "epoch": pa.int64(),
         "draw": pa.int64(),
+        "pool": pa.string(),
         "outcome": pa.string(),
         "reason": pa.large_string(),
         "version": pa.int64(),
@@ -94,13 +85,19 @@ def _rows(step: int, group: Group) -> list[dict[str, Any]]:
         "group_id": group.id,
         "epoch": group.draw.epoch,
         "draw": group.draw.number,
+        "pool": group.draw.pool,
         "outcome": group.state.value,
         "reason": group.reason,
         "version": group.version,
     }
-    return [
-        common
-        | {name: getattr(rollout, name) for name in ROLLOUT_FIELDS}
-        | ({"outcome": "failed", "reason": rollout.failure} if rollout.failure else {})
-        for rollout in group.rollouts
-    ] or [common]
+    return [common | to_record(rollout) | _own_outcome(rollout, group) for rollout in group.rollouts] or [common]
+
+
+def _own_outcome(rollout: Rollout, group: Group) -> dict[str, str]:
+    if rollout.failure:
+        return {"outcome": "failed", "reason": rollout.failure}
+    return (
+        {"outcome": "filtered", "reason": "it is truncated"}
+        if rollout.is_masked and group.state is State.TRAINED
+        else {}
+    )

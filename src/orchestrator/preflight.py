@@ -14,10 +14,11 @@ from shared.errors import InputError
 CHECK = "check"  # the purpose of requests that are no rollouts
 
 # A server's label outlives a run, so it tells the next run what was done to the server.
+# LORA_PREFIX says that its published weights are still in place.
 UNTOUCHED, TORN, LORA_PREFIX = "default", "torn", "lora-"
 
 
-async def check_settings(connection: Connection, config: Config) -> str:
+async def check_settings(connection: Connection, config: Config, *, needs_published: bool) -> str:
     """Returns the name under which the server knows the model."""
     url, model = connection.url, config.model
 
@@ -49,9 +50,10 @@ async def check_settings(connection: Connection, config: Config) -> str:
     label = str((await ask("GET", "/weight_info", "start vLLM with VLLM_SERVER_DEV_MODE=1")).get("weight_version"))
     if label == TORN:  # even a good reload may not repair it
         raise ServerError(f"{url} failed to load weights, and stays paused: restart it.", needs_restart=True)
+    if needs_published and label != UNTOUCHED and not label.startswith(LORA_PREFIX):
+        need = "LoRA needs" if model.lora else "this evaluation is of"
+        raise InputError(f"{url} has another run's weights, and {need} the published ones: restart it.")
     if model.lora:
-        if label != UNTOUCHED and not label.startswith(LORA_PREFIX):
-            raise InputError(f"{url} has another run's weights, and LoRA needs the published ones: restart it.")
         fix = "start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
         await ask("POST", "/v1/load_lora_adapter", fix, {})
     return str(card["id"])

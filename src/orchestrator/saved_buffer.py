@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.buffer import Contents
-from orchestrator.decks import Deck
-from orchestrator.groups import Draw, Group, Rollout, State
-from orchestrator.journal import ROLLOUT_FIELDS
+from orchestrator.decks import POOLS, Deck
+from orchestrator.groups import Draw, Group, State
+from orchestrator.records import ROLLOUT_FIELDS, from_record, to_record
 
 _GROUP = pa.struct(
     {
@@ -23,6 +23,7 @@ _GROUP = pa.struct(
         "draw": pa.int64(),
         "epoch": pa.int64(),
         "is_repeat": pa.bool_(),
+        "pool": pa.string(),
         "state": pa.string(),
         "version": pa.int64(),
         "reason": pa.large_string(),
@@ -37,11 +38,13 @@ SCHEMA = pa.schema(
         "position": pa.int64(),
         "num_groups": pa.int64(),
         "mean_reward": pa.float64(),
+        "pool": pa.string(),
+        "ticket": pa.int64(),
         "groups": pa.large_list(_GROUP),
     }
 )
-_COUNTERS = ("step", "next_group", "next_draw", "first_draw")
-_DECK_SCALARS = ("epoch", "cursor", "credit")
+_COUNTERS = ("step", "next_group", "next_draw", "first_draw", "env_credit")
+_DECK_SCALARS = ("epoch", "cursor", "pool_credit")
 
 
 def save(contents: Contents, problems: dict[str, pa.ChunkedArray], path: Path) -> None:
@@ -62,6 +65,8 @@ def save(contents: Contents, problems: dict[str, pa.ChunkedArray], path: Path) -
             positions,
             deck.num_groups,
             pa.array(deck.mean_reward, from_pandas=True),
+            pa.array(POOLS).take(deck.pool),
+            deck.ticket,
             pa.LargeListArray.from_arrays(offsets, records),
         ]
         tables.append(pa.table(columns, schema=SCHEMA))
@@ -82,8 +87,9 @@ def load(path: Path) -> Contents:
         own = table.filter(pc.equal(table["env"], env))
         order = np.empty(len(own), np.int64)
         order[own["position"].to_numpy()] = own["problem_id"].to_numpy()
-        statistics = {name: own[name].to_numpy().copy() for name in ("num_groups", "mean_reward")}
-        decks[env] = Deck(order, **statistics, **deck_scalars)
+        statistics = {name: own[name].to_numpy().copy() for name in ("num_groups", "mean_reward", "ticket")}
+        pool = pc.index_in(own["pool"], pa.array(POOLS)).to_numpy().astype(np.int8)
+        decks[env] = Deck(order, pool=pool, **statistics, **deck_scalars)
         for row in own.filter(pc.greater(pc.list_value_length(own["groups"]), 0)).to_pylist():
             groups += [_group(env, row["problem_id"], record) for record in row["groups"]]
     groups.sort(key=lambda group: group.id)
@@ -108,21 +114,15 @@ def _record(group: Group) -> dict[str, Any]:
         "draw": group.draw.number,
         "epoch": group.draw.epoch,
         "is_repeat": group.draw.is_repeat,
+        "pool": group.draw.pool,
         "state": group.state.value,
         "version": group.version,
         "reason": group.reason,
-        "rollouts": [{name: getattr(rollout, name) for name in ROLLOUT_FIELDS} for rollout in group.rollouts],
+        "rollouts": list(map(to_record, group.rollouts)),
     }
 
 
-def _rollout(fields: dict[str, Any]) -> Rollout:
-    for name, kind in ROLLOUT_FIELDS.items():
-        if pa.types.is_large_list(kind):
-            fields[name] = np.array(fields[name], kind.value_type.to_pandas_dtype())
-    return Rollout(**fields)
-
-
 def _group(env: str, problem_id: int, record: dict[str, Any]) -> Group:
-    rollouts = tuple(map(_rollout, record["rollouts"]))
-    draw = Draw(record["draw"], env, problem_id, record["epoch"], record["is_repeat"])
+    rollouts = tuple(map(from_record, record["rollouts"]))
+    draw = Draw(record["draw"], env, problem_id, record["epoch"], record["is_repeat"], record["pool"])
     return Group(record["group_id"], draw, State(record["state"]), record["version"], rollouts, record["reason"])

@@ -95,7 +95,7 @@ class Server:
 
     async def sleep(self) -> None:
         if self.weights is None:  # it has not joined, but it takes up the device all the same
-            await self._check_settings()
+            await self._check_settings(needs_published=bool(self._config.model.lora))
         self._is_asleep = True
         await self._call("POST", "/sleep?level=1&mode=keep")  # the default mode aborts requests
 
@@ -120,7 +120,7 @@ class Server:
 
     async def _prepare(self, weights: Weights) -> None:
         """Nothing is assumed of a server that joins: it may have restarted, or have served another run."""
-        await self._check_settings()
+        await self._check_settings(needs_published=weights.label.startswith(preflight.LORA_PREFIX))
         self._is_asleep = False
         if (await self._call("GET", "/is_sleeping")).get("is_sleeping"):
             await self._call("POST", "/wake_up")
@@ -128,10 +128,10 @@ class Server:
         await self._unload(list(self.adapters))
         await self._relabel(f"{weights.label}+")  # should we die in the load, it is not taken for untouched
 
-    async def _check_settings(self) -> None:
+    async def _check_settings(self, *, needs_published: bool) -> None:
         if self.is_torn and self.needs_restart and (await self._call("GET", "/is_paused")).get("is_paused"):
             raise ServerError(str(self.error), needs_restart=True)
-        self._model = await preflight.check_settings(self.connection, self._config)
+        self._model = await preflight.check_settings(self.connection, self._config, needs_published=needs_published)
 
     async def _relabel(self, label: str) -> None:
         await self._call("POST", "/update_weight_version", {"new_version": label})

@@ -1,26 +1,34 @@
 """Keeping the servers busy with the groups that the buffer admits, and handing over those that are ready."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator
 
 from orchestrator.buffer import Buffer
-from orchestrator.connection import RequestRefused, Sampling, ServerError, seed_for
-from orchestrator.environment import Environment
+from orchestrator.connection import BAD_REPLY, RequestRefused, Sampling, ServerError, seed_for
+from orchestrator.envs.advantages import Advantages
+from orchestrator.envs.environment import Environment
+from orchestrator.envs.rewards import Progress
 from orchestrator.fleet import MAX_LOST_SERVERS, Fleet, Lease
 from orchestrator.groups import Group, State
+from orchestrator.schedule import last_step
 from shared.config import Config
 from shared.errors import TandemError
 from shared.logs import log
 
+WINDOW, MAX_BAD_SHARE = 256, 0.1  # of the last rollouts, those that a server may spoil
+
 
 class Stream:
-    def __init__(self, config: Config, buffer: Buffer, fleet: Fleet, envs: dict[str, Environment]) -> None:
+    def __init__(
+        self, config: Config, buffer: Buffer, fleet: Fleet, envs: dict[str, Environment], advantages: Advantages
+    ) -> None:
         self._config, self._buffer, self._fleet, self._envs = config, buffer, fleet, envs
-        self._changes = fleet.changes
+        self._advantages, self._changes = advantages, fleet.changes
         self._running: dict[int, asyncio.Task[None]] = {}
         self._lost_servers: Counter[int] = Counter()
         self._drops_in_a_row: Counter[str] = Counter()
+        self._were_spoilt: deque[bool] = deque(maxlen=WINDOW)
 
     async def run(self) -> None:
         """Runs until cancelled, which cancels every request."""
@@ -68,7 +76,7 @@ class Stream:
         seed = seed_for(config.seed, group.id)
         sampling = Sampling(config.group_size, config.sampling.temperature, config.sampling.max_tokens, seed)
         try:
-            rollouts = await self._fleet.use(lease, lambda server: env.generate(problem_id, server, sampling))
+            episodes = await self._fleet.use(lease, lambda server: env.generate(problem_id, server, sampling))
         except ServerError as error:
             self._lost_servers[group.id] += 1
             if self._lost_servers[group.id] < MAX_LOST_SERVERS:
@@ -78,8 +86,17 @@ class Stream:
         except RequestRefused as error:
             self._buffer.fail(group, str(error))
         else:
-            self._buffer.finish(group, await env.score(problem_id, rollouts))
+            progress = Progress(self._buffer.step, last_step(config, self._buffer.contents))
+            rollouts = await self._advantages.assign(await env.score(problem_id, episodes, progress))
+            self._buffer.finish(group, rollouts)
         self._watch_drops(group)
+        self._watch_replies(group)
+
+    def _watch_replies(self, group: Group) -> None:
+        """Groups that lose only some rollouts still train, so the count of drops would never stop the run."""
+        self._were_spoilt.extend(rollout.failure == BAD_REPLY for rollout in group.rollouts)
+        if len(self._were_spoilt) == WINDOW and (count := sum(self._were_spoilt)) > MAX_BAD_SHARE * WINDOW:
+            raise TandemError(f"{BAD_REPLY} for {count} of the last {WINDOW} rollouts")
 
     def _watch_drops(self, group: Group) -> None:
         if group.state is State.READY:

@@ -2,17 +2,22 @@
 
 from orchestrator.fleet import Fleet
 from orchestrator.server import Weights
-from orchestrator.trainer_client import TrainerClient
-from shared.wire import Sample
+from orchestrator.trainer_link import TrainerLink
+from shared.wire import ForwardBackward
 
 
 class SeparateDevices:
-    def __init__(self, trainer: TrainerClient, fleet: Fleet, temperature: float) -> None:
-        self._trainer, self._fleet, self._temperature = trainer, fleet, temperature
+    def __init__(self, trainer: TrainerLink, fleet: Fleet) -> None:
+        self._trainer, self._fleet = trainer, fleet
+        self._batch: list[ForwardBackward] = []  # what waits for the trainer's turn
+        self._is_trainers_turn = self._is_ready_to_update = False
 
-    async def feed(self, samples: list[Sample]) -> None:
-        """Have these in the pending gradient by the end of the next `for_update`."""
-        await self._trainer.forward_backward(samples, self._temperature)
+    async def feed(self, call: ForwardBackward) -> None:
+        """Have this in the pending gradient by the end of the next `for_update`."""
+        await self._trainer.forward_backward(call)
+
+    def discard_batch(self) -> None:
+        self._batch = []
 
     async def for_model(self) -> None:
         """Make the trainer ready to score or export."""
@@ -29,13 +34,12 @@ class SeparateDevices:
 class SharedDevice(SeparateDevices):
     """Starts with the trainer offloaded. The order of each hand-over keeps the peak of memory low."""
 
-    def __init__(self, trainer: TrainerClient, fleet: Fleet, temperature: float) -> None:
-        super().__init__(trainer, fleet, temperature)
-        self._batch: list[Sample] = []
-        self._is_trainers_turn = False
-
-    async def feed(self, samples: list[Sample]) -> None:
-        self._batch += samples
+    async def feed(self, call: ForwardBackward) -> None:
+        last = self._batch[-1] if self._batch else None
+        if last and (last.temperature, last.loss) == (call.temperature, call.loss):
+            last.samples = last.samples + call.samples  # one call shares more prefixes than two
+        else:
+            self._batch.append(call)
 
     async def for_model(self) -> None:
         if not self._is_trainers_turn:
@@ -45,13 +49,16 @@ class SharedDevice(SeparateDevices):
 
     async def for_update(self) -> None:
         await self.for_model()
-        batch, self._batch = self._batch, []
-        await super().feed(batch)
-        await self._trainer.place(model=True, optimizer=True)
+        while self._batch:
+            await super().feed(self._batch.pop(0))
+        if not self._is_ready_to_update:
+            await self._trainer.place(model=True, optimizer=True)
+            self._is_ready_to_update = True
 
     async def for_servers(self, weights: Weights | None = None) -> None:
         if not self._is_trainers_turn:
             return await super().for_servers(weights)
+        self._is_ready_to_update = False
         await self._trainer.place(model=True, optimizer=False)
         await self._fleet.wake("weights")
         await super().for_servers(weights)

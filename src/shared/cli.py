@@ -1,5 +1,6 @@
 """From a command line to a Config. Flags beat files, later files beat earlier ones, files beat variables."""
 
+import copy
 import difflib
 import json
 import os
@@ -14,7 +15,7 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from shared.config import Config, Section
+from shared.config import Config, Section, reward_tables
 from shared.errors import InputError
 
 CONFIG_VARIABLE = "_TANDEM_CONFIG"  # how a parent hands its resolved config to a child
@@ -48,14 +49,22 @@ def read_config(program: str, summary: str, args: list[str] | None = None) -> Co
 
 def parse(args: list[str], environ: Mapping[str, str]) -> Config:
     files, flags = _split(args)
+    return _resolve([_read_file(file) for file in files], flags, environ)
+
+
+def parse_tree(source: Path | dict[str, Any], environ: Mapping[str, str]) -> Config:
+    """From one file, or from its tables."""
+    return _resolve([_read_file(source) if isinstance(source, Path) else copy.deepcopy(source)], [], environ)
+
+
+def _resolve(layers: list[dict[str, Any]], flags: list[tuple[str, str]], environ: Mapping[str, str]) -> Config:
     tree: dict[str, Any] = {}
     for name, text in environ.items():
         key = name.removeprefix("TANDEM_").lower().replace("__", ".")
         if name.startswith("TANDEM_") and ("." in key or key in Config.model_fields):
             _assign(tree, key, text)
-    _anchor_paths(tree, Path.cwd())
-    for file in files:
-        _merge(tree, _read_file(file))
+    for layer in layers:
+        _merge(tree, layer)
     for key, text in flags:
         _assign(tree, key, text)
     _anchor_paths(tree, Path.cwd())
@@ -114,7 +123,8 @@ def _merge(tree: dict[str, Any], later: dict[str, Any]) -> None:
 def _assign(tree: dict[str, Any], key: str, text: str) -> None:
     """Set one dotted key. Scalars stay text, for pydantic to convert to the key's own type."""
     value: Any = text
-    if text.startswith(("[", "{")) or ".overrides." in key:
+    is_text = key.rpartition(".")[2] in ("prompt_template", "system_prompt", "pattern")
+    if not is_text and (text.startswith(("[", "{")) or ".overrides." in key or "args." in key):
         try:
             value = tomli.loads(f"value = {text}")["value"]
         except tomli.TOMLDecodeError as error:
@@ -124,6 +134,8 @@ def _assign(tree: dict[str, Any], key: str, text: str) -> None:
     node: Any = tree
     for part, child in zip(parents, [*parents, leaf][1:], strict=True):
         if isinstance(node, dict):
+            if part == "reward" and child.isdecimal():
+                node[part] = reward_tables(node.get(part, []))
             node = node.setdefault(part, [] if child.isdecimal() else {})
         elif isinstance(node, list) and part.isdecimal() and int(part) <= len(node):
             if int(part) == len(node):
@@ -139,19 +151,36 @@ def _assign(tree: dict[str, Any], key: str, text: str) -> None:
 def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
     """Make paths to the model, data and code absolute. A name that is no path stays as it is."""
 
-    def anchor(table: Any, key: str, *, suffix_is_path: bool) -> None:
-        if isinstance(table, dict) and isinstance(text := table.get(key), str) and text:
+    def anchor(table: Any, key: Any, *, suffix_is_path: bool = True) -> None:
+        text = table[key] if isinstance(table, list) else _at(table, key)
+        if isinstance(text, str) and text:
             name, colon, function = text.rpartition(":") if ".py:" in text else (text, "", "")
             path = folder / Path(name).expanduser()
-            if path.exists() or name.startswith((".", "~")) or (suffix_is_path and path.suffix):
+            is_path = key in ("name", "data") and path.exists()  # a folder named `math` does not hide the reward
+            if is_path or name.startswith((".", "~")) or (suffix_is_path and path.suffix):
                 table[key] = f"{path.resolve()}{colon}{function}"
 
     anchor(tree.get("model"), "name", suffix_is_path=False)
-    for section in (tree, tree.get("eval")):
-        envs = section.get("env") if isinstance(section, dict) else None
-        for env in envs if isinstance(envs, list) else []:
-            anchor(env, "data", suffix_is_path=True)
-            anchor(env, "reward", suffix_is_path=True)
+    anchor(tree.get("advantage"), "function")
+    anchor(_at(tree.get("trainer"), "loss"), "function")
+    for env in (*_listed(tree, "env"), *_listed(tree.get("eval"), "env")):
+        anchor(env, "data")
+        anchor(env, "environment")
+        for index in range(len(_listed(env, "tools"))):
+            anchor(env["tools"], index)
+        if _at(env, "reward"):
+            env["reward"] = reward_tables(env["reward"])
+        for reward in _listed(env, "reward"):
+            anchor(reward, "function")
+
+
+def _at(table: Any, key: str) -> Any:
+    """The tree is not checked yet, so anything may stand where a table should."""
+    return table.get(key) if isinstance(table, dict) else None
+
+
+def _listed(table: Any, key: str) -> list[Any]:
+    return value if isinstance(value := _at(table, key), list) else []
 
 
 def _explain(detail: Mapping[str, Any]) -> str:

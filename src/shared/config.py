@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -17,6 +19,17 @@ from pydantic import (
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
+
+BUILT_IN_REWARDS = ("exact_match", "regex", "math")
+BUILT_IN_LOSSES = ("masked_ratio", "ppo", "cispo", "gspo", "cross_entropy")
+_CLIPS = {"ppo": (0.2, 0.28), "cispo": (1.0, 4.0), "gspo": (3e-4, 4e-4)}
+
+
+def _built_in_or_file(function: str, built_in: tuple[str, ...]) -> str:
+    if function not in built_in and ".py:" not in function:
+        raise ValueError(f'{function!r} should be one of {", ".join(built_in)}, or a function as "file.py:name"')
+    return function
 
 
 class Section(BaseModel):
@@ -50,37 +63,142 @@ class SamplingConfig(Section):
     temperature: float = Field(default=1.0, ge=0.01, le=2)
     """Applied by the sampler and by the trainer."""
     max_tokens: PositiveInt = 512
-    """The most tokens in a completion."""
+    """The most tokens in one reply."""
+
+
+class RewardConfig(Section):
+    function: str = Field(min_length=1)
+    """exact_match, regex, math, or a function in a file, as "rewards.py:correct"."""
+    name: Name | None = None
+    """Names this reward in metrics. By default the function's name."""
+    weight: float = 1
+    """Its factor in the sum."""
+    args: dict[str, JsonValue] = {}
+    """More arguments for the function, such as regex's `pattern`."""
+
+    @property
+    def label(self) -> str:
+        return self.name or self.function.rpartition(":")[2]
+
+    @field_validator("function")
+    @classmethod
+    def _is_known(cls, function: str) -> str:
+        return _built_in_or_file(function, BUILT_IN_REWARDS)
+
+
+def reward_tables(value: Any) -> list[Any]:
+    """The short forms of `reward` as a list of tables."""
+    return [
+        {"function": each} if isinstance(each, str) else each
+        for each in (value if isinstance(value, list) else [value])
+    ]
 
 
 class EnvConfig(Section):
-    name: str = Field(default="default", pattern=r"^[\w.-]+$")
+    name: Name = "default"
     """Names this environment in metrics and rollouts: letters, digits, and _ . -"""
     data: str = Field(min_length=1)
-    """A JSON Lines file with a problem on each line, a checkpoint's buffer folder, or a dataset's hub id."""
+    """A JSON Lines, JSON, CSV, TSV or Parquet file, a folder of them, a saved dataset or buffer, or a hub id."""
     subset: str | None = None
     """The config of a hub dataset."""
-    split: str = "train"
-    """The split of a hub dataset."""
+    split: str | None = None
+    """The split of a dataset. By default train, and test for evaluation."""
     prompt_column: str = "prompt"
     """The column that holds the prompt: text, or a list of chat messages."""
+    prompt_template: str | None = None
+    """A Jinja template over the columns, as "Solve: {{ question }}", in place of prompt_column."""
+    system_prompt: str | None = None
+    """Goes before each prompt that has no system message of its own."""
+    use_chat_template: bool = True
+    """If false, or if the model has none, the model continues the prompt as plain text."""
+    chat_template_args: dict[str, JsonValue] = {}
+    """Variables for the chat template, such as enable_thinking = false."""
     answer_column: str = "answer"
     """The column that a reward receives as `answer`."""
-    reward: str
-    """A function in a file, as "rewards.py:correct"."""
+    reward: Annotated[list[RewardConfig], BeforeValidator(reward_tables)] = []
+    """One reward or a list of them, each a table or just its `function`. They are summed."""
+    environment: str | None = None
+    """A class with `reset` and `step`, as "game.py:Game", for episodes of several turns."""
+    tools: list[str] = []
+    """Typed functions that the model may call, each as "tools.py:search"."""
+    max_turns: PositiveInt = 8
+    """The most replies in an episode with an environment class or tools."""
     reward_timeout: PositiveFloat = 30
     """Seconds after which a reward call counts as failed."""
+    turn_timeout: PositiveFloat = 60
+    """The same for a tool, `reset` or `step`."""
+    max_concurrent_calls: PositiveInt = 64
+    """Open calls to each reward, tool or class. Plain code is also held to one for each core, and to 16."""
     weight: PositiveFloat = 1
     """This environment's share of the groups, relative to the others."""
+
+    @model_validator(mode="after")
+    def _check_rewards(self) -> Self:
+        if not (self.reward or self.environment):
+            raise ValueError(f'needs a `reward`: {", ".join(BUILT_IN_REWARDS)}, or a function as "rewards.py:correct"')
+        labels = [reward.label for reward in self.reward] + ["environment"] * bool(self.environment)
+        if len(set(labels)) < len(labels):
+            raise ValueError(f"each reward needs a `name` of its own, but they are {labels}")
+        return self
 
 
 class EvalConfig(Section):
     interval: PositiveInt = 50
     """Steps between evaluations. There is also one before the first step and one after the last."""
+    samples: PositiveInt = 1
+    """Rollouts of each problem. pass@k is reported for this k and the powers of two below it."""
+    pass_reward: float = 1
+    """A rollout passes with at least this reward."""
     temperature: float = Field(default=0, ge=0, le=2)
     """0 takes the likeliest token."""
+    top_p: float = Field(default=1, gt=0, le=1)
+    """Sample among the likeliest tokens that make up this much probability."""
+    top_k: PositiveInt | None = None
+    """Sample among this many of the likeliest tokens."""
+    max_tokens: PositiveInt | None = None
+    """By default sampling.max_tokens."""
     env: list[EnvConfig] = []
     """Held-out data, with the same keys as [[env]]."""
+
+    @model_validator(mode="after")
+    def _check_samples(self) -> Self:
+        if self.samples > 1 and not self.temperature:
+            raise ValueError("greedy samples are all the same, so eval.samples above 1 needs an eval.temperature")
+        return self
+
+
+class AdvantageConfig(Section):
+    normalize: bool = False
+    """Divide reward minus the group's mean by the group's standard deviation."""
+    function: str | None = None
+    """Your own, as "file.py:name". It takes a group's `rewards`, and returns a list of advantages."""
+    mask_truncated: bool = False
+    """Do not train a rollout that was cut off by a cap on tokens or turns. It stays in its group's baseline."""
+
+    @model_validator(mode="after")
+    def _check_one_way(self) -> Self:
+        if self.normalize and self.function:
+            raise ValueError("normalize has no effect with a function of your own")
+        return self
+
+
+class PoolsConfig(Section):
+    easy: NonNegativeFloat = 0.1
+    """Any key of this table turns pools on. The easy pool's share of the draws."""
+    normal: NonNegativeFloat = 0.8
+    """The share of the normal pool, where every problem starts."""
+    hard: NonNegativeFloat = 0.1
+    """The share of the hard pool."""
+    easy_from: float = 0.9
+    """A problem is easy while its last group's mean reward is at least this."""
+    hard_up_to: float = 0.1
+    """And hard while it is at most this."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.hard_up_to >= self.easy_from or not self.easy + self.normal + self.hard:
+            raise ValueError("hard_up_to must be below easy_from, and some pool needs a share")
+        return self
 
 
 class BufferConfig(Section):
@@ -92,8 +210,18 @@ class BufferConfig(Section):
     """On a resume, keep the weights and optimizer but start a new buffer."""
     filter_equal_rewards: bool = False
     """Replace a group whose rewards are all equal, since it has no gradient."""
+    reward_band: tuple[float, float] | None = None
+    """Replace a group whose mean reward is outside [low, high]."""
     max_consecutive_drops: PositiveInt = 256
     """Stop the run once this many groups in a row were filtered or failed."""
+    pools: PoolsConfig | None = None
+
+    @field_validator("reward_band")
+    @classmethod
+    def _low_then_high(cls, band: tuple[float, float] | None) -> tuple[float, float] | None:
+        if band and band[0] > band[1]:
+            raise ValueError("should be [low, high]")
+        return band
 
 
 class InferenceConfig(Section):
@@ -153,10 +281,38 @@ class OptimConfig(Section):
 
 
 class LossConfig(Section):
+    function: str = "masked_ratio"
+    """masked_ratio, ppo, cispo, gspo, cross_entropy, or your own as "loss.py:name"."""
     max_shift: Share = 0.2
-    """A token is dropped once its probability has moved this far from the sampler's, the way its advantage pushes."""
+    """masked_ratio drops a token once its probability has moved this far, the way that its advantage pushes."""
     max_ratio: float = Field(default=8, ge=1)
-    """The cap on a token's importance weight."""
+    """masked_ratio's cap on a token's importance weight."""
+    clip_low: Share | None = None
+    """The ratio is clipped at 1 - clip_low. By default 0.2 for ppo, 1 for cispo and 0.0003 for gspo."""
+    clip_high: NonNegativeFloat | None = None
+    """And at 1 + clip_high. By default 0.28 for ppo, 4 for cispo and 0.0004 for gspo."""
+    kl_weight: NonNegativeFloat = 0
+    """The weight of a KL penalty to the starting model. Without LoRA, the trainer then holds a second model."""
+
+    @property
+    def ratio_bounds(self) -> tuple[float, float]:
+        low, high = _CLIPS[self.function]
+        return 1 - (low if self.clip_low is None else self.clip_low), 1 + (
+            high if self.clip_high is None else self.clip_high
+        )
+
+    @field_validator("function")
+    @classmethod
+    def _is_known(cls, function: str) -> str:
+        return _built_in_or_file(function, BUILT_IN_LOSSES)
+
+    @model_validator(mode="after")
+    def _check_keys_apply(self) -> Self:
+        unused = [] if self.function in _CLIPS else ["clip_low", "clip_high"]
+        for key in unused + ([] if self.function == "masked_ratio" else ["max_shift", "max_ratio"]):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} has no effect on the loss {self.function}")
+        return self
 
 
 class TrainerConfig(Section):
@@ -216,6 +372,7 @@ class Config(Section):
     env: list[EnvConfig] = []
     """The data to train on, and its reward."""
     eval: EvalConfig = EvalConfig()
+    advantage: AdvantageConfig = AdvantageConfig()
     buffer: BufferConfig = BufferConfig()
     inference: InferenceConfig = InferenceConfig()
     trainer: TrainerConfig = TrainerConfig()
@@ -224,6 +381,12 @@ class Config(Section):
     @property
     def max_epochs(self) -> int | None:
         return self.epochs or (None if self.max_steps else 1)
+
+    def resuming(self, step: Literal["latest"] | None) -> Self:
+        """A copy with the two keys that describe a single start set anew."""
+        config = self.model_copy(deep=True)
+        config.ckpt.resume_step, config.buffer.from_scratch = step, False
+        return config
 
     @field_validator("output_dir")
     @classmethod

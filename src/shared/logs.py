@@ -32,6 +32,13 @@ def log_to_terminal() -> None:
     log.addHandler(handler)
 
 
+def log_to_stderr() -> None:
+    """For a command whose output is its result."""
+    for handler in log.handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.setStream(sys.stderr)
+
+
 def log_to_file(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if not (path.exists() and os.path.samestat(path.stat(), os.fstat(1))):  # a child's output is its log already

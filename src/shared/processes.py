@@ -52,6 +52,11 @@ def is_child() -> bool:
     return _PARENT is not None
 
 
+def without_torch() -> None:
+    """transformers would load torch just for a tokenizer, which costs seconds and half a gigabyte."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+
+
 def _follow_parent() -> None:
     """End this process and its own children when its parent ends, even by SIGKILL."""
     if sys.platform == "linux":  # a process that was stopped is woken up to notice

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -106,6 +106,16 @@ class Teardown:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if self.failure is not None:
             raise self.failure from self.failure.__cause__
+
+
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """All the results, or the first failure as itself once the rest are cancelled."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in work]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
 
 
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:

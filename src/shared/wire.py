@@ -1,5 +1,6 @@
 """The messages between orchestrator and trainer: msgpack in one ZeroMQ frame, with arrays as raw bytes."""
 
+import math
 from pathlib import Path
 from typing import Any, Self
 
@@ -7,7 +8,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from shared.config import Config
+from shared.config import BUILT_IN_LOSSES, Config
+from shared.errors import InputError
 
 PROTOCOL = 1
 MAX_MESSAGE_BYTES = 64 << 20
@@ -63,6 +65,7 @@ class Hello(Message):
 class ForwardBackward(Message):
     samples: list[Sample]
     temperature: float
+    loss: str | None = None  # a built-in one, in place of the config's
 
 
 class MeasureGap(Message):
@@ -155,6 +158,29 @@ class PublishedAddress(msgspec.Struct):
 encode = msgspec.msgpack.encode
 decode_request = msgspec.msgpack.Decoder(Request).decode
 decode_answer = msgspec.msgpack.Decoder(Reply | Refusal | Heartbeat).decode
+
+
+def check_samples(verb: ForwardBackward | MeasureGap, seq_len: int, vocab_size: int, first_index: int = 0) -> None:
+    if not 0 < verb.temperature < math.inf:
+        raise InputError(f"the temperature must be positive, not {verb.temperature}")
+    if isinstance(verb, ForwardBackward) and verb.loss not in (None, *BUILT_IN_LOSSES):
+        raise InputError(f"the loss must be one of {', '.join(BUILT_IN_LOSSES)}, not {verb.loss!r}")
+    for index, sample in enumerate(verb.samples, first_index):
+        if fault := _fault_of(sample, seq_len, vocab_size):
+            raise InputError(f"sample {index} {fault}")
+
+
+def _fault_of(sample: Sample, seq_len: int, vocab_size: int) -> str | None:
+    tokens, positions, logprobs = sample.tokens, sample.positions, sample.logprobs
+    if not 2 <= len(tokens) <= seq_len:
+        return f"has {len(tokens)} tokens, but needs from 2 to model.seq_len = {seq_len}"
+    if tokens.min() < 0 or tokens.max() >= vocab_size:
+        return f"has a token outside the vocabulary of {vocab_size}"
+    if not len(positions) or (np.diff(positions, prepend=0, append=len(tokens)) <= 0).any():
+        return "needs loss positions that rise, after the first token and up to the last"
+    if len(logprobs) != len(positions) or not (np.isfinite(logprobs).all() and math.isfinite(sample.advantage)):
+        return "needs a finite advantage, and a finite log-probability at each loss position"
+    return None
 
 
 def agreed_config(config: Config) -> dict[str, Any]:

@@ -1,24 +1,56 @@
-"""The `tandem` command: tools that work on a run folder."""
+"""The `tandem` command: tools around a run. Each imports what it needs, so that `--help` is quick."""
 
 import argparse
+import asyncio
+import json
+import sys
 from pathlib import Path
 
-from shared.logs import printable
-from shared.processes import run_program
+from shared.cli import read_config
+from shared.logs import log_to_stderr, printable
+from shared.processes import run_program, without_torch
 
 
-def dispatch() -> int:
-    parser = argparse.ArgumentParser(prog="tandem", description="Tools around a run. To train, use `rl`.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    summary = "check that no problem was lost or repeated and that the staleness bound held; exits 1 on a breach"
-    commands.add_parser("audit", help=summary, description=summary).add_argument("run_dir", type=Path)
-    args = parser.parse_args()
-
+def audit(args: argparse.Namespace) -> int:
+    """Check that no problem was lost or repeated and that the staleness bound held. Exits 1 on a breach."""
     from tandem.audit import audit
 
     result = audit(args.run_dir)
     print(printable(str(result)))
     return 1 if result.breaches else 0
+
+
+def evaluate(args: argparse.Namespace) -> int:
+    """Score the config's model, or saved weights, on each [[eval.env]], and print the metrics as JSON."""
+    config = read_config("tandem eval", "", args.config)
+    log_to_stderr()
+    from tandem.evaluate import evaluate
+
+    metrics = asyncio.run(evaluate(config, args.weights))
+    print(json.dumps({name: value if value == value else None for name, value in metrics.items()}, indent=2))
+    return 1 if any(value != value for value in metrics.values()) else 0
+
+
+def dispatch() -> int:
+    parser = argparse.ArgumentParser(prog="tandem", description="Tools around a run. To train, use `rl`.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, function: object, *, takes_config: bool = False) -> argparse.ArgumentParser:
+        epilog = "It takes a config as `rl` does: @ config.toml [--dotted.key VALUE ...]" if takes_config else None
+        summary = function.__doc__
+        command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        command.set_defaults(function=function, takes_config=takes_config)
+        return command
+
+    add("audit", audit).add_argument("run_dir", type=Path)
+    add("eval", evaluate, takes_config=True).add_argument("--weights", type=Path, help="such as RUN/weights/step_20")
+
+    args, rest = parser.parse_known_args(sys.argv[1:])
+    if rest and not args.takes_config:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.config = rest
+    without_torch()
+    return int(args.function(args))
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from orchestrator.manifest import BrokenCheckpoint, read_manifest
 from shared.errors import InputError
 from shared.layout import RunFolder, steps_in
 
-_COLUMNS = ["step", "group_id", "draw", "env", "problem_id", "epoch", "outcome", "reason", "version"]
+_COLUMNS = ["step", "group_id", "draw", "env", "problem_id", "epoch", "pool", "outcome", "reason", "version"]
 _OUTCOMES = (State.TRAINED, State.FILTERED, State.EXPIRED, State.FAILED)  # a group has the first that any row has
 
 
@@ -101,7 +101,7 @@ def _read_step(path: Path, step: int, metrics: dict[str, float], result: Audit) 
     rows = pq.read_table(path, columns=_COLUMNS).to_pylist()
     groups = defaultdict(list)
     for row in rows:
-        draw = Draw(row["draw"], row["env"], row["problem_id"], row["epoch"])
+        draw = Draw(row["draw"], row["env"], row["problem_id"], row["epoch"], pool=row["pool"])
         groups[row["group_id"], draw, row["version"]].append(row["outcome"])
         if row["step"] != step:
             result.breaches.append(f"{path.name} holds rollouts of step {row['step']}")
@@ -140,7 +140,8 @@ def _repeats(records: list[Record]) -> Iterator[str]:
         if count > 1:
             yield f"draw {number} names {count} different problems"
     starts = sorted({0, *(record.first_draw for record in records)})  # epochs count anew in each new buffer
-    visits = Counter((bisect(starts, draw.number), draw.env, draw.problem_id, draw.epoch) for draw in draws)
+    in_order = (draw for draw in draws if not draw.pool)  # pools repeat some problems and skip others, by design
+    visits = Counter((bisect(starts, draw.number), draw.env, draw.problem_id, draw.epoch) for draw in in_order)
     for (_, env, problem_id, epoch), count in visits.items():
         if count > 1:
             yield f"problem {problem_id} of {env} was drawn {count} times in epoch {epoch}"
@@ -154,8 +155,9 @@ def _losses(records: list[Record], contents: Contents) -> Iterator[str]:
     for number in sorted(set(range(contents.next_draw)) - {draw.number for draw in draws}):
         yield f"draw {number} is neither logged nor in checkpoint {contents.step}"
     drawn = {(draw.env, draw.epoch, draw.problem_id) for draw in draws if draw.number >= contents.first_draw}
+    pooled = {(draw.env, draw.epoch) for draw in draws if draw.pool and draw.number >= contents.first_draw}
     for env, deck in contents.decks.items():
-        for epoch in range(deck.epoch + 1):
+        for epoch in (epoch for epoch in range(deck.epoch + 1) if (env, epoch) not in pooled):
             for problem_id in deck.order[: deck.cursor if epoch == deck.epoch else None].tolist():
                 if (env, epoch, problem_id) not in drawn:
                     yield f"problem {problem_id} of {env} was skipped in epoch {epoch}"

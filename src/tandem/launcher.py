@@ -34,7 +34,9 @@ class Launcher:
         for restart in range(max_restarts + 1):
             if restart:
                 log.warning(f"Restarting the run ({restart} of {max_restarts})")
-                config = _restarted(self._config, has_committed=self._newest_commit() > before)
+                # Until this launch has a checkpoint, "latest" could be one of a history that the user is leaving.
+                if self._newest_commit() > before or config.ckpt.resume_step is None:
+                    config = config.resuming("latest")
             code = await self._attempt(config)
             if code != TandemError.exit_code or self._signals:
                 break
@@ -90,14 +92,6 @@ class Launcher:
             with suppress(InputError):
                 attempts.append(read_manifest(path).attempt)
         return max(attempts)
-
-
-def _restarted(config: Config, *, has_committed: bool) -> Config:
-    """Until this launch has a checkpoint of its own, "latest" could be one of a history that the user is leaving."""
-    config = config.model_copy(deep=True)
-    if has_committed or config.ckpt.resume_step is None:
-        config.ckpt.resume_step, config.buffer.from_scratch = "latest", False
-    return config
 
 
 def launch() -> int:

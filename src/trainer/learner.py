@@ -7,24 +7,26 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from shared.config import Config
+from shared.config import Config, LossConfig
 from shared.models import compute_dtype
 from shared.wire import Metrics, Sample
-from trainer.losses import Loss, MaskedRatioLoss, Scores
+from trainer.losses import Loss, Scores, kl_estimate
 from trainer.packing import Tree, pack, split
 from trainer.policy import build_policy
+from trainer.reference import Reference
 from trainer.world import World
 
 MIN_SCORED = 2  # rollouts computed in each step even without a gradient, to keep the log-probability gap in view
-_SUMS = ("loss", "gap", "entropy", "scored", "computed")
+_SUMS = ("loss", "gap", "entropy", "kl", "scored", "sampled", "computed")
 
 
 class Learner:
     def __init__(self, config: Config, world: World) -> None:
         self.config, self.world = config.trainer, world
+        self.loss = Loss(config.trainer.loss)
         self.policy = build_policy(config, world)
+        self._reference = Reference(config, world, self.policy) if self.loss.needs_reference else None
         self._is_float32 = compute_dtype(config.model, world.device) == torch.float32
-        self.loss: Loss = MaskedRatioLoss(config.trainer.loss)
         self.parameters = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
         optim = config.trainer.optim
         self.optimizer = torch.optim.AdamW(
@@ -45,52 +47,63 @@ class Learner:
         self._busy_seconds = 0.0
         self._sums = dict.fromkeys(_SUMS, 0.0)  # this rank's part
 
-    def forward_backward(self, samples: list[Sample], temperature: float) -> None:
+    def forward_backward(self, samples: list[Sample], temperature: float, loss_name: str | None = None) -> None:
+        """A loss that is named here, and is not the config's, has its defaults and no KL penalty."""
         start = time.perf_counter()
-        self._count += sum(map(self.loss.count, samples))
-        needed = [sample for sample in samples if not self.loss.can_skip(sample)]
+        loss = self.loss if loss_name in (None, self.config.loss.function) else Loss(LossConfig(function=loss_name))
+        self._count += sum(map(loss.count, samples))
+        needed = [sample for sample in samples if not loss.can_skip(sample)]
         num_probes = max(0, MIN_SCORED - self._num_scored - len(needed))
-        probes = [sample for sample in samples if self.loss.can_skip(sample)][:num_probes]
+        probes = [sample for sample in samples if loss.can_skip(sample)][:num_probes]
         self._num_scored += len(needed) + len(probes)
 
-        self._compute(needed + probes, temperature, self._sums, with_gradient=bool(needed))
+        self._compute(needed + probes, temperature, loss if needed else None, self._sums)
         self._busy_seconds += time.perf_counter() - start
 
     def measure_gap(self, samples: list[Sample], temperature: float) -> Metrics:
         sums = dict.fromkeys(_SUMS, 0.0)
-        self._compute(samples, temperature, sums, with_gradient=False)
+        self._compute(samples, temperature, None, sums)
         sums = self.world.sum(sums)
-        return {"logprob_gap/mean": sums["gap"] / max(1, sums["scored"]), "is_float32": float(self._is_float32)}
+        return {"logprob_gap/mean": sums["gap"] / max(1, sums["sampled"]), "is_float32": float(self._is_float32)}
 
     def place(self, *, model: bool, optimizer: bool) -> None:
         """Move each part to the device, or out of it to leave room for a server."""
-        self.policy.to(self.world.device if model else "cpu")
+        for policy in {self.policy, (self._reference or self).policy}:
+            policy.to(self.world.device if model else "cpu")
         for moments in self.optimizer.state.values():
             for name, tensor in moments.items():
                 moments[name] = tensor.to(self.world.device if optimizer else "cpu")
         torch.cuda.empty_cache()
 
-    def _compute(self, samples: list[Sample], temperature: float, sums: Metrics, *, with_gradient: bool) -> None:
+    def _compute(self, samples: list[Sample], temperature: float, loss: Loss | None, sums: Metrics) -> None:
+        """With no loss there is no gradient, only the sums."""
         max_tokens = self.config.micro_batch_tokens if self.policy.can_pack else 0
         share = self.config.packing == "tree" and self.policy.can_pack
         batches = split(samples, max_tokens, self.world.size, share_prefixes=share)
         for batch in batches[self.world.rank :: self.world.size]:
-            with torch.set_grad_enabled(with_gradient):
-                self._pass(pack(batch, share_prefixes=share), temperature, sums)
+            with torch.set_grad_enabled(loss is not None):
+                self._pass(pack(batch, share_prefixes=share), temperature, loss, sums)
 
-    def _pass(self, tree: Tree, temperature: float, sums: Metrics) -> None:
+    def _pass(self, tree: Tree, temperature: float, loss: Loss | None, sums: Metrics) -> None:
+        needs_reference = self._reference and loss and loss.needs_reference
+        reference = self._reference.logprobs(tree, temperature) if self._reference and needs_reference else None
         logprobs, entropy = self.policy(tree, temperature)
-        loss = logprobs.sum() * 0
+        total = logprobs.sum() * 0
         if tree.samples:
             lengths = [len(sample.positions) for sample in tree.samples]
             sampler = logprobs.new_tensor(np.concatenate([sample.logprobs for sample in tree.samples]))
             advantages = logprobs.new_tensor(np.repeat([sample.advantage for sample in tree.samples], lengths))
-            loss = self.loss.total(Scores(logprobs, sampler, advantages, lengths))
-            totals = torch.stack([loss, (logprobs - sampler).abs().sum(), entropy.sum()]).tolist()
-            for name, value in zip(_SUMS, [*totals, len(logprobs), len(tree.tokens)], strict=True):
+            scores = Scores(logprobs, sampler, advantages, lengths, reference)
+            total = total + (loss.total(scores) if loss else 0)
+            is_sampled = bool(loss is None or loss is self.loss or loss.config.function != "cross_entropy")
+            kl = kl_estimate(scores).sum() if reference is not None else total * 0
+            totals = torch.stack([total, scores.log_ratio.abs().sum() * is_sampled, entropy.sum(), kl]).tolist()
+            for name, value in zip(
+                _SUMS, [*totals, len(logprobs), len(logprobs) * is_sampled, len(tree.tokens)], strict=True
+            ):
                 sums[name] += value
-        if loss.requires_grad:
-            loss.backward()
+        if total.requires_grad:
+            total.backward()
         else:
             self.policy.release()
 
@@ -121,11 +134,13 @@ class Learner:
             "grad_norm": norm,
             "lr": lr,
             "update_skipped": float(not is_usable),
-            "logprob_gap/mean": sums["gap"] / max(1, sums["scored"]),
+            "logprob_gap/mean": sums["gap"] / max(1, sums["sampled"]),
             "entropy/mean": sums["entropy"] / max(1, sums["scored"]),
             "tokens/computed": sums["computed"],
             "time/trainer": self._busy_seconds + time.perf_counter() - start,
         }
+        if self._reference:
+            metrics["kl/mean"] = sums["kl"] / max(1, sums["scored"])
         self.discard_gradient()
         self.version += 1
         return metrics

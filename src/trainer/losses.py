@@ -1,12 +1,18 @@
-"""Losses. Each maps whole rollouts' log-probabilities to a sum, and says what that sum is divided by."""
+"""Losses. Each maps whole rollouts' log-probabilities to a sum, and says what that sum is divided by.
 
+For a token, p is the trainer's probability, q the sampler's, r = p / q, and A its rollout's advantage.
+"""
+
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from shared.config import LossConfig
+from shared.errors import InputError, describe
+from shared.usercode import load_callable
 from shared.wire import Sample
 
 
@@ -18,34 +24,107 @@ class Scores:
     sampler_logprobs: Tensor  # [P]
     advantages: Tensor  # [P]
     lengths: list[int]  # tokens of each rollout
+    reference_logprobs: Tensor | None = None  # [P], the starting model's
+
+    @property
+    def log_ratio(self) -> Tensor:
+        return self.logprobs - self.sampler_logprobs
+
+    def rollout_means(self, values: Tensor) -> Tensor:
+        return torch.stack([part.mean() for part in values.split(self.lengths)])
 
 
-class Loss(Protocol):
-    def total(self, scores: Scores) -> Tensor: ...
+def masked_ratio(scores: Scores, config: LossConfig) -> Tensor:
+    """`-keep * A * r`, where `keep` is false once p has moved `max_shift` from q the way that A pushes."""
+    with torch.no_grad():
+        shift = scores.logprobs.exp() - scores.sampler_logprobs.exp()
+        keep = shift * scores.advantages.sign() <= config.max_shift
+        ratio = scores.log_ratio.exp().clamp(max=config.max_ratio)
+    # The last factor is 1, with the gradient of log p: a capped token still learns, at the capped weight.
+    return -(keep * scores.advantages * ratio * (scores.logprobs - scores.logprobs.detach()).exp())
+
+
+def ppo(scores: Scores, config: LossConfig) -> Tensor:
+    return _clipped(scores.log_ratio, scores.advantages, config)
+
+
+def gspo(scores: Scores, config: LossConfig) -> Tensor:
+    """PPO on each rollout as a whole, with the geometric mean of its tokens' ratios."""
+    return _clipped(scores.rollout_means(scores.log_ratio), scores.rollout_means(scores.advantages), config)
+
+
+def cispo(scores: Scores, config: LossConfig) -> Tensor:
+    """`-clip(r) * A * log p`, with no gradient through r: the weight is clipped, and no token is dropped."""
+    return -(scores.log_ratio.detach().exp().clamp(*config.ratio_bounds) * scores.advantages * scores.logprobs)
+
+
+def cross_entropy(scores: Scores, config: LossConfig) -> Tensor:
+    return -scores.logprobs
+
+
+def _clipped(log_ratio: Tensor, advantages: Tensor, config: LossConfig) -> Tensor:
+    ratio = log_ratio.clamp(max=20).exp()  # an infinite ratio would turn a clipped token's zero gradient into NaN
+    return -torch.minimum(ratio * advantages, ratio.clamp(*config.ratio_bounds) * advantages)
+
+
+_BUILT_IN = {each.__name__: each for each in (masked_ratio, ppo, gspo, cispo, cross_entropy)}
+_SUPPLIED = ("logprobs", "sampler_logprobs", "advantages", "reference_logprobs")
+
+
+class Loss:
+    def __init__(self, config: LossConfig) -> None:
+        self.config = config
+        self.needs_reference = config.kl_weight > 0
+        self._function = _BUILT_IN.get(config.function) or self._users_function(config.function)
+        self._follows_advantage = config.function in _BUILT_IN and config.function != "cross_entropy"
+
+    def total(self, scores: Scores) -> Tensor:
+        total = self._function(scores, self.config).sum()
+        if self.config.kl_weight:
+            penalty = kl_estimate(scores)
+            total = (
+                total
+                + self.config.kl_weight * (scores.rollout_means(penalty) if self._is_by_rollout else penalty).sum()
+            )
+        return total
 
     def count(self, sample: Sample) -> int:
         """What this rollout adds to the divisor, whether or not it is computed."""
+        return 1 if self._is_by_rollout else len(sample.positions)
 
     def can_skip(self, sample: Sample) -> bool:
         """Whether this rollout's gradient is zero whatever the model says."""
+        return self._follows_advantage and not self.config.kl_weight and sample.advantage == 0
+
+    @property
+    def _is_by_rollout(self) -> bool:
+        return self.config.function == "gspo"
+
+    def _users_function(self, spec: str) -> Callable[[Scores, LossConfig], Tensor]:
+        """It gets one rollout at a time, and takes what it names."""
+        function = load_callable(spec)
+        parameters = inspect.signature(function).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        names = [name for name in _SUPPLIED if name in parameters or (takes_all and name != "reference_logprobs")]
+        self.needs_reference |= "reference_logprobs" in names
+
+        def by_rollout(scores: Scores, config: LossConfig) -> Tensor:
+            rollouts = zip(*(getattr(scores, name).split(scores.lengths) for name in names), strict=True)
+            return torch.stack([function(**dict(zip(names, each, strict=True))).sum() for each in rollouts])
+
+        trial = -torch.arange(1.0, 4.0)
+        try:
+            by_rollout(Scores(trial.clone().requires_grad_(), trial, -trial, [3], trial), self.config).sum().backward()
+        except Exception as error:
+            raise InputError(
+                f"trainer.loss.function: {spec} should take some of {', '.join(_SUPPLIED)}, and return a tensor with "
+                f"a gradient. On a rollout of three tokens:\n{describe(error)}"
+            ) from None
+        return by_rollout
 
 
-@dataclass(frozen=True)
-class MaskedRatioLoss:
-    """`-keep * A * r` for each token, with r = p / q the trainer's probability over the sampler's."""
-
-    config: LossConfig
-
-    def total(self, scores: Scores) -> Tensor:
-        with torch.no_grad():
-            shift = scores.logprobs.exp() - scores.sampler_logprobs.exp()
-            keep = shift * scores.advantages.sign() <= self.config.max_shift
-            ratio = (scores.logprobs - scores.sampler_logprobs).exp().clamp(max=self.config.max_ratio)
-        # The last factor is 1, with the gradient of log p: a capped token still learns, at the capped weight.
-        return -(keep * scores.advantages * ratio * (scores.logprobs - scores.logprobs.detach()).exp()).sum()
-
-    def count(self, sample: Sample) -> int:
-        return len(sample.positions)
-
-    def can_skip(self, sample: Sample) -> bool:
-        return sample.advantage == 0
+def kl_estimate(scores: Scores) -> Tensor:
+    """For each token, x - log x - 1 with x the starting model's probability over p. It is never negative."""
+    assert scores.reference_logprobs is not None
+    log_x = (scores.reference_logprobs - scores.logprobs).clamp(max=20)
+    return log_x.exp() - log_x - 1

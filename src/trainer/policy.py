@@ -68,9 +68,9 @@ def blocks_of(model: PreTrainedModel) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
 
 
-def build_policy(config: Config, world: World) -> Policy:
+def build_policy(config: Config, world: World, *, is_frozen: bool = False) -> Policy:
     model = load_model(config.model.name, load_architecture(config.model), torch.float32)
-    policy = Policy(model, world.device)
+    policy = Policy(model, world.device).requires_grad_(False) if is_frozen else Policy(model, world.device)
     if config.model.lora:
         from trainer.lora import add_adapter  # peft takes a second to import
 

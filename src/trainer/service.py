@@ -6,8 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from shared import wire
 from shared.config import Config
 from shared.cores import CoreShare
@@ -29,6 +27,9 @@ class Service:
         self._config, self._endpoint = config, endpoint
         self._world = join_world()
         self._pulse = Pulse(config) if self._world.size > 1 else None
+        if endpoint:  # the orchestrator checks the data first, so that no model loads for a run that cannot start
+            endpoint.wait_for_client()
+        self._world.broadcast(b"-")
         self._learner = Learner(config, self._world)
         if self._world.size == 1 and self._world.device.type == "cpu":
             for block in blocks_of(self._learner.policy.model):
@@ -50,8 +51,10 @@ class Service:
             request = self._next_request()
             metrics: wire.Metrics = {}
             match request.verb:
-                case wire.ForwardBackward(samples, temperature):
-                    learner.forward_backward(samples, temperature)
+                case wire.Hello():
+                    metrics = {"vocab_size": self._vocab_size}
+                case wire.ForwardBackward(samples, temperature, loss):
+                    learner.forward_backward(samples, temperature, loss)
                 case wire.MeasureGap(samples, temperature):
                     metrics = learner.measure_gap(samples, temperature)
                 case wire.Place(model, optimizer):
@@ -121,12 +124,8 @@ class Service:
         ):
             raise ValueError(f"{type(verb).__name__} needs a part that is offloaded")
         match verb:
-            case wire.ForwardBackward(samples, temperature) | wire.MeasureGap(samples, temperature):
-                if not 0 < temperature < math.inf:
-                    raise ValueError(f"the temperature must be positive, not {temperature}")
-                for index, sample in enumerate(samples):
-                    if fault := self._fault_of(sample):
-                        raise ValueError(f"sample {index} {fault}")
+            case wire.ForwardBackward() | wire.MeasureGap():
+                wire.check_samples(verb, self._config.model.seq_len, self._vocab_size)
             case wire.OptimStep(lr) if not 0 <= lr < math.inf:
                 raise ValueError(f"the learning rate must be finite and not negative, not {lr}")
             case wire.ExportWeights(path) | wire.MergeAdapter(path) | wire.SaveState(path) | wire.LoadState(path):
@@ -136,15 +135,3 @@ class Service:
                     raise ValueError(f"{path} is outside the run folder {self._config.output_dir}")
                 if isinstance(verb, wire.LoadState) and not (Path(path) / ".metadata").is_file():
                     raise ValueError(f"{path} holds no saved state")
-
-    def _fault_of(self, sample: wire.Sample) -> str | None:
-        tokens, positions = sample.tokens, sample.positions
-        if not 2 <= len(tokens) <= self._config.model.seq_len:
-            return f"has {len(tokens)} tokens, but needs from 2 to model.seq_len = {self._config.model.seq_len}"
-        if tokens.min() < 0 or tokens.max() >= self._vocab_size:
-            return f"has a token outside the vocabulary of {self._vocab_size}"
-        if not len(positions) or (np.diff(positions, prepend=0, append=len(tokens)) <= 0).any():
-            return "needs loss positions that rise, after the first token and up to the last"
-        if len(sample.logprobs) != len(positions) or not np.isfinite([*sample.logprobs, sample.advantage]).all():
-            return "needs a finite advantage, and a finite log-probability at each loss position"
-        return None

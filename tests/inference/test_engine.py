@@ -83,10 +83,21 @@ def test_running_sequences_go_on_with_new_weights_and_none_of_the_old_cache(mode
         assert_exact(load_reference(tmp_path), sequence, slice(5, None))
 
 
+def draw(logits, size, temperature, **limits):
+    streams = map(np.random.default_rng, range(size))
+    return sample(logits, [0] * size, [Sequence([0], 1, temperature, frozenset(), each, **limits) for each in streams])
+
+
 def test_samples_follow_the_distribution_at_the_temperature():
     logits, size = torch.randn(1, 23, generator=torch.Generator().manual_seed(0)), 20_000
-    streams = [np.random.default_rng(seed) for seed in range(size + 1)]
-    tokens, _ = sample(logits, [0] * (size + 1), [0.0] + [0.6] * size, streams)
+    tokens, _ = draw(logits, size, 0.6)
     expected = (logits[0] / 0.6).softmax(0).numpy() * size
-    assert tokens[0] == logits.argmax()
-    assert ((np.bincount(tokens[1:], minlength=23) - expected) ** 2 / expected).sum() < 48.3  # chi-squared, p = 0.001
+    assert draw(logits, 1, 0.0)[0] == [logits.argmax()]
+    assert ((np.bincount(tokens, minlength=23) - expected) ** 2 / expected).sum() < 48.3  # chi-squared, p = 0.001
+
+
+@pytest.mark.parametrize(
+    ("limits", "kept"), [({"top_k": 3}, {1, 2, 3}), ({"top_p": 0.6}, {1, 3}), ({"top_k": 2, "top_p": 0.55}, {1})]
+)
+def test_top_k_and_top_p_keep_the_likeliest_tokens(limits, kept):
+    assert set(draw(torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log(), 200, 1.0, **limits)[0]) == kept

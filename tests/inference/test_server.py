@@ -27,7 +27,7 @@ def talk(server, conversation):
         ({"prompt": [999]}, 400),
         ({"prompt": [5] * 64}, 400),
         ({"max_tokens": 0}, 400),
-        ({"top_p": 0.8}, 400),
+        ({"min_p": 0.8}, 400),
         ({"stream": True}, 400),
         ({"model": "another"}, 404),
     ],

@@ -12,7 +12,9 @@ from shared.config import Config
 
 
 def make_config(bound=1, order="oldest", batch=2, weights=(1,), **fields):
-    envs = [{"name": f"env{index}", "data": "-", "reward": "-", "weight": each} for index, each in enumerate(weights)]
+    envs = [
+        {"name": f"env{index}", "data": "-", "reward": "math", "weight": each} for index, each in enumerate(weights)
+    ]
     buffer = {"max_staleness": bound, "order": order, "filter_equal_rewards": True}
     return Config(model={"name": "-"}, env=envs, buffer=buffer, groups_per_step=batch, **fields)
 

@@ -12,7 +12,7 @@ from aiohttp import ClientSession, web
 from orchestrator import saved_buffer
 from orchestrator.evaluation import Evaluator
 from orchestrator.journal import Journal
-from orchestrator.trainer_client import TrainerClient
+from orchestrator.trainer_link import TrainerLink
 from shared.errors import InputError, Stopped, TandemError
 from tandem.audit import audit
 from tests.support.threads import free_port, orchestrate_here, trainer_thread, urls_flag
@@ -113,9 +113,9 @@ def test_the_first_failure_is_reported_and_the_trainer_still_hears_of_it(project
 
     train("--max-steps 1")
     project.run.metrics.write_text("".join(project.run.metrics.read_text().splitlines(True)[:-1]))
-    monkeypatch.setattr(*((TrainerClient, "load_state") if where == "resume" else (Evaluator, "evaluate")), first)
-    original = TrainerClient._close
-    monkeypatch.setattr(TrainerClient, "_close", lambda self: after(original(self), second()))
+    monkeypatch.setattr(*((TrainerLink, "load_state") if where == "resume" else (Evaluator, "evaluate")), first)
+    original = TrainerLink._close
+    monkeypatch.setattr(TrainerLink, "_close", lambda self: after(original(self), second()))
 
     async def after(one, other):
         await one

@@ -1,5 +1,5 @@
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import datasets
 import numpy as np
@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from orchestrator import saved_buffer
-from orchestrator.data import read_problems
+from orchestrator.envs.data import read_problems
 from orchestrator.groups import Rollout
 from shared.config import EnvConfig
 from tests.orchestrator.test_buffer import admit_all, make_buffer, make_config, rollouts
@@ -27,6 +27,7 @@ def busy_buffer():
     ids = np.array([5, 2**31 - 1], np.int32)
     for group in groups[1::2]:
         odd = Rollout("é\n", "\x00", ids, ids, np.array([-0.1, -7], np.float32), "length", 0.1, -0.3)
+        odd = replace(odd, reward_parts={"a": 0.5}, num_turns=2, loss_mask=np.array([False, True]))
         buffer.finish(group, [odd, *rollouts(1, None)])
     buffer.take()
     buffer.finish(groups[0], rollouts(1, 1))
@@ -65,7 +66,7 @@ def test_an_empty_and_a_busy_buffer_are_datasets_with_one_schema(tmp_path):
 def test_a_saved_buffer_is_data_with_the_same_values_and_its_statistics(tmp_path):
     buffer = busy_buffer()
     saved_buffer.save(buffer.snapshot(), problems_for(buffer), tmp_path / "buffer")
-    problems = read_problems(EnvConfig(name="env1", data=str(tmp_path / "buffer"), reward="-"))
+    problems = read_problems(EnvConfig(name="env1", data=str(tmp_path / "buffer"), reward="math"))
     assert [row["answer"] for row in problems] == ANSWERS
     deck, old = problems.new_deck("env1", 0), buffer.contents.decks["env1"]
     assert old.num_groups.any() and (deck.epoch, deck.cursor) == (0, 0)

@@ -89,7 +89,7 @@ def test_a_child_ends_when_its_parent_is_killed():
 import asyncio, time
 from shared.processes import spawn
 async def main():
-    child = await spawn("orchestrator.reward_worker", {}, stdin=0)
+    child = await spawn("orchestrator.envs.worker", {}, stdin=0)
     print(child.pid, flush=True)
     time.sleep(600)
 asyncio.run(main())

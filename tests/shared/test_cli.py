@@ -35,7 +35,7 @@ def test_paths_are_relative_to_the_file_that_names_them(base, tmp_path, monkeypa
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
     config = parse([base, "--env.0.data", "mine.jsonl", "--output-dir", "out"], {})
-    assert config.env[0].reward == f"{tmp_path}/r.py:f"
+    assert config.env[0].reward[0].function == f"{tmp_path}/r.py:f"
     assert config.env[0].data == f"{tmp_path}/elsewhere/mine.jsonl"
     assert config.output_dir == tmp_path / "elsewhere" / "out"
 
@@ -51,7 +51,7 @@ def test_paths_are_relative_to_the_file_that_names_them(base, tmp_path, monkeypa
         ("--ckpt.resume-step last", "ckpt.resume_step: Input should be 'latest'"),
         ("--max-steps", "max_steps: the flag --max-steps needs a value"),
         ("--env.data x", "--env.0.data"),
-        ("--env.1.data x --env.1.reward y", "needs a name of its own"),
+        ("--env.1.data x --env.1.reward math", "needs a name of its own"),
         ("--buffer.from-scratch", "only has a meaning with ckpt.resume_step"),
         ("--inference.max-inflight 2", "inference.max_inflight"),
         ("--inference.sync-interval 6", "need buffer.max_staleness of at least 5"),

@@ -49,9 +49,9 @@ def make_model(folder, kind="llama", seed=0, **fields):
     return folder
 
 
-def make_tokenizer():
+def make_tokenizer(vocab=VOCAB, template=TEMPLATE):
     """Both its template and its post-processor add BOS."""
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(VOCAB)}, [], unk_token="?"))
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(vocab)}, [], unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     tokenizer.decoder = decoders.Fuse()
@@ -60,7 +60,7 @@ def make_tokenizer():
         bos_token="<s>",
         eos_token="</s>",
         extra_special_tokens=["<end>"],
-        chat_template=TEMPLATE,
+        chat_template=template,
     )
 
 

@@ -3,6 +3,7 @@
 import json
 
 import pyarrow.parquet as pq
+import tomli
 import tomli_w
 
 from orchestrator.history import read_metrics
@@ -44,6 +45,13 @@ class Project:
     def set_reward(self, source):
         """`source` defines `many_a`."""
         (self.folder / "rewards.py").write_text(source)
+
+    def configure(self, **env):
+        """Change the keys of [[env]] and of [[eval.env]] alike."""
+        config = tomli.loads(self.config_path.read_text())
+        for table in (config["env"][0], config["eval"]["env"][0]):
+            table.update(env)
+        self.config_path.write_text(tomli_w.dumps(config))
 
     def args(self, flags=""):
         return ["@", str(self.config_path), *flags.split()]

@@ -1,17 +1,113 @@
+import math
+
 import pytest
 import torch
 
 from shared.config import LossConfig
-from trainer.losses import MaskedRatioLoss, Scores
+from shared.errors import InputError
+from shared.wire import Sample
+from tests.support.models import load_reference, reference_logprobs
+from tests.support.ranks import on_ranks
+from tests.support.threads import single_world
+from tests.trainer.test_gradients import make_learner
+from trainer.losses import Loss, Scores
+
+IDLE = Sample.of([1, 2, 3], [1, 2], [-1, -1], 0)
 
 
-def test_the_default_loss_on_a_worked_example():
-    #                 plain  moved up  moved up, pushed down  moved down  rare
-    p = torch.tensor([0.50, 0.80, 0.80, 0.10, 0.10])
-    q = torch.tensor([0.40, 0.50, 0.50, 0.50, 0.001])
-    advantages = torch.tensor([2.0, 1.0, -1.0, -1.0, 1.0])
-    logprobs = p.log().requires_grad_()
-    total = MaskedRatioLoss(LossConfig()).total(Scores(logprobs, q.log(), advantages, [5]))
+def work_out(p, q, advantages, lengths=None, reference=None, **config):
+    """The loss's sum, and its gradient by each log p."""
+    logprobs, loss = torch.tensor(p).log().requires_grad_(), Loss(LossConfig(**config))
+    reference = reference and torch.tensor(reference).log()
+    total = loss.total(
+        Scores(logprobs, torch.tensor(q).log(), torch.tensor(advantages), lengths or [len(p)], reference)
+    )
     total.backward()
-    assert logprobs.grad.tolist() == pytest.approx([-2.5, 0, 1.6, 0, -8])
-    assert total.item() == pytest.approx(-8.9)
+    return pytest.approx([total.item(), *logprobs.grad.tolist()], rel=1e-4, abs=1e-6)
+
+
+def test_the_default_loss():
+    #    plain, moved up, moved up and pushed down, moved down, rare
+    p, q = [0.5, 0.8, 0.8, 0.1, 0.1], [0.4, 0.5, 0.5, 0.5, 0.001]
+    assert work_out(p, q, [2.0, 1.0, -1.0, -1.0, 1.0]) == [-8.9, -2.5, 0, 1.6, 0, -8]
+
+
+def test_ppo_clips_at_0_8_and_1_28_and_only_the_way_that_the_advantage_pushes():
+    p, advantages = [0.125, 0.13, 0.13, 0.085, 0.07, 0.07], [1.0, 1.0, -1.0, -1.0, -1.0, 1.0]
+    total = -1.25 - 1.28 + 1.3 + 0.85 + 0.8 - 0.7
+    assert work_out(p, [0.1] * 6, advantages, function="ppo") == [total, -1.25, 0, 1.3, 0.85, 0, -0.7]
+    assert work_out([0.125], [0.1], [1.0], function="ppo", clip_high=0.2) == [-1.2, 0]
+
+
+def test_cispo_clips_the_weight_and_keeps_the_gradient():
+    total = -2 * math.log(0.2) - 5 * math.log(0.9) + 0.2 * math.log(0.01)
+    assert work_out([0.2, 0.9, 0.01], [0.1] * 3, [1.0, 1.0, -2.0], function="cispo") == [total, -2, -5, 0.2]
+
+
+def test_gspo_takes_the_geometric_mean_of_each_rollout():
+    p, clips = [0.2, 0.0605, 0.4, 0.1, 0.05], {"clip_low": 0.2, "clip_high": 0.2}  # ratios 1.1, 2 and 0.5
+    expected = [-2.2 - 1.2 - 0.5, -1.1, -1.1, 0, 0, -0.5]
+    assert work_out(p, [0.1] * 5, [2.0, 2.0, 1.0, 1.0, 1.0], [2, 2, 1], function="gspo", **clips) == expected
+
+
+def test_cross_entropy_ignores_sampler_and_advantage():
+    assert work_out([0.5, 0.25], [0.1, 0.1], [0.0, -3.0], function="cross_entropy") == [math.log(8), -1, -1]
+
+
+@pytest.mark.parametrize(("function", "share"), [("masked_ratio", 1), ("gspo", 0.5)])
+def test_the_kl_penalty(function, share):
+    found = work_out([0.2, 0.2], [0.2, 0.2], [0.0, 0.0], reference=[0.4, 0.2], kl_weight=0.1, function=function)
+    assert found == [0.1 * share * (1 - math.log(2)), -0.1 * share, 0]
+
+
+def test_a_function_of_ones_own_gets_one_rollout_at_a_time(tmp_path):
+    (tmp_path / "loss.py").write_text("def f(advantages, logprobs): return -(advantages * logprobs).mean()")
+    found = work_out([0.5] * 3, [0.5] * 3, [1.0, 1.0, 3.0], [2, 1], function=f"{tmp_path}/loss.py:f")
+    assert found == [4 * math.log(2), -0.5, -0.5, -3]
+
+
+@pytest.mark.parametrize("source", ["def f(logprob): return logprob", "def f(logprobs): return logprobs.detach()"])
+def test_a_function_that_cannot_work_is_refused_at_the_start(tmp_path, source):
+    (tmp_path / "loss.py").write_text(source)
+    with pytest.raises(InputError, match="should take some of logprobs"):
+        Loss(LossConfig(function=f"{tmp_path}/loss.py:f"))
+
+
+@pytest.mark.parametrize(
+    ("config", "count", "can_skip"),
+    [
+        ({}, 2, True),
+        ({"function": "gspo"}, 1, True),
+        ({"kl_weight": 1}, 2, False),
+        ({"function": "cross_entropy"}, 2, False),
+    ],
+)
+def test_what_a_rollout_with_no_advantage_counts_for(config, count, can_skip):
+    loss = Loss(LossConfig(**config))
+    assert (loss.count(IDLE), loss.can_skip(IDLE)) == (count, can_skip)
+
+
+def kl_before_and_after_a_step(world, folder):
+    found = []
+    for lora in (None, {"rank": 2}):
+        learner, sample = (
+            make_learner(world, folder, lora=lora, loss={"kl_weight": 0.1}),
+            Sample.of([3, 4, 5], [1, 2], [-3, -3], 1),
+        )
+        for _ in range(2):
+            logprobs = learner.measure_gap([Sample.of([3, 4, 5], [2], [0], 0)], 1.0)["logprob_gap/mean"]
+            learner.forward_backward(
+                [sample] * 2 if not found or len(found) == 2 else [Sample.of([3, 4, 5], [2], [-3], 0)], 1.0
+            )
+            found.append((learner.optim_step(0.02)["kl/mean"], -logprobs))
+    return found
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_reference_is_the_starting_model_with_and_without_lora(model_of, tmp_path, ranks):
+    folder, work = model_of("llama"), kl_before_and_after_a_step
+    found = work(single_world(), folder) if ranks == 1 else on_ranks(ranks, work, tmp_path, folder)
+    start = reference_logprobs(load_reference(folder), [3, 4], [5]).item()
+    for (before, _), (after, moved) in (found[:2], found[2:]):
+        assert before == pytest.approx(0, abs=1e-6) and after > 1e-3
+        assert after == pytest.approx(math.exp(start - moved) - (start - moved) - 1, rel=1e-3)

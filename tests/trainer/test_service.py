@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import zmq
 
-from orchestrator.trainer_client import TrainerClient
+from orchestrator.trainer_link import TrainerLink
 from shared import sockets, wire
 from shared.errors import InputError
 from shared.teardown import Teardown
@@ -103,7 +103,7 @@ def test_an_address_beyond_loopback_needs_a_secret(project, monkeypatch):
 def test_with_a_secret_only_a_client_that_has_it_gets_in(project, monkeypatch):
     async def connect():
         async with Teardown() as teardown:
-            await TrainerClient(config, teardown).connect()
+            await TrainerLink(config, teardown).connect()
 
     config = project.config(f"--trainer.address tcp://127.0.0.1:{free_port()}")
     monkeypatch.setenv("TANDEM_SECRET", "the right secret of the run")

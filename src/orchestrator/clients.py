@@ -1,0 +1,50 @@
+"""Reaching the trainer and the servers. The orchestrator, the Python API and `tandem eval` all start here."""
+
+from pathlib import Path
+
+from orchestrator.agreement import Agreement
+from orchestrator.fleet import Fleet
+from orchestrator.own_servers import OwnServers
+from orchestrator.trainer_client import TrainerClient
+from orchestrator.trainer_link import TrainerLink
+from orchestrator.turns import SeparateDevices, SharedDevice
+from shared.config import Config
+from shared.logs import log
+from shared.placement import place, visible_gpus
+from shared.teardown import Teardown
+
+
+async def connect(
+    config: Config, teardown: Teardown, attempt: str, probe: list[int], state: Path | None = None
+) -> tuple[TrainerClient, Fleet]:
+    """`probe` is a prompt for comparing the two sides. The servers get no weights yet."""
+    placement = place(config, visible_gpus())
+    own_servers, link = OwnServers(config, placement, teardown), TrainerLink(config, teardown)
+    if not placement.is_colocated:
+        await own_servers.start()
+    await link.connect()
+    if state:
+        await link.load_state(state)
+    if placement.is_colocated:  # vLLM sizes its KV cache by the memory that it finds free
+        await link.place(model=False, optimizer=False)
+        await own_servers.start()
+    fleet = await _start_fleet(config, own_servers, teardown)
+    turns = (SharedDevice if placement.is_colocated else SeparateDevices)(link, fleet)
+    return TrainerClient(config, link, fleet, turns, Agreement(config, link, fleet, turns, probe), attempt), fleet
+
+
+async def connect_servers(config: Config, teardown: Teardown) -> Fleet:
+    """With no trainer, servers of our own get every GPU and core."""
+    alone = config.model_copy(deep=True)
+    alone.inference.colocate, alone.trainer.ranks = True, None
+    own_servers = OwnServers(config, place(alone, visible_gpus()), teardown)
+    await own_servers.start()
+    return await _start_fleet(config, own_servers, teardown)
+
+
+async def _start_fleet(config: Config, own_servers: OwnServers, teardown: Teardown) -> Fleet:
+    fleet = Fleet(config.inference.urls or own_servers.urls, config, teardown)
+    log.info(f"Waiting for {', '.join(server.url for server in fleet.servers)}")
+    await fleet.start(wait_for_all=not config.inference.urls)
+    own_servers.are_all_needed = False
+    return fleet

@@ -1,0 +1,51 @@
+"""The rewards that need no code. Each gives 1 or 0, and 0 to a reply that was cut off unless `score_truncated`."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+
+def exact_match(completion: str, answer: Any, finish_reason: str, score_truncated: bool = False) -> float:
+    return float((finish_reason == "stop" or score_truncated) and _after_reasoning(completion) in _accepted(answer))
+
+
+def regex(
+    completion: str, finish_reason: str, pattern: str, answer: Any = None, score_truncated: bool = False
+) -> float:
+    """The pattern is found. If it has a group named `answer`, then that group of the last match is the answer."""
+    matches = list(re.finditer(pattern, completion, re.DOTALL))
+    if not matches or not (finish_reason == "stop" or score_truncated):
+        return 0.0
+    groups = matches[-1].groupdict("")
+    return float("answer" not in groups or groups["answer"].strip() in _accepted(answer))
+
+
+def math(completion: str, answer: Any, finish_reason: str, score_truncated: bool = False) -> float:
+    """The reply's final answer equals the answer, which may be a number, LaTeX, or a worked solution."""
+    from math_verify import parse, verify  # sympy takes a second to import
+
+    golds = []
+    for text in _accepted(answer):
+        text = text.rpartition("####")[2].strip()
+        is_prose = re.search(r"\\boxed|\\[(\[]|\$.+\$|(?<![\\\w{])[A-Za-z]{3,} [^\\]", text)
+        if not (gold := parse(text if is_prose else f"${text.removeprefix('$')}$")):
+            raise ValueError(f"math-verify finds no mathematics in the answer {text[:80]!r}")
+        golds.append(gold)
+    if finish_reason != "stop" and not score_truncated:
+        return 0.0
+    reply = parse(_after_reasoning(completion))
+    return float(any(verify(gold, reply) for gold in golds))
+
+
+def _after_reasoning(completion: str) -> str:
+    return completion.rpartition("</think>")[2].strip()
+
+
+def _accepted(answer: Any) -> list[str]:
+    """A list holds several right answers."""
+    answers = answer if isinstance(answer, list) else [answer]
+    return [format(Decimal(str(each)), "f") if isinstance(each, float) else str(each).strip() for each in answers]
+
+
+BUILT_IN: dict[str, Callable[..., float]] = {"exact_match": exact_match, "regex": regex, "math": math}

@@ -1,0 +1,110 @@
+"""An environment: one [[env]] table, ready to generate and score its problems."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Self
+
+import jinja2
+
+from orchestrator.connection import Sampling
+from orchestrator.envs.chat import Chat, Tokenizer
+from orchestrator.envs.columns import BadRow, Row
+from orchestrator.envs.data import Problems, read_problems
+from orchestrator.envs.episodes import Episode, Player
+from orchestrator.envs.prompts import Prompts
+from orchestrator.envs.rewards import Progress, Reward, score_group
+from orchestrator.envs.tools import Tools
+from orchestrator.envs.workers import Workers
+from orchestrator.groups import Rollout
+from orchestrator.server import Server
+from shared.architecture import load_architecture
+from shared.config import Config, EnvConfig
+from shared.errors import InputError
+from shared.teardown import together
+
+
+@dataclass(frozen=True)
+class Environment:
+    config: EnvConfig
+    problems: Problems
+    player: Player
+    rewards: list[Reward]
+
+    @classmethod
+    async def open(cls, config: EnvConfig, tokenizer: Tokenizer, workers: Workers, default_split: str) -> Self:
+        """With every row checked. Threads keep Ctrl-C prompt."""
+        prompts, chat = Prompts(config), Chat(tokenizer, config.use_chat_template, config.chat_template_args)
+        if config.chat_template_args and not chat.has_template:
+            raise InputError(f"env {config.name}: chat_template_args is set, but no chat template is in use")
+        problems = await asyncio.to_thread(read_problems, config, default_split)
+        limits = config.reward_timeout, config.max_concurrent_calls
+        rewards = [
+            Reward(each, config, await workers.load(each.function, "function", *limits)) for each in config.reward
+        ]
+        limits = config.turn_timeout, config.max_concurrent_calls
+        functions = [await workers.load(spec, "tool", *limits) for spec in config.tools]
+        try:
+            tools = await asyncio.to_thread(Tools, functions, chat) if functions else None
+        except jinja2.TemplateError as error:
+            raise InputError(f"env {config.name}: the chat template refuses its tools: {error}") from None
+        users_class = await workers.load(config.environment, "environment", *limits) if config.environment else None
+        environment = cls(
+            config, problems, Player(config, prompts, tools.chat if tools else chat, tools, users_class), rewards
+        )
+        await asyncio.to_thread(environment._check)
+        return environment
+
+    def first_prompt(self) -> list[int]:
+        prompt = self.player.prompt_of(self.problems[0]) or "Hello, this is a test."
+        ids: list[int] = self.player.begin(prompt).rollout.prompt_ids.tolist()
+        return ids
+
+    async def generate(self, problem_id: int, server: Server, sampling: Sampling) -> list[Episode]:
+        row = self.problems[problem_id]
+        if self.player.is_multi_turn:
+            return await together(self.player.play(row, server, sampling, index) for index in range(sampling.n))
+        first = self.player.begin(self.player.prompts.of(row))
+        episodes = [replace(first, turns=[]) for _ in range(sampling.n)]
+        await self.player.reply(episodes, server, sampling)
+        return episodes
+
+    async def score(self, problem_id: int, episodes: list[Episode], progress: Progress) -> list[Rollout]:
+        return await score_group(self.rewards, self.problems[problem_id], episodes, progress)
+
+    def _check(self) -> None:
+        """Refuse the data if any row could not be generated from or scored."""
+        rows, too_long, seq_len = enumerate(self.problems, 1), [], self.player.chat.tokenizer.model.seq_len
+        while batch := list(islice(rows, 1000)):
+            texts = [self._checked_prompt(number, row) for number, row in batch]
+            for (number, _), ids in zip(batch, self.player.chat.encode(texts), strict=True):
+                if len(ids) >= seq_len:
+                    too_long.append(f"row {number} ({len(ids)} tokens)")
+        if too_long:
+            raise InputError(
+                f"{self.config.data}: model.seq_len = {seq_len} leaves no room for a reply to {len(too_long)} "
+                f"of the prompts: {', '.join(too_long[:10])}. Raise model.seq_len or remove them."
+            )
+
+    def _checked_prompt(self, number: int, row: Row) -> str:
+        try:
+            prompt = self.player.prompt_of(row)
+            text = self.player.chat.render(self.player.opening(prompt)) if prompt else ""
+            text.encode()
+            self.player.check(row)
+            for reward in self.rewards:
+                reward.check(row)
+        except Exception as error:  # a template may raise anything
+            said = error if isinstance(error, BadRow) else f"cannot be made into a prompt: {error}"
+            raise InputError(f"{self.config.data}: row {number} {said}") from None
+        return text
+
+
+async def open_environments(config: Config, train: list[EnvConfig], workers: Workers) -> list[dict[str, Environment]]:
+    """Those of `train`, and those for evaluation."""
+    await asyncio.to_thread(load_architecture, config.model)
+    tokenizer = await asyncio.to_thread(Tokenizer, config.model)
+    return [
+        {env.name: await Environment.open(env, tokenizer, workers, split) for env in envs}
+        for envs, split in ((train, "train"), (config.eval.env, "test"))
+    ]

@@ -1,0 +1,187 @@
+"""Playing out one rollout: the model replies, and tools or the environment's class answer, until one side ends it.
+
+    prompt_ids | reply 1 | environment | reply 2 | environment | reply 3
+                 sampled   no loss       sampled   no loss       sampled
+
+Each request sends the ids so far, so every sampled token is trained in exactly the context that it was sampled in.
+"""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from orchestrator.connection import Completion, Sampling, seed_for
+from orchestrator.envs.chat import MARK, Chat
+from orchestrator.envs.columns import Row, arguments_for, require_columns
+from orchestrator.envs.prompts import Messages, Prompt, Prompts, as_messages, is_prompt
+from orchestrator.envs.tools import Tools, assistant_message
+from orchestrator.envs.workers import Method, Result, UserCode, as_number
+from orchestrator.groups import Rollout
+from orchestrator.server import Server
+from shared.config import EnvConfig
+from shared.errors import InputError
+
+_FOR_RESET, _FOR_STEP = ("prompt", "seed"), ("reply", "messages", "finish_reason")
+
+
+@dataclass(eq=False)
+class Episode:
+    """A rollout, with the conversation that its rewards see."""
+
+    prompt: Prompt
+    opening: Messages
+    rollout: Rollout
+    turns: Messages = field(default_factory=list)  # all that came after the opening
+
+    @property
+    def last_reply(self) -> str:
+        return str(next(each["content"] for each in reversed(self.turns) if each["role"] == "assistant"))
+
+    def add_reply(self, reply: Completion) -> None:
+        self.turns.append(assistant_message(reply.text, []))
+        if not reply.failure:
+            self._extend(reply.text, reply.ids, reply.logprobs, is_sampled=True)
+        turns = self.rollout.num_turns + 1
+        self.rollout = replace(self.rollout, finish_reason=reply.finish_reason, failure=reply.failure, num_turns=turns)
+
+    def add_answer(self, messages: Messages, text: str, ids: list[int]) -> None:
+        self.turns += messages
+        self._extend(text, np.array(ids, np.int32), np.zeros(len(ids), np.float32), is_sampled=False)
+
+    def _extend(self, text: str, ids: Any, logprobs: Any, *, is_sampled: bool) -> None:
+        old = self.rollout
+        mask = old.loss_mask if old.loss_mask is not None else np.ones(len(old.completion_ids), bool)
+        mask = np.concatenate([mask, np.full(len(ids), is_sampled)])
+        self.rollout = replace(
+            old,
+            completion=old.completion + text,
+            completion_ids=np.concatenate([old.completion_ids, ids]),
+            logprobs=np.concatenate([old.logprobs, logprobs]),
+            loss_mask=None if mask.all() else mask,
+        )
+
+
+class _Failed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Player:
+    config: EnvConfig
+    prompts: Prompts
+    chat: Chat
+    tools: Tools | None
+    environment: UserCode | None  # the user's class
+
+    @property
+    def is_multi_turn(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    def check(self, row: Row) -> None:
+        if self.environment:
+            for method, supplied in (("reset", _FOR_RESET), ("step", _FOR_STEP)):
+                require_columns(f"`{method}`", self.environment.signatures[method], row, self.config, supplied)
+
+    def opening(self, prompt: Prompt) -> Messages:
+        messages = self.prompts.opening(prompt)
+        return self.tools.introduce(messages) if self.tools else messages
+
+    def begin(self, prompt: Prompt) -> Episode:
+        text = self.chat.render(opening := self.opening(prompt)).encode(errors="replace").decode()
+        return Episode(prompt, opening, Rollout.opened(text, self.chat.encode([text])[0]))
+
+    async def reply(self, episodes: list[Episode], server: Server, sampling: Sampling) -> None:
+        """One request for episodes that are the same so far."""
+        ids = episodes[0].rollout.tokens.tolist()
+        max_tokens = min(sampling.max_tokens, self._seq_len - len(ids))
+        stop = self.chat.tokenizer.stop_token_ids
+        replies = await server.complete(
+            ids, replace(sampling, n=len(episodes), max_tokens=max_tokens, stop_token_ids=stop)
+        )
+        for episode, reply in zip(episodes, replies, strict=True):
+            episode.add_reply(reply)
+
+    async def play(self, row: Row, server: Server, sampling: Sampling, index: int) -> Episode:
+        """The group's `index`-th episode. Every `reset` of a group gets the same seed, to pose the same problem."""
+        episode = Episode("", [], Rollout.opened("", []))
+        try:
+            async with self.environment.episode() if self.environment else nullcontext() as call:
+                episode = self.begin(await self._reset(call, row, sampling.seed % 2**32))
+                if len(episode.rollout.tokens) >= self._seq_len:
+                    raise _Failed(f"`reset` gave a prompt that fills model.seq_len = {self._seq_len}")
+                for turn in range(self.config.max_turns):
+                    await self.reply([episode], server, replace(sampling, seed=seed_for(sampling.seed, index, turn)))
+                    if episode.rollout.failure or not await self._answer(episode, call, row):
+                        break
+        except (_Failed, InputError, jinja2.TemplateError) as error:
+            episode.rollout = replace(episode.rollout, failure=str(error)[:1000])
+        return episode
+
+    async def _reset(self, call: Method | None, row: Row, seed: int) -> Prompt:
+        prompt = self.prompt_of(row)
+        if call:
+            opened = await self._call(call, "reset", row, {"seed": seed} | ({"prompt": prompt} if prompt else {}))
+            prompt = prompt if opened is None else opened
+        if not is_prompt(prompt):
+            raise _Failed(f"`reset` returned {prompt!r:.60}, not a prompt")
+        assert prompt is not None
+        return prompt
+
+    def prompt_of(self, row: Row) -> Prompt | None:
+        """A class that writes its own prompts needs none in the data."""
+        writes_own = self.environment and "prompt" not in self.environment.signatures["reset"].required
+        return None if writes_own and not self.prompts.is_in(row) else self.prompts.of(row)
+
+    async def _answer(self, episode: Episode, call: Method | None, row: Row) -> bool:
+        """Answer the last reply. Returns whether the model gets another turn."""
+        rollout, decode = episode.rollout, self.chat.tokenizer.own.decode
+        calls = []
+        if self.tools and not rollout.is_truncated:
+            start = len(rollout.prompt_ids) + rollout.start_of_last_reply
+            calls = self.tools.calls_in(decode(rollout.tokens[:start]), decode(rollout.tokens[start:]))
+            episode.turns[-1] = assistant_message(episode.last_reply, calls)
+        answers = [] if calls or not call else await self._step(episode, call, row)
+        if not (calls or answers) or rollout.is_truncated:
+            return False
+        if rollout.num_turns == self.config.max_turns:
+            episode.rollout = replace(episode.rollout, finish_reason="max_turns")
+            return False
+        if self.tools and calls:
+            answers = await self.tools.answer(calls)
+            text = self.tools.between(episode.opening, calls, answers)
+        else:
+            text = self.chat.between(episode.opening, assistant_message(MARK, []), answers)
+        [ids] = self.chat.encode([text], is_start=False)
+        ids = ids[ids[:1] == rollout.completion_ids[-1:].tolist() :]  # the model wrote the stop token itself
+        if len(rollout.tokens) + len(ids) >= self._seq_len:
+            episode.rollout = replace(episode.rollout, finish_reason="length")
+            return False
+        episode.add_answer(answers, text, ids)
+        return True
+
+    async def _step(self, episode: Episode, call: Method, row: Row) -> Messages:
+        rollout = episode.rollout
+        values = (episode.last_reply, [*episode.opening, *episode.turns], rollout.finish_reason)
+        match await self._call(call, "step", row, dict(zip(_FOR_STEP, values, strict=True))):
+            case [answer, reward] if answer is None or answer == "" or is_prompt(answer):
+                if (number := as_number(Result(reward))).failure:
+                    raise _Failed(f"`step` {number.failure} as its reward")
+                total = rollout.reward_parts.get("environment", 0) + number.value
+                episode.rollout = replace(rollout, reward_parts={"environment": total})
+                return [] if answer is None else as_messages(answer)
+            case other:
+                raise _Failed(f"`step` returned {other!r:.60}, not (the next message or None, a reward)")
+
+    async def _call(self, call: Method, method: str, row: Row, supplied: dict[str, Any]) -> Any:
+        assert self.environment
+        result = await call(method, arguments_for(self.environment.signatures[method], row, self.config, supplied))
+        if result.failure:
+            raise _Failed(f"`{method}` {result.failure}")
+        return result.value
+
+    @property
+    def _seq_len(self) -> int:
+        return self.chat.tokenizer.model.seq_len

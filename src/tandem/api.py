@@ -1,0 +1,232 @@
+"""The clients of trainer and servers, for people who write their own loop."""
+
+import asyncio
+import itertools
+import os
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator import clients, history
+from orchestrator.connection import Completion, RequestRefused, Sampling, ServerError, seed_for
+from orchestrator.envs.chat import MARK, Chat, Tokenizer
+from orchestrator.envs.prompts import as_messages, is_prompt
+from orchestrator.fleet import Fleet
+from orchestrator.server import Server
+from orchestrator.trainer_client import TrainerClient
+from shared import wire
+from shared.cli import parse_tree
+from shared.config import Config
+from shared.errors import InputError, TandemError
+from shared.files import partial_of, publish, remove
+from shared.layout import RunFolder
+from shared.teardown import Teardown
+from tandem.own_trainer import start_own_trainer
+
+Prompt = str | list[dict[str, Any]] | list[int]
+"""A user's message, chat messages, or token ids."""
+
+_PROBE = "The orchestrator and the trainer both score the words that follow this sentence, and compare."
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A sequence to train on."""
+
+    tokens: list[int]
+    positions: list[int]
+    """The places in `tokens` that carry loss, rising, from 1 on."""
+    logprobs: list[float] | None = None
+    """The sampler's, one for each position. Without them the loss is cross-entropy."""
+    advantage: float = 0.0
+    temperature: float = 1.0
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    prompt_ids: list[int]
+    ids: list[int]
+    logprobs: list[float]
+    finish_reason: str
+    """"stop", or "length" if the reply was cut off."""
+    version: int
+    """Of the weights that its server held when it was requested."""
+    temperature: float
+
+    def to_sample(self, advantage: float) -> Sample:
+        if not self.temperature:
+            raise InputError("a greedy reply cannot be trained on: sample at a temperature above 0")
+        tokens = self.prompt_ids + self.ids
+        return Sample(
+            tokens, list(range(len(self.prompt_ids), len(tokens))), self.logprobs, advantage, self.temperature
+        )
+
+
+class Client:
+    """Made by `connect`. Its methods may be called from several tasks; those of the trainer then take turns."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, trainer: TrainerClient, fleet: Fleet) -> None:
+        self.config = config
+        self.tokenizer: Any = tokenizer.own
+        """The model's transformers tokenizer."""
+        self._chat, self._trainer, self._fleet = Chat(tokenizer), trainer, fleet
+        self._turn = asyncio.Lock()
+        self._seeds = (seed_for(config.seed, trainer.attempt.rpartition("-")[2], each) for each in itertools.count())
+        self._num_sampling = 0
+
+    @property
+    def version(self) -> int:
+        """The number of optimizer steps in the trainer's weights."""
+        return self._trainer.version
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The ids that the model sees, up to where its reply begins."""
+        if isinstance(prompt, list) and prompt and all(isinstance(each, int) for each in prompt):
+            return list(prompt)  # type: ignore[arg-type]
+        if not is_prompt(prompt):
+            raise InputError(f"a prompt is text, a list of messages or a list of token ids, not {prompt!r:.80}")
+        return self._chat.encode([self._chat.render(as_messages(prompt))])[0]  # type: ignore[arg-type]
+
+    def supervised_sample(self, prompt: Prompt, reply: str) -> Sample:
+        """A sample that teaches this reply, and to stop after it."""
+        tokenizer, ids = self._chat.tokenizer, self.encode(prompt)
+        dialogue = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
+        [closing] = self._chat.encode(
+            [self._chat.render(dialogue, for_reply=False).rpartition(MARK)[2]], is_start=False
+        )
+        stop = [token for token in (*closing, self.tokenizer.eos_token_id) if token in tokenizer.stop_token_ids][:1]
+        tokens = ids + self._chat.encode([reply], is_start=False)[0] + stop
+        return Sample(tokens, list(range(len(ids), len(tokens))))
+
+    async def sample(
+        self,
+        prompt: Prompt,
+        n: int = 1,
+        *,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
+        seed: int | None = None,
+    ) -> list[Reply]:
+        """n replies from the weights that were last saved for the sampler. The defaults are those of [sampling]."""
+        ids, defaults, seq_len = self.encode(prompt), self.config.sampling, self.config.model.seq_len
+        temperature = defaults.temperature if temperature is None else temperature
+        max_tokens = defaults.max_tokens if max_tokens is None else max_tokens
+        if len(ids) >= seq_len:
+            raise InputError(f"model.seq_len = {seq_len} leaves no room for a reply to a prompt of {len(ids)} tokens")
+        if n < 1 or max_tokens < 1 or not (0.01 <= temperature <= 2 or (temperature == 0 and n == 1)):
+            raise InputError("n and max_tokens must be positive, and temperature from 0.01 to 2, or 0 with n = 1")
+        seed = next(self._seeds) if seed is None else seed_for(seed)
+        sampling = Sampling(
+            n, temperature, min(max_tokens, seq_len - len(ids)), seed, self._chat.tokenizer.stop_token_ids
+        )
+
+        async def on(server: Server) -> tuple[int, list[Completion]]:
+            return server.weights.version if server.weights else 0, await server.complete(ids, sampling)
+
+        self._num_sampling += 1
+        try:
+            if not self._turn.locked():  # whoever has the turn hands the device over afterwards
+                async with self._trainers_turn():
+                    pass
+            version, replies = await self._fleet.use_any(await self._fleet.lease(n), on)
+        except (ServerError, RequestRefused) as error:
+            raise TandemError(f"cannot sample: {error}") from None
+        finally:
+            self._num_sampling -= 1
+        if failure := next((each.failure for each in replies if each.failure), None):
+            raise TandemError(f"cannot sample: {failure}")
+        return [
+            Reply(each.text, ids, each.ids.tolist(), each.logprobs.tolist(), each.finish_reason, version, temperature)
+            for each in replies
+        ]
+
+    async def forward_backward(self, samples: Iterable[Sample], *, loss: str | None = None) -> None:
+        """Add to the pending gradient. `loss` names a built-in loss to use in place of [trainer.loss].
+
+        If any sample is refused, none is added.
+        """
+        calls: dict[tuple[float, str | None], list[wire.Sample]] = {}
+        for index, each in enumerate(samples):
+            if each.logprobs is None and loss not in (None, "cross_entropy"):
+                raise InputError(f"sample {index} has no log-probabilities, which the loss {loss} needs")
+            logprobs = [0.0] * len(each.positions) if each.logprobs is None else each.logprobs
+            sample = wire.Sample.of(each.tokens, each.positions, logprobs, each.advantage)
+            call = wire.ForwardBackward([sample], each.temperature, "cross_entropy" if each.logprobs is None else loss)
+            wire.check_samples(call, self.config.model.seq_len, self._trainer.link.vocab_size, first_index=index)
+            calls.setdefault((call.temperature, call.loss), []).append(sample)
+        async with self._trainers_turn():
+            for (temperature, name), batch in calls.items():
+                await self._trainer.forward_backward(batch, temperature, name)
+
+    async def optim_step(self, lr: float | None = None) -> dict[str, float]:
+        """Update the weights, by default at trainer.optim.lr, and return the step's metrics."""
+        async with self._trainers_turn():
+            return await self._trainer.optim_step(self.config.trainer.optim.lr if lr is None else lr)
+
+    async def save_weights_for_sampler(self) -> None:
+        """Returns when the servers hold the trainer's weights."""
+        async with self._trainers_turn():
+            await self._trainer.save_weights_for_sampler()
+
+    async def save_state(self, name: str) -> Path:
+        """Write model and optimizer to states/NAME in the run folder, whole or not at all."""
+        async with self._trainers_turn():
+            partial = partial_of(path := self._path("states", name))
+            try:
+                await self._trainer.save_state(partial)
+                await asyncio.to_thread(publish, partial, path)
+            finally:
+                remove(partial)
+        return path
+
+    async def load_state(self, name: str) -> None:
+        """Go back to a saved state, and drop the pending gradient. The servers keep their weights."""
+        async with self._trainers_turn():
+            await self._trainer.load_state(self._path("states", name))
+
+    async def save_model(self, name: str) -> Path:
+        """Write the model to models/NAME in the run folder, for `from_pretrained` or vLLM."""
+        async with self._trainers_turn():
+            await self._trainer.save_model(path := self._path("models", name))
+        return path
+
+    def _path(self, folder: str, name: str) -> Path:
+        if not name or Path(name).name != name or name == "..":
+            raise InputError(f"{name!r} should be a plain name, which then lies in {self.config.output_dir / folder}")
+        return self.config.output_dir / folder / name
+
+    @asynccontextmanager
+    async def _trainers_turn(self) -> AsyncIterator[None]:
+        async with self._turn:
+            try:
+                yield
+            finally:
+                if self._num_sampling:
+                    await self._trainer.yield_device()
+
+
+@asynccontextmanager
+async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool = False) -> AsyncIterator[Client]:
+    """Connect to the trainer that runs with this config, and to `inference.urls` or else a server of our own.
+
+    `config` is a TOML file, or the same tables as a dict. Leaving the block ends the trainer.
+    """
+    resolved = parse_tree(dict(config) if isinstance(config, Mapping) else Path(config), os.environ)
+    if resolved.ckpt.resume_step is not None:
+        raise InputError("ckpt.resume_step is for `rl`. A loop of your own resumes with `load_state`.")
+    run = RunFolder(resolved.output_dir)
+    if history.has_training(run):
+        raise InputError(f"{run.root} holds a run of `rl`. Give a loop of your own another output_dir.")
+    with history.claim(resolved):
+        async with Teardown() as teardown:
+            tokenizer = await asyncio.to_thread(Tokenizer, resolved.model)
+            history.write_identity(run, identity := history.next_identity(run))
+            if start_trainer:
+                await start_own_trainer(resolved, teardown)
+            probe = tokenizer.own.encode(_PROBE)[: resolved.model.seq_len - 1]
+            trainer, fleet = await clients.connect(resolved, teardown, identity.label, probe)
+            await trainer.save_weights_for_sampler()
+            yield Client(resolved, tokenizer, trainer, fleet)

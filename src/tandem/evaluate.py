@@ -1,0 +1,50 @@
+"""`tandem eval`: scoring a published model or saved weights, with no trainer."""
+
+import json
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+
+from orchestrator import preflight
+from orchestrator.clients import connect_servers
+from orchestrator.envs.environment import open_environments
+from orchestrator.envs.rewards import Progress
+from orchestrator.envs.workers import Workers
+from orchestrator.evaluation import Evaluator
+from orchestrator.server import Weights
+from shared.config import Config, LoraConfig
+from shared.errors import InputError
+from shared.layout import RunFolder
+from shared.logs import log
+from shared.teardown import Teardown
+
+
+async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
+    """Leaves the run folder alone. Logs go to a folder of their own, which stays only if something failed."""
+    if not config.eval.env:
+        raise InputError("eval.env: there is nothing to evaluate. Add an [[eval.env]] table with `data` and `reward`.")
+    config = config.model_copy(deep=True)
+    config.model.lora = _adapter_in(weights) if weights else None
+    config.output_dir = Path(tempfile.mkdtemp(prefix="tandem-eval-"))
+    async with Teardown() as teardown:
+        teardown.handle_signals()
+        workers = Workers(RunFolder(config.output_dir).log("rewards"), teardown)
+        _, envs = await open_environments(config, [], workers)
+        fleet = await connect_servers(config, teardown)
+        prefix = preflight.LORA_PREFIX if config.model.lora or not weights else ""
+        await fleet.install(Weights(0, f"{prefix}eval{secrets.token_hex(4)}-v0", weights and weights.resolve()))
+        metrics = await Evaluator(config, fleet, envs).evaluate(Progress(0, 0))
+    if any(metrics[f"eval/{name}/failed"] for name in envs):
+        log.warning(f"The logs are in {config.output_dir}")
+    else:
+        shutil.rmtree(config.output_dir)
+    return metrics
+
+
+def _adapter_in(weights: Path) -> LoraConfig | None:
+    if (weights / "adapter_config.json").is_file():
+        return LoraConfig(rank=json.loads((weights / "adapter_config.json").read_text(encoding="utf-8"))["r"])
+    if not any(weights.glob("*.safetensors")):
+        raise InputError(f"--weights: {weights} holds no model or adapter. A run keeps its own in weights/step_N.")
+    return None

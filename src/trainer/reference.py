@@ -1,0 +1,29 @@
+"""The starting model, for a loss that compares with it."""
+
+import torch
+from torch import Tensor
+
+from shared.config import Config
+from trainer.packing import Tree
+from trainer.policy import Policy, build_policy
+from trainer.world import World
+
+
+class Reference:
+    """Under LoRA it is the policy with its adapter turned off. Otherwise it is a second copy of the model."""
+
+    def __init__(self, config: Config, world: World, policy: Policy) -> None:
+        self.policy = policy if config.model.lora else build_policy(config, world, is_frozen=True)
+        self._adapted = [module for module in self.policy.modules() if hasattr(module, "lora_A")]
+
+    @torch.no_grad()
+    def logprobs(self, tree: Tree, temperature: float) -> Tensor:
+        self._scale_adapter(0)  # peft's own switch also flips `requires_grad`, under FSDP's feet
+        logprobs: Tensor = self.policy(tree, temperature)[0]
+        self.policy.release()
+        self._scale_adapter(1)
+        return logprobs
+
+    def _scale_adapter(self, scale: float) -> None:
+        for layer in self._adapted:
+            layer.set_scale("default", scale)  # type: ignore[operator]

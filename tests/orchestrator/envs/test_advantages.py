@@ -1,0 +1,44 @@
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from orchestrator.envs.advantages import Advantages
+from orchestrator.envs.workers import Workers
+from shared.teardown import Teardown
+from tests.orchestrator.test_buffer import make_config, rollouts
+
+
+def assign(tmp_path, group, **advantage):
+    async def main():
+        async with Teardown() as teardown:
+            advantages = await Advantages.open(make_config(advantage=advantage), Workers(tmp_path / "log", teardown))
+            return await advantages.assign(group)
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("rewards", "normalize", "expected"),
+    [
+        ((1, None, 0), False, [0.5, None, -0.5]),
+        ((0, 2, 4), True, [-1, 0, 1]),
+        ((0.1, 0.1, 0.1), False, [0, 0, 0]),
+        ((0.1, 0.1, 0.1), True, [0, 0, 0]),
+    ],
+)
+def test_worked_examples(tmp_path, rewards, normalize, expected):
+    found = [each.advantage for each in assign(tmp_path, rollouts(*rewards), normalize=normalize)]
+    assert found == pytest.approx(expected, abs=1e-5 * any(expected))
+
+
+def test_a_function_of_ones_own_sees_only_scored_rollouts(tmp_path):
+    (tmp_path / "own.py").write_text("def f(rewards, lengths): return [r - max(rewards) - lengths[0] for r in rewards]")
+    group = assign(tmp_path, rollouts(1, None, 3), function=f"{tmp_path}/own.py:f")
+    assert [each.advantage for each in group] == [-3, None, -1]
+
+
+def test_a_masked_rollout_stays_in_the_baseline(tmp_path):
+    whole, cut = rollouts(1, 0)
+    group = assign(tmp_path, [whole, replace(cut, finish_reason="length")], mask_truncated=True)
+    assert [(each.advantage, each.is_masked) for each in group] == [(0.5, False), (-0.5, True)]

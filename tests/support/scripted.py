@@ -1,0 +1,67 @@
+"""An environment played against a model whose replies the test writes, with a tokenizer that spells any ASCII."""
+
+import asyncio
+import json
+import string
+
+import numpy as np
+from transformers import LlamaConfig
+
+from orchestrator.connection import Completion, Sampling
+from orchestrator.envs.environment import open_environments
+from orchestrator.envs.rewards import Progress
+from orchestrator.envs.workers import Workers
+from shared.cli import parse_tree
+from shared.teardown import Teardown
+from tests.support.models import EOS, VOCAB, make_tokenizer
+
+ASCII = list(dict.fromkeys([*VOCAB, *string.printable]))
+CHAT = (
+    "<s>{% if tools %}tools: {{ tools | tojson }}</s>{% endif %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content.split('</think>')[-1] }}"  # it drops earlier reasoning
+    "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {{ lead }}{% endif %}"
+)
+
+
+class ScriptedServer:
+    """Gives the replies in turn, to the n samples of one request or to one episode's requests."""
+
+    def __init__(self, tokenizer, replies):
+        self.tokenizer, self.replies, self.prompts = tokenizer, iter(replies), []
+
+    async def complete(self, prompt, sampling):
+        self.prompts.append(prompt)
+        return [self._reply(next(self.replies), sampling.max_tokens) for _ in range(sampling.n)]
+
+    def _reply(self, text, max_tokens):
+        ids = [*self.tokenizer.encode(text, add_special_tokens=False), EOS][:max_tokens]
+        logprobs = -np.arange(1, len(ids) + 1, dtype=np.float32)
+        return Completion(text[:max_tokens], np.int32(ids), logprobs, "stop" if ids[-1] == EOS else "length", None)
+
+
+def play(folder, env, replies, *, code="", row=None, n=1, template=CHAT, seq_len=2000, max_tokens=300):
+    """Returns the scored rollouts of one group. `code` becomes code.py."""
+    tokenizer = make_tokenizer(ASCII, template)
+    tokenizer.save_pretrained(folder / "model")
+    LlamaConfig(eos_token_id=EOS).save_pretrained(folder / "model")
+    (folder / "code.py").write_text(code)
+    (folder / "data.jsonl").write_text(json.dumps(row or {"prompt": "hi", "answer": "7"}))
+    env = json.loads(json.dumps({"data": str(folder / "data.jsonl")} | env).replace("code.py", f"{folder}/code.py"))
+    config = parse_tree({"model": {"name": str(folder / "model"), "seq_len": seq_len}, "env": [env]}, {})
+
+    async def main():
+        async with Teardown() as teardown:
+            envs, _ = await open_environments(config, config.env, Workers(folder / "log", teardown))
+            episodes = await envs["default"].generate(0, server, Sampling(n, 1.0, max_tokens, 0))
+            return await envs["default"].score(0, episodes, Progress(3, 10))
+
+    server = ScriptedServer(tokenizer, replies)
+    rollouts = asyncio.run(main())
+    for prompt in server.prompts if n == 1 else []:
+        assert rollouts[0].tokens[: len(prompt)].tolist() == prompt  # each turn had the context that it is trained in
+    return rollouts
+
+
+def text_of(ids):
+    return "".join(ASCII[token] for token in ids)

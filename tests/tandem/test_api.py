@@ -1,0 +1,102 @@
+import asyncio
+
+import pytest
+import tomli
+import torch
+
+import tandem
+from shared.cli import to_toml
+from tests.support.models import EOS, load_reference, reference_logprobs
+from tests.support.threads import trainer_thread, urls_flag
+
+
+@pytest.fixture
+def use(project, server):
+    def use(work, flags=""):
+        async def main():
+            async with asyncio.timeout(60), tandem.connect(tomli.loads(to_toml(config))) as client:
+                return await work(client)
+
+        config = project.config(f"{urls_flag(server)} {flags}")
+        with trainer_thread(config):
+            return asyncio.run(main())
+
+    return use
+
+
+@pytest.mark.parametrize("flags", ["", "--inference.colocate", "--model.lora.rank 8"])
+def test_supervised_steps_reach_the_sampler_and_a_state_brings_the_old_weights_back(use, flags):
+    async def work(client):
+        async def greedy():
+            [reply] = await client.sample("1", temperature=0)
+            return reply.text, reply.version
+
+        seen = [await greedy()]
+        await client.save_state("start")
+        for _ in range(30):
+            await client.forward_backward([client.supervised_sample("1", "abc")])
+            await client.optim_step(0.01)
+        seen.append(await greedy())
+        await client.save_weights_for_sampler()
+        seen.append(await greedy())
+        path = await client.save_model("taught")
+        await client.forward_backward([client.supervised_sample("1", "h")])
+        await client.load_state("start")
+        await client.save_weights_for_sampler()
+        return [*seen, await greedy()], (await client.optim_step())["update_skipped"], path
+
+    (first, unsynced, taught, restored), skipped, path = use(work, flags)
+    assert first == unsynced == restored and taught == ("abc", 30) and skipped
+    model = load_reference(path / "merged" if "lora" in flags else path)
+    assert reference_logprobs(model, [0, 13, 24, 23], [4, 5, 6, EOS]).exp().min() > 0.2
+
+
+@pytest.mark.parametrize("flags", ["", "--inference.colocate"])
+def test_replies_are_trained_at_the_temperature_they_were_sampled_at(use, model_of, flags):
+    async def work(client):
+        async def group(temperature):
+            replies = await client.sample([{"role": "user", "content": "2"}], 4, temperature=temperature)
+            await client.forward_backward(reply.to_sample(index - 1.5) for index, reply in enumerate(replies))
+            return replies[0]
+
+        replies = await asyncio.gather(group(0.5), group(1.5))
+        _, metrics = await asyncio.gather(client.sample("3"), client.optim_step())
+        return replies[0], metrics
+
+    reply, metrics = use(work, flags)
+    assert metrics["logprob_gap/mean"] < 1e-4 and not metrics["update_skipped"]
+    expected = reference_logprobs(load_reference(model_of("llama")), reply.prompt_ids, reply.ids, 0.5)
+    torch.testing.assert_close(torch.tensor(reply.logprobs), expected, atol=1e-4, rtol=0)
+
+
+def test_a_mistake_is_an_error_that_leaves_the_client_as_it_was(use):
+    async def work(client):
+        good = client.supervised_sample("1", "a")
+        for call, message in [
+            (client.forward_backward([good, tandem.Sample([1, 999], [1])]), "sample 1 has a token outside"),
+            (client.forward_backward([good], loss="ppo"), "no log-probabilities"),
+            (client.sample("a" * 64), "no room for a reply"),
+            (client.sample("a", 2, temperature=0), "or 0 with n = 1"),
+            (client.load_state("absent"), "holds no saved state"),
+            (client.save_state("../up"), "plain name"),
+        ]:
+            with pytest.raises(tandem.TandemError, match=message):
+                await call
+        return await client.optim_step()
+
+    assert use(work)["tokens/computed"] == 0
+
+
+def test_a_folder_of_rl_is_refused(train, use):
+    train("--max-steps 1")
+    with pytest.raises(tandem.InputError, match="holds a run of `rl`"):
+        use(None)
+
+
+def test_a_script_can_start_its_own_trainer_and_server(project):
+    async def main():
+        async with tandem.connect(project.config_path, start_trainer=True) as client:
+            await client.forward_backward([(await client.sample("1"))[0].to_sample(1.0)])
+            return await client.optim_step()
+
+    assert asyncio.run(main())["grad_norm"] > 0
