@@ -5,10 +5,10 @@ A step's own gap cannot tell: with staleness, sampler and trainer are meant to d
 
 import asyncio
 
-from orchestrator.connection import RequestRefused, Sampling, ServerError
-from orchestrator.fleet import Fleet
-from orchestrator.preflight import CHECK
-from orchestrator.server import Server
+from orchestrator.servers.connection import RequestRefused, Sampling, ServerError
+from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.preflight import CHECK
+from orchestrator.servers.server import Server
 from orchestrator.trainer_link import TrainerLink
 from orchestrator.turns import SeparateDevices
 from shared.config import Config

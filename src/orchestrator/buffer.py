@@ -14,13 +14,14 @@ With 8 groups a step and a bound of 1, version 0 fills places 0 to 15. Step 1 tr
 step 2 the rest, at staleness 1. Places 8 to 15 open again when a server holds version 1.
 """
 
+import heapq
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from statistics import fmean
 from typing import Self
 
 from orchestrator.decks import Deck, take_turn
-from orchestrator.groups import Draw, Group, Rollout, State
+from orchestrator.groups import PENDING, Draw, Group, Rollout, State
 from orchestrator.pools import Pools
 from shared.config import Config
 
@@ -63,6 +64,9 @@ class Buffer:
         self._batch_size, self._bound = config.groups_per_step, config.buffer.max_staleness
         self._is_oldest_first = config.buffer.order == "oldest"
         self._weights = {env.name: env.weight for env in config.env}
+        self._in_state: dict[State, dict[int, Group]] = {state: {} for state in PENDING}  # an index of the line
+        for group in self._pending.values():
+            self._in_state[group.state][group.id] = group
         pools = config.buffer.pools
         self.pools = {env: Pools(deck, pools) for env, deck in contents.decks.items()} if pools else {}
         self._expire_misfits()
@@ -80,14 +84,17 @@ class Buffer:
     @property
     def is_batch_sent(self) -> bool:
         """The last batch of the data may be smaller than the others."""
-        num_sent = len(self._in_state(State.SENT))
+        num_sent = len(self._in_state[State.SENT])
         return num_sent == self._batch_size or (0 < num_sent == len(self._pending) and not self._can_draw())
+
+    def counts(self) -> dict[State, int]:
+        return {state: len(groups) for state, groups in self._in_state.items()}
 
     def admit(self, version: int) -> Group | None:
         """The next group for a server that holds `version`, if the bound leaves room for one."""
         last_step = min(version + self._bound + 1, self._config.max_steps or version + self._bound + 1)
         num_places = max(0, last_step - self.step) * self._batch_size
-        line = islice(self._pending.values(), num_places)
+        line = islice(self._pending.values(), num_places if self._in_state[State.WAITING] else 0)
         group = next((group for group in line if group.state is State.WAITING), None)
         if group is None:
             if len(self._pending) >= num_places or not self._can_draw():
@@ -95,13 +102,15 @@ class Buffer:
             group = Group(self.contents.next_group, self._draw(), State.WAITING)
             self._pending[group.id] = group
             self.contents.next_group += 1
-        group.state, group.version = State.RUNNING, version
+        self._move(group, State.RUNNING)
+        group.version = version
         return group
 
     def release(self, group: Group) -> None:
         """Its server was lost. It keeps its number and its place."""
         assert group.state is State.RUNNING
-        group.state, group.version = State.WAITING, None
+        self._move(group, State.WAITING)
+        group.version = None
 
     def finish(self, group: Group, rollouts: list[Rollout]) -> None:
         assert group.state is State.RUNNING
@@ -122,7 +131,7 @@ class Buffer:
         elif not group.trainable:
             self._drop(group, State.FILTERED, "its rollouts are all truncated")
         else:
-            group.state = State.READY
+            self._move(group, State.READY)
 
     def fail(self, group: Group, reason: str) -> None:
         assert group.state is State.RUNNING
@@ -135,22 +144,22 @@ class Buffer:
 
     def take(self) -> list[Group]:
         """The groups of the coming step that are ready and were not taken before."""
+        ready, room = self._in_state[State.READY], self._batch_size - len(self._in_state[State.SENT])
         if self._is_oldest_first:
-            taken = [group for group in islice(self._pending.values(), self._batch_size) if group.state is State.READY]
+            taken = [ready[number] for number in islice(self._pending, self._batch_size) if number in ready]
         else:
-            taken = self._in_state(State.READY)[::-1][: self._batch_size - len(self._in_state(State.SENT))]
+            taken = [ready[number] for number in heapq.nlargest(room, ready)]
         for group in taken:
-            group.state = State.SENT
+            self._move(group, State.SENT)
         return taken
 
     def commit_step(self) -> list[Group]:
         """The trainer has updated. Returns every group that ended in this step, whatever its outcome."""
         assert self.is_batch_sent
-        trained = self._in_state(State.SENT)
+        trained = [group for _, group in sorted(self._in_state[State.SENT].items())]
         for group in trained:
             assert group.version is not None and 0 <= self.step - group.version <= self._bound
-            group.state = State.TRAINED
-            del self._pending[group.id]
+            self._move(group, State.TRAINED)
         self.contents.step += 1
         self._expire_misfits(once_a_draw=True)
         dropped, self.contents.dropped = self.contents.dropped, []
@@ -191,11 +200,18 @@ class Buffer:
                 self.draw_again(group, "it is older than the staleness bound")
 
     def _drop(self, group: Group, outcome: State, reason: str) -> None:
-        group.state, group.reason = outcome, reason
-        self.contents.dropped.append(self._pending.pop(group.id))
+        self._move(group, outcome)
+        group.reason = reason
+        self.contents.dropped.append(group)
 
-    def _in_state(self, state: State) -> list[Group]:
-        return [group for group in self._pending.values() if group.state is state]
+    def _move(self, group: Group, state: State) -> None:
+        """The only place where a group's state changes."""
+        self._in_state[group.state].pop(group.id, None)
+        group.state = state
+        if state in PENDING:
+            self._in_state[state][group.id] = group
+        else:
+            del self._pending[group.id]
 
     def _open_envs(self) -> dict[str, float]:
         epochs, decks = self._config.max_epochs, self.contents.decks

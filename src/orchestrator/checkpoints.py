@@ -12,7 +12,7 @@ from orchestrator.buffer import Buffer, Contents
 from orchestrator.history import Identity, write_identity
 from orchestrator.journal import Journal
 from orchestrator.manifest import Origin, write_manifest
-from orchestrator.trainer_client import TrainerClient
+from orchestrator.trainer_client import Trainer
 from shared.config import Config
 from shared.errors import TandemError
 from shared.files import discard, partial_of, publish, remove
@@ -28,7 +28,7 @@ class Checkpointer:
     origin: Origin
     problems: dict[str, pa.ChunkedArray]
     buffer: Buffer
-    trainer: TrainerClient
+    trainer: Trainer
     journal: Journal
     teardown: Teardown
 

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from orchestrator.agreement import Agreement
-from orchestrator.fleet import Fleet
-from orchestrator.own_servers import OwnServers
+from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.http import HttpConnection
+from orchestrator.servers.own_servers import OwnServers
 from orchestrator.trainer_client import TrainerClient
 from orchestrator.trainer_link import TrainerLink
 from orchestrator.turns import SeparateDevices, SharedDevice
@@ -43,7 +44,7 @@ async def connect_servers(config: Config, teardown: Teardown) -> Fleet:
 
 
 async def _start_fleet(config: Config, own_servers: OwnServers, teardown: Teardown) -> Fleet:
-    fleet = Fleet(config.inference.urls or own_servers.urls, config, teardown)
+    fleet = Fleet([HttpConnection(url) for url in config.inference.urls or own_servers.urls], config, teardown)
     log.info(f"Waiting for {', '.join(server.url for server in fleet.servers)}")
     await fleet.start(wait_for_all=not config.inference.urls)
     own_servers.are_all_needed = False

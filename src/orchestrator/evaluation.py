@@ -5,12 +5,12 @@ import math
 from collections import Counter
 from statistics import fmean
 
-from orchestrator.connection import RequestRefused, Sampling, ServerError, seed_for
 from orchestrator.envs.environment import Environment
 from orchestrator.envs.rewards import Progress
-from orchestrator.fleet import Fleet, Lease
 from orchestrator.groups import Rollout
 from orchestrator.metrics import rollout_metrics
+from orchestrator.servers.connection import RequestRefused, Sampling, ServerError, seed_for
+from orchestrator.servers.fleet import Fleet, Lease
 from shared.config import Config, EvalConfig
 from shared.logs import log
 

@@ -69,6 +69,19 @@ class State(StrEnum):
     EXPIRED = "expired"
 
 
+PENDING = (State.WAITING, State.RUNNING, State.READY, State.SENT)
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """How long a group took, for the planner to calibrate on. A server's clock stands still while it is paused."""
+
+    server: str
+    server_clock: float  # when the group began
+    generate_seconds: float  # by that clock
+    score_seconds: float
+
+
 @dataclass(frozen=True, slots=True)
 class Draw:
     """One problem taken from the data. Draws are numbered through the whole run."""
@@ -89,6 +102,7 @@ class Group:
     version: int | None = None
     rollouts: tuple[Rollout, ...] = ()
     reason: str | None = None  # why it was not trained
+    timing: Timing | None = None  # not kept in a checkpoint
 
     @property
     def scored(self) -> list[Rollout]:

@@ -3,18 +3,26 @@
 import asyncio
 import os
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from orchestrator.buffer import Buffer
 from orchestrator.groups import Group, Rollout, State
+from orchestrator.metrics import evaluation_line, progress_line
 from orchestrator.records import ROLLOUT_FIELDS, to_record
+from orchestrator.schedule import last_step
+from shared.config import Config
 from shared.errors import TandemError
 from shared.files import publishing
 from shared.layout import RunFolder
+from shared.logs import log
 from shared.teardown import Teardown
+
+Listener = Callable[[int, dict[str, float]], None]  # hears of each step and evaluation
 
 _SCHEMA = pa.schema(
     {
@@ -28,18 +36,23 @@ _SCHEMA = pa.schema(
         "outcome": pa.string(),
         "reason": pa.large_string(),
         "version": pa.int64(),
+        "server": pa.string(),
+        **dict.fromkeys(("server_clock", "generate_seconds", "score_seconds"), pa.float64()),
         **ROLLOUT_FIELDS,
     }
 )
 
 
 class Journal:
-    def __init__(self, run: RunFolder, teardown: Teardown) -> None:
-        self._run, self._teardown = run, teardown
+    def __init__(self, config: Config, buffer: Buffer, teardown: Teardown) -> None:
+        self.listeners: list[Listener] = []
+        self._config, self._buffer, self._teardown = config, buffer, teardown
+        self._run = RunFolder(config.output_dir)
         self._last_write: asyncio.Task[None] | None = None
 
-    def write_step(self, step: int, groups: list[Group], rules: dict[str, int], metrics: dict[str, float]) -> None:
-        """`rules` are the settings that an audit holds this step to. They go into the file's metadata."""
+    def write_step(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
+        # The settings that an audit holds this step to go into the file's metadata.
+        rules = {"max_staleness": self._config.buffer.max_staleness, "first_draw": self._buffer.contents.first_draw}
 
         def write() -> None:
             schema = _SCHEMA.with_metadata({name: str(value) for name, value in rules.items()})
@@ -49,14 +62,21 @@ class Journal:
             self._append(step, metrics)
 
         self._queue(write)
+        self._announce(step, metrics, progress_line(step, last_step(self._config, self._buffer.contents), metrics))
 
-    def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
+    def write_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         self._queue(lambda: self._append(step, metrics))
+        self._announce(step, metrics, evaluation_line(step, [env.name for env in self._config.eval.env], metrics))
 
     async def flush(self) -> None:
         """Returns once all that was written so far is on disk, and raises if any of it is not."""
         if self._last_write:
             await asyncio.shield(self._last_write)
+
+    def _announce(self, step: int, metrics: dict[str, float], line: str) -> None:
+        log.info(line)
+        for listener in self.listeners:
+            listener(step, metrics)
 
     def _queue(self, write: Callable[[], None]) -> None:
         async def after(earlier: asyncio.Task[None] | None) -> None:
@@ -89,7 +109,7 @@ def _rows(step: int, group: Group) -> list[dict[str, Any]]:
         "outcome": group.state.value,
         "reason": group.reason,
         "version": group.version,
-    }
+    } | (asdict(group.timing) if group.timing else {})
     return [common | to_record(rollout) | _own_outcome(rollout, group) for rollout in group.rollouts] or [common]
 
 

@@ -24,6 +24,7 @@ class Origin(msgspec.Struct):
     model_from_run: str | None  # a model folder's path from the run folder, so that the two can move together
     data: dict[str, str]  # each environment's fingerprint
     temperature: float  # of the buffer's rollouts
+    is_simulated: bool = False  # then there are no weights
 
     @classmethod
     def of(cls, config: Config, data: dict[str, str]) -> "Origin":
@@ -35,6 +36,7 @@ class Origin(msgspec.Struct):
             relative,
             data,
             config.sampling.temperature,
+            config.trainer.simulate is not None,
         )
 
 
@@ -72,6 +74,12 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def check_same_origin(saved: Origin, now: Origin, *, new_buffer: bool) -> None:
+    if saved.is_simulated != now.is_simulated:
+        kinds = ("simulated, so it has no weights", "real") if saved.is_simulated else ("real", "simulated")
+        raise InputError(
+            f"trainer.simulate: the checkpoint is of a run that was {kinds[0]}, and this run is {kinds[1]}. "
+            "Choose another output_dir."
+        )
     has_moved = saved.model_from_run is not None and saved.model_from_run == now.model_from_run
     for key, before, after in differences(saved.model, now.model):
         if not (key == "name" and has_moved):

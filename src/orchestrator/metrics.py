@@ -22,6 +22,7 @@ def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
     trained = [group for group in groups if group.state is State.TRAINED]
     means = rollout_metrics([rollout for group in trained for rollout in group.scored])
     staleness = [step - 1 - group.version for group in trained if group.version is not None]
+    num_trained = sum(rollout.num_sampled for group in trained for rollout in group.trainable)
     outcomes = Counter(group.state for group in groups)
     metrics = {
         "reward/mean": means["reward"],
@@ -30,7 +31,8 @@ def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
         "staleness/max": max(staleness),
         "length/mean": means["length"],
         "length/truncated": means["truncated"],
-        "tokens/trained": sum(rollout.num_sampled for group in trained for rollout in group.trainable),
+        "tokens/trained": num_trained,
+        "tokens/wasted": sum(rollout.num_sampled for group in groups for rollout in group.rollouts) - num_trained,
         "rollouts/trained": sum(len(group.trainable) for group in trained),
         "rollouts/failed": sum(rollout.failure is not None for group in groups for rollout in group.rollouts),
     }
@@ -58,3 +60,11 @@ def progress_line(step: int, last_step: int, metrics: dict[str, float]) -> str:
     if metrics.get("update_skipped"):
         parts.append("no update: the gradient is " + ("zero" if metrics["grad_norm"] == 0 else "not finite"))
     return "  ".join([f"step {step}/{last_step}", *parts, f"{metrics['time/step']:.1f} s"])
+
+
+def evaluation_line(step: int, envs: list[str], metrics: dict[str, float]) -> str:
+    def part(env: str) -> str:
+        failed = metrics[f"eval/{env}/failed"]
+        return f"{env} {metrics[f'eval/{env}/reward']:.3f}" + (f" without {failed:.0f} failed" if failed else "")
+
+    return f"eval at step {step}: {', '.join(map(part, envs))}"

@@ -1,18 +1,20 @@
 """Putting a run together. A fresh start and a resume take the same path."""
 
-from orchestrator import history, saved_buffer
+from orchestrator import history, saved_buffer, throughput
 from orchestrator.buffer import Buffer, Contents
 from orchestrator.checkpoints import Checkpointer
-from orchestrator.clients import connect
+from orchestrator.clients import connect, connect_servers
 from orchestrator.decks import Deck
-from orchestrator.envs.advantages import Advantages
 from orchestrator.envs.environment import Environment, open_environments
 from orchestrator.envs.workers import Workers
 from orchestrator.evaluation import Evaluator
 from orchestrator.journal import Journal
 from orchestrator.loop import Loop
 from orchestrator.manifest import Manifest, Origin, check_same_origin
+from orchestrator.servers.fleet import Fleet
+from orchestrator.simulated import SimulatedTrainer
 from orchestrator.stream import Stream
+from orchestrator.trainer_client import Trainer
 from shared.cli import to_toml
 from shared.config import Config
 from shared.files import write_text
@@ -26,7 +28,6 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
     checkpoint = history.choose_checkpoint(run, config.ckpt.resume_step)
     workers = Workers(run.log("rewards"), teardown)
     envs, eval_envs = await open_environments(config, config.env, workers)
-    advantages = await Advantages.open(config, workers)
     origin = Origin.of(config, {name: env.problems.fingerprint for name, env in envs.items()})
     if checkpoint:
         check_same_origin(checkpoint.origin, origin, new_buffer=config.buffer.from_scratch)
@@ -34,15 +35,14 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
     buffer = _starting_buffer(config, run, checkpoint, envs)
 
     identity = history.next_identity(run)
-    state = run.checkpoint_at(checkpoint.step) / "trainer" if checkpoint else None
-    trainer, fleet = await connect(config, teardown, identity.label, next(iter(envs.values())).first_prompt(), state)
+    trainer, fleet = await _connect(config, teardown, identity.label, checkpoint, next(iter(envs.values())))
 
     history.write_identity(run, identity)
     history.rewind(run, checkpoint, identity.attempt)
     write_text(run.config, to_toml(config.resuming(None)))  # read back, the resume keys would rewind the run again
     evaluated = max((line["step"] for line in history.read_metrics(run.metrics) if "time/eval" in line), default=None)
 
-    journal = Journal(run, teardown)
+    journal = Journal(config, buffer, teardown)
     teardown.push("writing the last metrics", journal.flush)
     problems = {name: env.problems.rows for name, env in envs.items()}
     checkpoints = Checkpointer(config, identity, origin, problems, buffer, trainer, journal, teardown)
@@ -56,8 +56,33 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
             log.info(f"Continue this run with {'the same command' if is_unmoved else '--ckpt.resume-step latest'}")
 
     teardown.push("saving the last checkpoint", save_last_checkpoint)
-    stream, evaluator = Stream(config, buffer, fleet, envs, advantages), Evaluator(config, fleet, eval_envs)
-    await Loop(config, buffer, stream, trainer, fleet, evaluator, journal, checkpoints, evaluated).run()
+    if config.trainer.simulate:
+        _summarise_at_the_end(journal, fleet, teardown)
+    stream, evaluator = Stream(config, buffer, fleet, envs), Evaluator(config, fleet, eval_envs)
+    await Loop(config, buffer, stream, trainer, fleet, evaluator, journal, checkpoints.begin, evaluated).run()
+    if model := await trainer.keep_weights(is_final=True):
+        log.info(f"The trained model is in {model}")
+
+
+async def _connect(
+    config: Config, teardown: Teardown, attempt: str, checkpoint: Manifest | None, env: Environment
+) -> tuple[Trainer, Fleet]:
+    if config.trainer.simulate:
+        fleet = await connect_servers(config, teardown)
+        return SimulatedTrainer.of(config, fleet, attempt, checkpoint.step if checkpoint else 0), fleet
+    state = RunFolder(config.output_dir).checkpoint_at(checkpoint.step) / "trainer" if checkpoint else None
+    return await connect(config, teardown, attempt, env.first_prompt(), state)
+
+
+def _summarise_at_the_end(journal: Journal, fleet: Fleet, teardown: Teardown) -> None:
+    steps: list[dict[str, float]] = []
+
+    async def summarise() -> None:
+        if steps:
+            log.info(throughput.describe(steps, fleet.servers))
+
+    journal.listeners.append(lambda step, metrics: steps.append(metrics) if "time/step" in metrics else None)
+    teardown.push("summing up", summarise)
 
 
 def _starting_buffer(

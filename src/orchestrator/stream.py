@@ -2,16 +2,17 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import AsyncIterator
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from orchestrator.buffer import Buffer
-from orchestrator.connection import BAD_REPLY, RequestRefused, Sampling, ServerError, seed_for
-from orchestrator.envs.advantages import Advantages
-from orchestrator.envs.environment import Environment
 from orchestrator.envs.rewards import Progress
-from orchestrator.fleet import MAX_LOST_SERVERS, Fleet, Lease
-from orchestrator.groups import Group, State
+from orchestrator.groups import Group, Rollout, State, Timing
 from orchestrator.schedule import last_step
+from orchestrator.servers.connection import BAD_REPLY, RequestRefused, Sampling, ServerError, seed_for
+from orchestrator.servers.fleet import MAX_LOST_SERVERS, Fleet, Lease
+from orchestrator.servers.server import Server
+from orchestrator.timing import now
 from shared.config import Config
 from shared.errors import TandemError
 from shared.logs import log
@@ -19,12 +20,18 @@ from shared.logs import log
 WINDOW, MAX_BAD_SHARE = 256, 0.1  # of the last rollouts, those that a server may spoil
 
 
+class Task(Protocol):
+    """An environment, or the planner's model of one."""
+
+    async def generate(self, problem_id: int, server: Server, sampling: Sampling) -> list[Any]: ...
+
+    async def score(self, problem_id: int, episodes: list[Any], progress: Progress) -> list[Rollout]: ...
+
+
 class Stream:
-    def __init__(
-        self, config: Config, buffer: Buffer, fleet: Fleet, envs: dict[str, Environment], advantages: Advantages
-    ) -> None:
+    def __init__(self, config: Config, buffer: Buffer, fleet: Fleet, envs: Mapping[str, Task]) -> None:
         self._config, self._buffer, self._fleet, self._envs = config, buffer, fleet, envs
-        self._advantages, self._changes = advantages, fleet.changes
+        self._changes = fleet.changes
         self._running: dict[int, asyncio.Task[None]] = {}
         self._lost_servers: Counter[int] = Counter()
         self._drops_in_a_row: Counter[str] = Counter()
@@ -38,13 +45,13 @@ class Stream:
                     pass
                 await self._changes.next()
 
-    async def batch(self) -> AsyncIterator[list[Group]]:
-        """The coming step's groups, as many at a time as are ready."""
+    async def take(self) -> list[Group]:
+        """More of the coming step's groups, as many as are ready. None once the batch is whole."""
         while not (self._buffer.is_batch_sent or self._buffer.is_finished):
             if groups := self._buffer.take():
-                yield groups
-            else:
-                await self._changes.next()
+                return groups
+            await self._changes.next()
+        return []
 
     def commit_step(self) -> list[Group]:
         ended = self._buffer.commit_step()
@@ -75,6 +82,7 @@ class Stream:
         config, env, problem_id = self._config, self._envs[group.draw.env], group.draw.problem_id
         seed = seed_for(config.seed, group.id)
         sampling = Sampling(config.group_size, config.sampling.temperature, config.sampling.max_tokens, seed)
+        began = lease.server.usage.clock()
         try:
             episodes = await self._fleet.use(lease, lambda server: env.generate(problem_id, server, sampling))
         except ServerError as error:
@@ -87,7 +95,9 @@ class Stream:
             self._buffer.fail(group, str(error))
         else:
             progress = Progress(self._buffer.step, last_step(config, self._buffer.contents))
-            rollouts = await self._advantages.assign(await env.score(problem_id, episodes, progress))
+            seconds, scoring_began = lease.server.usage.clock() - began, now()
+            rollouts = await env.score(problem_id, episodes, progress)
+            group.timing = Timing(lease.server.url, began, seconds, now() - scoring_began)
             self._buffer.finish(group, rollouts)
         self._watch_drops(group)
         self._watch_replies(group)

@@ -4,17 +4,32 @@ import asyncio
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from orchestrator.agreement import Agreement
-from orchestrator.fleet import Fleet
-from orchestrator.preflight import LORA_PREFIX
-from orchestrator.server import Weights
+from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.preflight import LORA_PREFIX
+from orchestrator.servers.server import Weights
 from orchestrator.trainer_link import TrainerLink
 from orchestrator.turns import SeparateDevices
 from shared.config import Config
 from shared.files import discard, sync
 from shared.layout import KEEP_MARK, RunFolder, is_kept, steps_in
 from shared.wire import ForwardBackward, Metrics, Sample
+
+
+class Trainer(Protocol):
+    """What the loop needs, of the real trainer or the simulated one."""
+
+    @property
+    def version(self) -> int: ...
+    async def forward_backward(self, samples: list[Sample], temperature: float) -> None: ...
+    async def finish_gradient(self) -> None: ...
+    async def optim_step(self, lr: float) -> Metrics: ...
+    async def save_weights_for_sampler(self) -> None: ...
+    async def yield_device(self) -> None: ...
+    def save_state(self, path: Path) -> Awaitable[object]: ...
+    async def keep_weights(self, *, is_final: bool = False) -> Path | None: ...
 
 
 @dataclass

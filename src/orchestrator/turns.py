@@ -1,7 +1,7 @@
 """Who has the device. With a device each, trainer and servers never wait for it; with one, they take turns."""
 
-from orchestrator.fleet import Fleet
-from orchestrator.server import Weights
+from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.server import Weights
 from orchestrator.trainer_link import TrainerLink
 from shared.wire import ForwardBackward
 

@@ -4,6 +4,7 @@ import copy
 import difflib
 import json
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,8 @@ from shared.errors import InputError
 CONFIG_VARIABLE = "_TANDEM_CONFIG"  # how a parent hands its resolved config to a child
 SECRET_VARIABLE = "TANDEM_SECRET"
 API_KEY_VARIABLE = "TANDEM_API_KEY"
+
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|gz)$", re.IGNORECASE)
 
 USAGE = """\
 usage: {program} @ config.toml [@ more.toml ...] [--dotted.key VALUE ...] [--dry-run]
@@ -157,7 +160,8 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
             name, colon, function = text.rpartition(":") if ".py:" in text else (text, "", "")
             path = folder / Path(name).expanduser()
             is_path = key in ("name", "data") and path.exists()  # a folder named `math` does not hide the reward
-            if is_path or name.startswith((".", "~")) or (suffix_is_path and path.suffix):
+            is_hub_id = key == "data" and re.fullmatch(r"[\w-]+/[\w.-]+", name) and not _DATA_FILE.search(name)
+            if is_path or name.startswith((".", "~")) or (suffix_is_path and path.suffix and not is_hub_id):
                 table[key] = f"{path.resolve()}{colon}{function}"
 
     anchor(tree.get("model"), "name", suffix_is_path=False)

@@ -315,6 +315,13 @@ class LossConfig(Section):
         return self
 
 
+class SimulateConfig(Section):
+    step_seconds: NonNegativeFloat = 30
+    """Any key of this table replaces the trainer with sleeps, to measure the servers. This is a step's."""
+    sync_seconds: NonNegativeFloat = 2
+    """How long a sync pauses the servers."""
+
+
 class TrainerConfig(Section):
     address: str | None = Field(default=None, pattern=r"^tcp://[\w.-]+:\d{1,5}$")
     """As "tcp://127.0.0.1:5555". By default a free loopback port. Any other host needs TANDEM_SECRET."""
@@ -332,6 +339,7 @@ class TrainerConfig(Section):
     """Seconds of silence after which either takes the other for dead. Heartbeats go on during a long step."""
     optim: OptimConfig = OptimConfig()
     loss: LossConfig = LossConfig()
+    simulate: SimulateConfig | None = None
 
 
 class CheckpointConfig(Section):
@@ -352,6 +360,33 @@ class CheckpointConfig(Section):
     @classmethod
     def _minus_one_is_latest(cls, value: object) -> object:
         return "latest" if value in (-1, "-1") else value
+
+
+class PlanConfig(Section):
+    run: Path | None = None
+    """For `tandem plan`: an earlier run's folder, for the lengths and speeds that this table leaves out."""
+    staleness: list[NonNegativeInt] = Field(default=[0, 1, 2, 4, 8], min_length=1)
+    """The bounds to try."""
+    servers: list[PositiveInt] = []
+    """The numbers of servers to try. By default 1, 2 and 4 times that of the run, or of inference.urls."""
+    steps: PositiveInt = 40
+    """Steps to measure for each, once the buffer has filled."""
+    median_length: PositiveInt | None = None
+    """Rollouts are log-normal around this many tokens, up to sampling.max_tokens."""
+    length_sigma: NonNegativeFloat = 1
+    """The deviation of their logarithm."""
+    rollout_speed: PositiveFloat | None = None
+    """Tokens a second of a rollout that has a server to itself."""
+    server_speed: PositiveFloat | None = None
+    """Tokens a second of a saturated server."""
+    saturation: Literal["gradual", "sharp"] = "gradual"
+    """Whether each further rollout slows the others a little, or none does until the server is saturated."""
+    step_seconds: NonNegativeFloat | None = None
+    """The trainer's time for a batch of average length. By default the run's, or that of trainer.simulate."""
+    sync_seconds: NonNegativeFloat | None = None
+    """How long a sync pauses the servers. By default the same, or 0."""
+    reward_seconds: NonNegativeFloat | None = None
+    """The time to score a group. By default the run's, or 0."""
 
 
 class Config(Section):
@@ -377,6 +412,7 @@ class Config(Section):
     inference: InferenceConfig = InferenceConfig()
     trainer: TrainerConfig = TrainerConfig()
     ckpt: CheckpointConfig = CheckpointConfig()
+    plan: PlanConfig = PlanConfig()
 
     @property
     def max_epochs(self) -> int | None:
@@ -406,6 +442,15 @@ class Config(Section):
                 f"inference.sync_interval: {self.inference.sync_interval} steps on the same servers' weights need "
                 f"buffer.max_staleness of at least {self.inference.sync_interval - 1}"
             )
+        need_a_model = {
+            "model.lora": self.model.lora,
+            "trainer.address": self.trainer.address,
+            "trainer.loss.kl_weight": self.trainer.loss.kl_weight,
+            "inference.colocate": self.inference.colocate,
+            "ckpt.keep_weights_every": self.ckpt.keep_weights_every,
+        }
+        if self.trainer.simulate and (keys := [key for key, value in need_a_model.items() if value]):
+            raise ValueError(f"{', '.join(keys)}: needs a real trainer and its model, but trainer.simulate is set")
         if self.buffer.from_scratch and self.ckpt.resume_step is None:
             raise ValueError("buffer.from_scratch: only has a meaning with ckpt.resume_step")
         return self

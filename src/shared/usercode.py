@@ -17,12 +17,16 @@ def load_callable(spec: str) -> Any:
         raise InputError(f'{spec!r} should name a file and something in it, as "rewards.py:correct"')
     if not path.is_file():
         raise InputError(f"{path} does not exist")
-    module_name = f"tandem_user_{hashlib.sha256(file.encode()).hexdigest()[:12]}"
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    # Under its own name where that finds it, so that a process which it spawns can import it too.
+    found = path.stem.isidentifier() and path.stem != "__main__" and importlib.util.find_spec(path.stem)
+    is_found = found and found.origin == file
+    module_name = path.stem if is_found else f"tandem_user_{hashlib.sha256(file.encode()).hexdigest()[:12]}"
     if module_name not in sys.modules:
         module_spec = importlib.util.spec_from_file_location(module_name, path)
         assert module_spec and module_spec.loader
         sys.modules[module_name] = importlib.util.module_from_spec(module_spec)
-        sys.path.append(str(path.parent))
         try:
             module_spec.loader.exec_module(sys.modules[module_name])
         except Exception as error:

@@ -31,6 +31,16 @@ def evaluate(args: argparse.Namespace) -> int:
     return 1 if any(value != value for value in metrics.values()) else 0
 
 
+def plan(args: argparse.Namespace) -> int:
+    """Predict step time, idle shares, staleness and waste for several staleness bounds and numbers of servers."""
+    config = read_config("tandem plan", "", args.config)
+    from tandem.plan.sweep import sweep
+
+    for line in sweep(config):
+        print(printable(line), flush=True)
+    return 0
+
+
 def dispatch() -> int:
     parser = argparse.ArgumentParser(prog="tandem", description="Tools around a run. To train, use `rl`.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -44,6 +54,7 @@ def dispatch() -> int:
 
     add("audit", audit).add_argument("run_dir", type=Path)
     add("eval", evaluate, takes_config=True).add_argument("--weights", type=Path, help="such as RUN/weights/step_20")
+    add("plan", plan, takes_config=True)
 
     args, rest = parser.parse_known_args(sys.argv[1:])
     if rest and not args.takes_config:

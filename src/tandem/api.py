@@ -2,19 +2,21 @@
 
 import asyncio
 import itertools
+import math
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from orchestrator import clients, history
-from orchestrator.connection import Completion, RequestRefused, Sampling, ServerError, seed_for
 from orchestrator.envs.chat import MARK, Chat, Tokenizer
 from orchestrator.envs.prompts import as_messages, is_prompt
-from orchestrator.fleet import Fleet
-from orchestrator.server import Server
+from orchestrator.servers.connection import Completion, RequestRefused, Sampling, ServerError, seed_for
+from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.server import Server
 from orchestrator.trainer_client import TrainerClient
 from shared import wire
 from shared.cli import parse_tree
@@ -57,6 +59,7 @@ class Reply:
     temperature: float
 
     def to_sample(self, advantage: float) -> Sample:
+        advantage = _number("advantage", advantage)
         if not self.temperature:
             raise InputError("a greedy reply cannot be trained on: sample at a temperature above 0")
         tokens = self.prompt_ids + self.ids
@@ -84,14 +87,19 @@ class Client:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The ids that the model sees, up to where its reply begins."""
-        if isinstance(prompt, list) and prompt and all(isinstance(each, int) for each in prompt):
-            return list(prompt)  # type: ignore[arg-type]
+        if isinstance(prompt, list) and prompt and all(isinstance(each, Integral) for each in prompt):
+            ids = [int(each) for each in prompt]  # type: ignore[arg-type]
+            if min(ids) < 0 or max(ids) >= self._trainer.link.vocab_size:
+                raise InputError(f"the prompt has a token outside the vocabulary of {self._trainer.link.vocab_size}")
+            return ids
         if not is_prompt(prompt):
             raise InputError(f"a prompt is text, a list of messages or a list of token ids, not {prompt!r:.80}")
         return self._chat.encode([self._chat.render(as_messages(prompt))])[0]  # type: ignore[arg-type]
 
     def supervised_sample(self, prompt: Prompt, reply: str) -> Sample:
         """A sample that teaches this reply, and to stop after it."""
+        if not isinstance(reply, str):
+            raise InputError(f"the reply should be text, not {reply!r:.80}")
         tokenizer, ids = self._chat.tokenizer, self.encode(prompt)
         dialogue = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
         [closing] = self._chat.encode(
@@ -112,13 +120,16 @@ class Client:
     ) -> list[Reply]:
         """n replies from the weights that were last saved for the sampler. The defaults are those of [sampling]."""
         ids, defaults, seq_len = self.encode(prompt), self.config.sampling, self.config.model.seq_len
-        temperature = defaults.temperature if temperature is None else temperature
-        max_tokens = defaults.max_tokens if max_tokens is None else max_tokens
+        temperature = defaults.temperature if temperature is None else _number("temperature", temperature)
+        n, max_tokens = (
+            int(_number("n", n)),
+            int(_number("max_tokens", defaults.max_tokens if max_tokens is None else max_tokens)),
+        )
         if len(ids) >= seq_len:
             raise InputError(f"model.seq_len = {seq_len} leaves no room for a reply to a prompt of {len(ids)} tokens")
         if n < 1 or max_tokens < 1 or not (0.01 <= temperature <= 2 or (temperature == 0 and n == 1)):
             raise InputError("n and max_tokens must be positive, and temperature from 0.01 to 2, or 0 with n = 1")
-        seed = next(self._seeds) if seed is None else seed_for(seed)
+        seed = next(self._seeds) if seed is None else seed_for(int(seed))
         sampling = Sampling(
             n, temperature, min(max_tokens, seq_len - len(ids)), seed, self._chat.tokenizer.stop_token_ids
         )
@@ -149,12 +160,16 @@ class Client:
         If any sample is refused, none is added.
         """
         calls: dict[tuple[float, str | None], list[wire.Sample]] = {}
-        for index, each in enumerate(samples):
+        for index, each in enumerate([samples] if isinstance(samples, Sample) else samples):
+            if not isinstance(each, Sample):
+                raise InputError(f"sample {index} is a {type(each).__name__}, no Sample. A Reply has `to_sample`.")
             if each.logprobs is None and loss not in (None, "cross_entropy"):
                 raise InputError(f"sample {index} has no log-probabilities, which the loss {loss} needs")
             logprobs = [0.0] * len(each.positions) if each.logprobs is None else each.logprobs
-            sample = wire.Sample.of(each.tokens, each.positions, logprobs, each.advantage)
-            call = wire.ForwardBackward([sample], each.temperature, "cross_entropy" if each.logprobs is None else loss)
+            sample = wire.Sample.of(each.tokens, each.positions, logprobs, _number("advantage", each.advantage))
+            call = wire.ForwardBackward(
+                [sample], _number("temperature", each.temperature), "cross_entropy" if each.logprobs is None else loss
+            )
             wire.check_samples(call, self.config.model.seq_len, self._trainer.link.vocab_size, first_index=index)
             calls.setdefault((call.temperature, call.loss), []).append(sample)
         async with self._trainers_turn():
@@ -163,8 +178,10 @@ class Client:
 
     async def optim_step(self, lr: float | None = None) -> dict[str, float]:
         """Update the weights, by default at trainer.optim.lr, and return the step's metrics."""
+        if not 0 <= (lr := self.config.trainer.optim.lr if lr is None else _number("lr", lr)) < math.inf:
+            raise InputError(f"lr must be finite and not negative, not {lr}")
         async with self._trainers_turn():
-            return await self._trainer.optim_step(self.config.trainer.optim.lr if lr is None else lr)
+            return await self._trainer.optim_step(lr)
 
     async def save_weights_for_sampler(self) -> None:
         """Returns when the servers hold the trainer's weights."""
@@ -184,8 +201,10 @@ class Client:
 
     async def load_state(self, name: str) -> None:
         """Go back to a saved state, and drop the pending gradient. The servers keep their weights."""
+        if not (path := self._path("states", name)).exists():
+            raise InputError(f"{path} holds no saved state")
         async with self._trainers_turn():
-            await self._trainer.load_state(self._path("states", name))
+            await self._trainer.load_state(path)
 
     async def save_model(self, name: str) -> Path:
         """Write the model to models/NAME in the run folder, for `from_pretrained` or vLLM."""
@@ -208,6 +227,13 @@ class Client:
                     await self._trainer.yield_device()
 
 
+def _number(name: str, value: Any) -> float:
+    """Also from numpy and torch."""
+    if not hasattr(value, "__float__"):
+        raise InputError(f"{name} should be a number, not {value!r:.80}")
+    return float(value)
+
+
 @asynccontextmanager
 async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool = False) -> AsyncIterator[Client]:
     """Connect to the trainer that runs with this config, and to `inference.urls` or else a server of our own.
@@ -217,6 +243,8 @@ async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool
     resolved = parse_tree(dict(config) if isinstance(config, Mapping) else Path(config), os.environ)
     if resolved.ckpt.resume_step is not None:
         raise InputError("ckpt.resume_step is for `rl`. A loop of your own resumes with `load_state`.")
+    if resolved.trainer.simulate:
+        raise InputError("trainer.simulate is for `rl`. A loop of your own needs a real trainer.")
     run = RunFolder(resolved.output_dir)
     if history.has_training(run):
         raise InputError(f"{run.root} holds a run of `rl`. Give a loop of your own another output_dir.")

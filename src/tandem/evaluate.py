@@ -6,13 +6,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from orchestrator import preflight
 from orchestrator.clients import connect_servers
 from orchestrator.envs.environment import open_environments
 from orchestrator.envs.rewards import Progress
 from orchestrator.envs.workers import Workers
 from orchestrator.evaluation import Evaluator
-from orchestrator.server import Weights
+from orchestrator.servers import preflight
+from orchestrator.servers.server import Weights
 from shared.config import Config, LoraConfig
 from shared.errors import InputError
 from shared.layout import RunFolder

@@ -45,8 +45,9 @@ class Launcher:
     async def _attempt(self, config: Config) -> int:
         env = {CONFIG_VARIABLE: config.model_dump_json()}
         self._run.trainer_failure.unlink(missing_ok=True)
-        trainer = await spawn("trainer", env, self._run.log("trainer"))
         orchestrator = await spawn("orchestrator", env)
+        # A simulated trainer lives in the orchestrator's process.
+        trainer = orchestrator if config.trainer.simulate else await spawn("trainer", env, self._run.log("trainer"))
         self._children = [orchestrator, trainer]
         endings = [asyncio.create_task(process.wait()) for process in self._children]
         try:

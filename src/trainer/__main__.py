@@ -9,6 +9,7 @@ from shared import last_words
 from shared.cli import read_config
 from shared.config import Config
 from shared.cores import CoreShare, keep_freed_memory
+from shared.errors import InputError
 from shared.layout import RunFolder
 from shared.logs import log, log_to_file
 from shared.placement import place, visible_gpus
@@ -18,6 +19,8 @@ from trainer.endpoint import Endpoint
 
 def train() -> int:
     config = read_config("trainer", "Start the trainer, or join its ranks under torchrun, and serve one orchestrator.")
+    if config.trainer.simulate:
+        raise InputError("trainer.simulate is set, so no trainer is needed: start `rl` or `orchestrator` alone")
     run = RunFolder(config.output_dir)
     log_to_file(run.log("trainer"))
     placement = place(config, visible_gpus())

@@ -50,7 +50,8 @@ class Learner:
     def forward_backward(self, samples: list[Sample], temperature: float, loss_name: str | None = None) -> None:
         """A loss that is named here, and is not the config's, has its defaults and no KL penalty."""
         start = time.perf_counter()
-        loss = self.loss if loss_name in (None, self.config.loss.function) else Loss(LossConfig(function=loss_name))
+        is_other = loss_name == "cross_entropy" or loss_name != self.config.loss.function
+        loss = Loss(LossConfig(function=loss_name)) if loss_name and is_other else self.loss
         self._count += sum(map(loss.count, samples))
         needed = [sample for sample in samples if not loss.can_skip(sample)]
         num_probes = max(0, MIN_SCORED - self._num_scored - len(needed))

@@ -5,8 +5,9 @@ import asyncio
 import pytest
 import torch
 
-from orchestrator.connection import RequestRefused, Sampling
-from orchestrator.server import Pacer, Server, Weights
+from orchestrator.servers.connection import RequestRefused, Sampling
+from orchestrator.servers.http import HttpConnection
+from orchestrator.servers.server import Pacer, Server, Weights
 from shared.config import ModelConfig
 from tests.contract.conftest import LONG, SHAPE
 from tests.support.models import EOS, SECOND_EOS, load_reference, make_model, reference_logprobs
@@ -31,7 +32,9 @@ def exports(tmp_path_factory):
 def talk(project, server, exports):
     def talk(conversation):
         async def main():
-            client = Server(server.url, project.config(f"{LONG} --sampling.temperature 0.6"), Pacer(None))
+            client = Server(
+                HttpConnection(server.url), project.config(f"{LONG} --sampling.temperature 0.6"), Pacer(None)
+            )
             try:
                 await client.install(exports[0])
                 return await conversation(client)

@@ -10,8 +10,9 @@ from aiohttp import web
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import FileSystemReader
 
-from orchestrator import fleet, saved_buffer
-from orchestrator.server import Pacer
+from orchestrator import saved_buffer
+from orchestrator.servers import fleet
+from orchestrator.servers.server import Pacer
 from shared.errors import InputError, TandemError
 from shared.layout import steps_in
 from tandem.audit import audit

@@ -12,9 +12,9 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from orchestrator import saved_buffer
-from orchestrator.connection import seed_for
 from orchestrator.groups import State
 from orchestrator.history import claim
+from orchestrator.servers.connection import seed_for
 from shared.cli import parse
 from shared.errors import InputError, Stopped, TandemError
 from shared.layout import steps_in

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from orchestrator import saved_buffer
-from orchestrator.connection import seed_for
 from orchestrator.manifest import read_manifest
+from orchestrator.servers.connection import seed_for
 from shared.layout import steps_in
 from tandem.audit import audit
 from tests.support.models import VOCAB

@@ -79,3 +79,9 @@ def test_dry_run_prints_a_config_that_reads_back_the_same(base, capsys):
     printed = capsys.readouterr().out
     assert printed == to_toml(parse([base], {}))
     assert Config.model_validate(tomli.loads(printed)) == parse([base], {})
+
+
+@pytest.mark.parametrize(("data", "is_path"), [("org/name-2.5", False), ("data/train.csv", True), ("a.xlsx", True)])
+def test_a_hub_id_with_a_dot_is_no_path(data, is_path):
+    config = parse(["--model.name", "m", "--env.0.data", data, "--env.0.reward", "math"], {})
+    assert config.env[0].data.startswith("/") == is_path

@@ -7,10 +7,10 @@ import string
 import numpy as np
 from transformers import LlamaConfig
 
-from orchestrator.connection import Completion, Sampling
 from orchestrator.envs.environment import open_environments
 from orchestrator.envs.rewards import Progress
 from orchestrator.envs.workers import Workers
+from orchestrator.servers.connection import Completion, Sampling
 from shared.cli import parse_tree
 from shared.teardown import Teardown
 from tests.support.models import EOS, VOCAB, make_tokenizer

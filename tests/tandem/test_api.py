@@ -1,5 +1,6 @@
 import asyncio
 
+import numpy as np
 import pytest
 import tomli
 import torch
@@ -35,7 +36,7 @@ def test_supervised_steps_reach_the_sampler_and_a_state_brings_the_old_weights_b
         await client.save_state("start")
         for _ in range(30):
             await client.forward_backward([client.supervised_sample("1", "abc")])
-            await client.optim_step(0.01)
+            await client.optim_step(np.float64(0.01))
         seen.append(await greedy())
         await client.save_weights_for_sampler()
         seen.append(await greedy())
@@ -80,7 +81,7 @@ def test_a_mistake_is_an_error_that_leaves_the_client_as_it_was(use):
             (client.load_state("absent"), "holds no saved state"),
             (client.save_state("../up"), "plain name"),
         ]:
-            with pytest.raises(tandem.TandemError, match=message):
+            with pytest.raises(tandem.InputError, match=message):
                 await call
         return await client.optim_step()
 

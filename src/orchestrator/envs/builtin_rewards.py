@@ -25,17 +25,29 @@ def math(completion: str, answer: Any, finish_reason: str, score_truncated: bool
     """The reply's final answer equals the answer, which may be a number, LaTeX, or a worked solution."""
     from math_verify import parse, verify  # sympy takes a second to import
 
-    golds = []
-    for text in _accepted(answer):
-        text = text.rpartition("####")[2].strip()
-        is_prose = re.search(r"\\boxed|\\[(\[]|\$.+\$|(?<![\\\w{])[A-Za-z]{3,} [^\\]", text)
-        if not (gold := parse(text if is_prose else f"${text.removeprefix('$')}$")):
-            raise ValueError(f"math-verify finds no mathematics in the answer {text[:80]!r}")
-        golds.append(gold)
     if finish_reason != "stop" and not score_truncated:
         return 0.0
-    reply = parse(_after_reasoning(completion))
-    return float(any(verify(gold, reply) for gold in golds))
+    reply = _after_reasoning(completion)
+    reply = reply[max(0, reply.rfind("\\boxed")) :]  # math-verify would read several boxes as a set
+
+    def is_right(text: str) -> bool:
+        if text.casefold() in ("yes", "no", "true", "false", "odd", "even"):
+            return re.findall(r"[a-z]+", reply.casefold())[-1:] == [text.casefold()]  # as LaTeX, "no" would equal "on"
+        if re.fullmatch(r"-?[\d.]+[eE][-+]?\d{1,2}", text):
+            text = format(Decimal(text), "f")
+        is_prose = re.search(r"\\boxed|\\[(\[]|\$.+\$|(?<![\\\w{])[A-Za-z]{3,} [^\\]|\d [A-Za-z]{3,}", text)
+        if not (gold := parse(text if is_prose else f"${text.removeprefix('$')}$")):
+            raise ValueError(f"math-verify finds no mathematics in the answer {text[:80]!r}")
+        return bool(verify(gold, parse(reply)))
+
+    return float(any(is_right(text.rpartition("####")[2].strip()) for text in _accepted(answer)))
+
+
+def is_answer(answer: Any) -> bool:
+    answers = answer if isinstance(answer, list) else [answer]
+    return bool(answers) and all(
+        isinstance(each, str | int | float) and each == each and str(each).strip() for each in answers
+    )
 
 
 def _after_reasoning(completion: str) -> str:
@@ -44,8 +56,12 @@ def _after_reasoning(completion: str) -> str:
 
 def _accepted(answer: Any) -> list[str]:
     """A list holds several right answers."""
-    answers = answer if isinstance(answer, list) else [answer]
-    return [format(Decimal(str(each)), "f") if isinstance(each, float) else str(each).strip() for each in answers]
+    texts = []
+    for each in answer if isinstance(answer, list) else [answer]:
+        texts.append(format(Decimal(str(each)), "f") if isinstance(each, float) else str(each).strip())
+        if not isinstance(each, str):  # a value has more than one spelling: 7.0 and 7, True and true
+            texts.append(texts[-1].removesuffix(".0").lower())
+    return texts
 
 
 BUILT_IN: dict[str, Callable[..., float]] = {"exact_match": exact_match, "regex": regex, "math": math}

@@ -19,6 +19,10 @@ from orchestrator.envs.data_files import MAX_BYTES, MAX_ROW_BYTES, format_of, re
 from orchestrator.envs.prompts import Prompts
 from shared.config import EnvConfig
 from shared.errors import InputError
+from shared.logs import log
+
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
+_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,8 @@ def read_problems(env: EnvConfig, default_split: str = "train") -> Problems:
         rows = read_file(path, Prompts(env).columns)
     elif (path / "state.json").exists():
         rows, statistics = _saved_rows(path, env.name)
-    elif path.is_dir() and not (path / "README.md").exists():
-        rows = chain.from_iterable(read_file(file, Prompts(env).columns) for file in _files_of(path, split))
+    elif path.is_dir() and not _has_dataset_card(path):
+        rows = chain.from_iterable(read_file(file, Prompts(env).columns) for file in _files_of(path, split, env))
     elif path.is_dir() or not path.is_absolute():
         rows = _hub_rows(env, split)
     else:
@@ -87,15 +91,24 @@ def _as_json(rows: Iterator[Row], path: Path) -> Iterator[str]:
         yield text
 
 
-def _files_of(folder: Path, split: str) -> list[Path]:
+def _has_dataset_card(folder: Path) -> bool:
+    return (card := folder / "README.md").is_file() and card.read_bytes().startswith(b"---")
+
+
+def _files_of(folder: Path, split: str, env: EnvConfig) -> list[Path]:
     """A folder of data files. If their names tell of splits, only those of this split."""
     files = sorted(path for path in folder.rglob("[!.]*") if path.is_file() and format_of(path))
-    words = {path: set(re.split(r"[\W_]+", str(path.relative_to(folder)).lower())) for path in files}
-    splits = {split, "train", "test", "validation", "valid", "val", "dev", "eval"}
-    if any(found & splits for found in words.values()):
-        files = [path for path in files if split in words[path]]
+    words = {path: re.split(r"[^a-z]+", str(path.relative_to(folder)).lower()) for path in files}
+    splits = {path: {_SPLITS.get(word, word) for word in words[path] if word in (*_SPLITS, split)} for path in files}
+    if env.split or any(splits.values()):
+        if unclear := [path.name for path, found in splits.items() if len(found) != 1]:
+            raise InputError(f"{folder}: the name of {unclear[0]} does not tell its split. Rename it, or name a file.")
+        files = [path for path in files if _SPLITS.get(split, split) in splits[path]]
     if not files:
         raise InputError(f"{folder} has no data files of the split {split!r}. Name a file, or choose with `split`.")
+    log.info(
+        f"env {env.name} reads {', '.join(path.name for path in files[:5])}{', ...' * (len(files) > 5)} in {folder}"
+    )
     return files
 
 

@@ -86,12 +86,14 @@ def _json(path: Path, file: TextIO) -> Iterator[Row]:
         yield from _json_lines(path, text.split("\n"))
         return
     if isinstance(rows, dict):
-        rows = _rows_in(rows)
+        rows = _rows_in(path, rows)
     for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
         yield _row(row, f"{path}, row {number}")
 
 
-def _rows_in(tree: dict[str, Any]) -> list[Any]:
+def _rows_in(path: Path, tree: dict[str, Any]) -> list[Any]:
+    if {"columns", "data"} <= set(tree) <= {"columns", "data", "index"}:
+        return [dict(zip(tree["columns"], cells, strict=False)) for cells in tree["data"]]
     values = list(tree.values())
     if all(isinstance(each, dict) and list(each) == list(values[0]) for each in values):
         if all(key.isdecimal() for each in values[:1] for key in each):
@@ -101,6 +103,8 @@ def _rows_in(tree: dict[str, Any]) -> list[Any]:
     tables = [each for each in values if isinstance(each, list) and each and isinstance(each[0], dict)]
     if len(tables) == 1 and "role" not in tables[0][0]:
         return tables[0]
+    if len(tables) > 1:
+        raise InputError(f"{path} holds several lists of rows, under {list(tree)}. Save each as a file of its own.")
     if all(isinstance(each, list) and len(each) == len(values[0]) for each in values) and not tables:
         return [dict(zip(tree, cells, strict=True)) for cells in zip(*values, strict=True)]
     return [tree]
@@ -128,6 +132,8 @@ def _table(path: Path, lines: Iterator[str], usual: str, prompt_columns: list[st
             stripped = [cell.strip() for cell in cells]
             if not any(stripped) or stripped == header:
                 continue
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise csv.Error("a quote seems to swallow the rows after it")
             names = [*header, *[""] * (len(cells) - len(header))]
             is_stray = any(
                 cell and not name for name, cell in zip(names[1:], stripped[1:], strict=False)

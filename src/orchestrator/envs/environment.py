@@ -7,7 +7,7 @@ from typing import Self
 
 import jinja2
 
-from orchestrator.connection import Sampling
+from orchestrator.envs.advantages import Advantages
 from orchestrator.envs.chat import Chat, Tokenizer
 from orchestrator.envs.columns import BadRow, Row
 from orchestrator.envs.data import Problems, read_problems
@@ -17,7 +17,8 @@ from orchestrator.envs.rewards import Progress, Reward, score_group
 from orchestrator.envs.tools import Tools
 from orchestrator.envs.workers import Workers
 from orchestrator.groups import Rollout
-from orchestrator.server import Server
+from orchestrator.servers.connection import Sampling
+from orchestrator.servers.server import Server
 from shared.architecture import load_architecture
 from shared.config import Config, EnvConfig
 from shared.errors import InputError
@@ -30,14 +31,17 @@ class Environment:
     problems: Problems
     player: Player
     rewards: list[Reward]
+    advantages: Advantages | None  # None for evaluation
 
     @classmethod
-    async def open(cls, config: EnvConfig, tokenizer: Tokenizer, workers: Workers, default_split: str) -> Self:
+    async def open(
+        cls, config: EnvConfig, tokenizer: Tokenizer, workers: Workers, advantages: Advantages | None
+    ) -> Self:
         """With every row checked. Threads keep Ctrl-C prompt."""
         prompts, chat = Prompts(config), Chat(tokenizer, config.use_chat_template, config.chat_template_args)
         if config.chat_template_args and not chat.has_template:
             raise InputError(f"env {config.name}: chat_template_args is set, but no chat template is in use")
-        problems = await asyncio.to_thread(read_problems, config, default_split)
+        problems = await asyncio.to_thread(read_problems, config, "train" if advantages else "test")
         limits = config.reward_timeout, config.max_concurrent_calls
         rewards = [
             Reward(each, config, await workers.load(each.function, "function", *limits)) for each in config.reward
@@ -50,7 +54,11 @@ class Environment:
             raise InputError(f"env {config.name}: the chat template refuses its tools: {error}") from None
         users_class = await workers.load(config.environment, "environment", *limits) if config.environment else None
         environment = cls(
-            config, problems, Player(config, prompts, tools.chat if tools else chat, tools, users_class), rewards
+            config,
+            problems,
+            Player(config, prompts, tools.chat if tools else chat, tools, users_class),
+            rewards,
+            advantages,
         )
         await asyncio.to_thread(environment._check)
         return environment
@@ -70,7 +78,8 @@ class Environment:
         return episodes
 
     async def score(self, problem_id: int, episodes: list[Episode], progress: Progress) -> list[Rollout]:
-        return await score_group(self.rewards, self.problems[problem_id], episodes, progress)
+        rollouts = await score_group(self.rewards, self.problems[problem_id], episodes, progress)
+        return await self.advantages.assign(rollouts) if self.advantages else rollouts
 
     def _check(self) -> None:
         """Refuse the data if any row could not be generated from or scored."""
@@ -104,7 +113,8 @@ async def open_environments(config: Config, train: list[EnvConfig], workers: Wor
     """Those of `train`, and those for evaluation."""
     await asyncio.to_thread(load_architecture, config.model)
     tokenizer = await asyncio.to_thread(Tokenizer, config.model)
+    advantages = await Advantages.open(config, workers) if train else None
     return [
-        {env.name: await Environment.open(env, tokenizer, workers, split) for env in envs}
-        for envs, split in ((train, "train"), (config.eval.env, "test"))
+        {env.name: await Environment.open(env, tokenizer, workers, own) for env in envs}
+        for envs, own in ((train, advantages), (config.eval.env, None))
     ]

@@ -13,14 +13,14 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from orchestrator.connection import Completion, Sampling, seed_for
 from orchestrator.envs.chat import MARK, Chat
 from orchestrator.envs.columns import Row, arguments_for, require_columns
 from orchestrator.envs.prompts import Messages, Prompt, Prompts, as_messages, is_prompt
 from orchestrator.envs.tools import Tools, assistant_message
 from orchestrator.envs.workers import Method, Result, UserCode, as_number
 from orchestrator.groups import Rollout
-from orchestrator.server import Server
+from orchestrator.servers.connection import Completion, Sampling, seed_for
+from orchestrator.servers.server import Server
 from shared.config import EnvConfig
 from shared.errors import InputError
 
@@ -110,6 +110,7 @@ class Player:
         try:
             async with self.environment.episode() if self.environment else nullcontext() as call:
                 episode = self.begin(await self._reset(call, row, sampling.seed % 2**32))
+                episode.rollout = replace(episode.rollout, reward_parts={"environment": 0.0} if call else {})
                 if len(episode.rollout.tokens) >= self._seq_len:
                     raise _Failed(f"`reset` gave a prompt that fills model.seq_len = {self._seq_len}")
                 for turn in range(self.config.max_turns):
@@ -169,7 +170,7 @@ class Player:
             case [answer, reward] if answer is None or answer == "" or is_prompt(answer):
                 if (number := as_number(Result(reward))).failure:
                     raise _Failed(f"`step` {number.failure} as its reward")
-                total = rollout.reward_parts.get("environment", 0) + number.value
+                total = rollout.reward_parts["environment"] + number.value
                 episode.rollout = replace(rollout, reward_parts={"environment": total})
                 return [] if answer is None else as_messages(answer)
             case other:

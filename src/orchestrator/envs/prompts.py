@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +16,16 @@ from shared.errors import InputError
 Messages = list[dict[str, Any]]
 Prompt = str | Messages
 
-_JINJA = jinja2.sandbox.SandboxedEnvironment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
+
+def _printable(value: Any) -> Any:
+    if value is None or value != value or (isinstance(value, list) and is_prompt(value)):
+        raise BadRow(f"has {json.dumps(value)[:80]} in a column that prompt_template writes as text")
+    return value
+
+
+_JINJA = jinja2.sandbox.SandboxedEnvironment(
+    undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printable
+)
 
 
 class Prompts:
@@ -45,9 +55,10 @@ class Prompts:
                 )
             values[name] = row[key]
         if self._template:
-            if empty := [name for name, value in values.items() if value is None or value != value]:
-                raise BadRow(f"has null in the column {empty[0]!r}. Its columns are {list(row)}")
-            return self._template.render(values, row=row)
+            text = self._template.render(values, row=row)
+            if not text.strip() or (values and not any(str(value).strip() for value in values.values())):
+                raise BadRow(f"has nothing in the columns that prompt_template uses. Its columns are {list(row)}")
+            return text
         prompt = _unquoted(values[self._env.prompt_column])
         if not is_prompt(prompt):
             raise BadRow(
@@ -83,9 +94,9 @@ def as_messages(prompt: Prompt) -> Messages:
 
 def _unquoted(value: Any) -> Any:
     """A table's cell holds messages as text: as JSON, or as pandas writes them."""
-    if isinstance(value, str) and value.startswith("[{"):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-                if is_prompt(parsed := parse(value)):
-                    return parsed
-    return value
+    if not (isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content)["']""", value)):
+        return value
+    for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):  # numpy omits the commas
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return parse(value)
+    raise BadRow(f"has a prompt that looks like chat messages, but is not valid JSON: {value[:80]!r}")

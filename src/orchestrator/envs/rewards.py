@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orchestrator.envs.builtin_rewards import BUILT_IN
+from orchestrator.envs.builtin_rewards import BUILT_IN, is_answer
 from orchestrator.envs.columns import BadRow, Row, arguments_for, columns_for, require_columns
 from orchestrator.envs.episodes import Episode
 from orchestrator.envs.workers import Result, UserCode, as_number, as_numbers
@@ -39,7 +39,11 @@ class Reward:
         self.name, self.weight = config.label, config.weight
         self._config, self._env, self._code = config, env, code
         self._signature = code.signatures[""]
-        self._takes_group = "completions" in self._signature.names
+        names = set(self._signature.names)
+        is_trl = self._signature.takes_all and {"completion_ids", "prompts"} & names and "completion" not in names
+        self._takes_group = "completions" in names or bool(is_trl)
+        self._supplied = _FOR_A_GROUP if self._takes_group else _FOR_A_ROLLOUT
+        self._hiding = names & set(self._supplied) - {env.prompt_column, env.answer_column}
         self._has_abstained = False
         if not self._signature.takes_all and (unknown := set(config.args) - set(self._signature.names)):
             raise InputError(f"the reward {self.name} takes no {min(unknown)!r}. It takes {self._signature.names}")
@@ -48,11 +52,18 @@ class Reward:
             self._needs_answer = "answer" in _compiled(config.args.get("pattern")).groupindex
 
     def check(self, row: Row) -> None:
-        supplied = [*(_FOR_A_GROUP if self._takes_group else _FOR_A_ROLLOUT), *self._config.args]
+        supplied = [*self._supplied, *self._config.args]
         require_columns("the reward", self._signature, row, self._env, supplied)
-        answer = columns_for(self._signature, row, self._env).get("answer")
-        if self._needs_answer and (answer is None or answer == [] or answer != answer or not str(answer).strip()):
-            raise BadRow(f"has no answer in the column {self._env.answer_column!r}. Its columns are {list(row)}")
+        if self._needs_answer and not is_answer(answer := columns_for(self._signature, row, self._env).get("answer")):
+            raise BadRow(
+                f"has no answer in the column {self._env.answer_column!r}: {answer!r:.60} is no text, number or list "
+                f"of them. Its columns are {list(row)}"
+            )
+        for name in self._hiding & set(row):
+            self._hiding.remove(name)
+            log.warning(
+                f"The reward {self.name} gets Tandem's `{name}`, not the column. To get that, rename the column."
+            )
 
     async def score(self, row: Row, episodes: list[Episode], progress: Progress) -> list[Result] | None:
         """None if the reward does not apply to this problem, which TRL's rewards say with a list of None."""
@@ -81,9 +92,10 @@ class Reward:
 
     def _group_arguments(self, row: Row, episodes: list[Episode], progress: Progress) -> dict[str, Any]:
         """As in TRL: completions are text where prompts are text and messages otherwise, and columns are lists."""
+        is_text = isinstance(episodes[0].prompt, str) and self._env.system_prompt is None
         supplied = {
-            "completions": [each.last_reply if isinstance(each.prompt, str) else each.turns for each in episodes],
-            "prompts": [each.prompt for each in episodes],
+            "completions": [each.last_reply if is_text else each.turns for each in episodes],
+            "prompts": [each.prompt if is_text else each.opening for each in episodes],
             "completion_ids": [each.rollout.completion_ids.tolist() for each in episodes],
             "finish_reasons": [each.rollout.finish_reason for each in episodes],
             "trainer_state": vars(progress),

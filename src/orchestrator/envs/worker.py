@@ -40,11 +40,14 @@ class _Host:
         if kind == "environment":
             if not (inspect.isclass(self._target) and all(hasattr(self._target, name) for name in METHODS)):
                 raise InputError(f"{spec} should be a class with the methods `reset` and `step`")
-            functions = {name: getattr(self._target, name) for name in METHODS}
+            if needed := _signature(self._target)["required"]:
+                raise InputError(f"{spec} is made with no arguments, but needs {needed[0]!r}. Let `reset` take it.")
+            blank = object.__new__(self._target)
+            functions = {name: getattr(blank, name) for name in METHODS}
         self.is_async = any(map(_is_async, functions.values()))
         self.greeting = {
             "is_async": self.is_async,
-            "signatures": {name: _signature(function, skip=bool(name)) for name, function in functions.items()},
+            "signatures": {name: _signature(function) for name, function in functions.items()},
             "schema": _tool_schema(spec, self._target) if kind == "tool" else None,
         }
         if kind == "tool":
@@ -94,6 +97,7 @@ def _serve(host: _Host, calls: TextIO, send: Callable[[int | None, str], None], 
     def interrupt(signum: int, frame: object) -> NoReturn:
         raise _Overdue
 
+    runner = asyncio.Runner()
     for line in calls:
         call_id, *call = json.loads(line)
         # The timer spares the worker's other episodes. If the code takes the timer over or is deaf to it, the
@@ -103,7 +107,8 @@ def _serve(host: _Host, calls: TextIO, send: Callable[[int | None, str], None], 
         try:
             try:
                 signal.setitimer(signal.ITIMER_REAL, timeout)
-                result = host.encode(host.call(*call))
+                value = host.call(*call)  # a plain decorator can hide an async function
+                result = host.encode(runner.run(value) if inspect.iscoroutine(value) else value)
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
         except (Exception, SystemExit, _Overdue) as error:
@@ -118,7 +123,7 @@ async def _serve_async(host: _Host, calls: TextIO, send: Callable[[int | None, s
             async with asyncio.timeout(timeout) as limit:
                 value = host.call(*call)
                 result = host.encode(await value if inspect.isawaitable(value) else value)
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             result = _failure(error, timeout if limit.expired() else None)
         send(call_id, result)
 
@@ -131,9 +136,11 @@ def _is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def _signature(function: Any, *, skip: bool) -> dict[str, Any]:
-    parameters = list(inspect.signature(function).parameters.values())[skip:]
+def _signature(function: Any) -> dict[str, Any]:
+    parameters = list(inspect.signature(function).parameters.values())
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    if parameters and all(each.kind is each.VAR_POSITIONAL for each in parameters):
+        raise InputError(f"{function.__name__} takes only *{parameters[0].name}, but arguments are passed by name")
     return {
         "required": [each.name for each in named if each.default is each.empty],
         "optional": [each.name for each in named if each.default is not each.empty],

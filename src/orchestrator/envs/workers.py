@@ -16,6 +16,7 @@ from shared.processes import kill, spawn
 from shared.teardown import Teardown
 
 MAX_WORKERS = 16
+LOAD_SECONDS = 600
 MARGIN_SECONDS = 2  # a worker enforces the time limit itself, unless async code blocks it
 
 Kind = Literal["function", "tool", "environment"]
@@ -166,7 +167,10 @@ class UserCode:
         worker = _Worker(process, self._timeout)
         try:
             worker.send([self._spec, self._kind, self._timeout])
-            greeting = await worker.receive() or {"failure": f"{self._spec} ended its process: see {self._log_path}"}
+            greeting: Any = {"failure": f"{self._spec} did not load within {LOAD_SECONDS} s: see {self._log_path}"}
+            with suppress(TimeoutError):
+                greeting = await asyncio.wait_for(worker.receive(), LOAD_SECONDS)
+            greeting = greeting or {"failure": f"{self._spec} ended its process: see {self._log_path}"}
             if "failure" in greeting:
                 raise InputError(greeting["failure"])
         except BaseException:

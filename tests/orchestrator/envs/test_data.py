@@ -34,6 +34,7 @@ def read(path, default_split="train", **keys):
         ("wrapped.json", json.dumps({"version": 1, "data": ROWS})),
         ("columns.json", json.dumps(COLUMNS)),
         ("pandas.json", json.dumps({name: dict(enumerate(cells)) for name, cells in COLUMNS.items()})),
+        ("split.json", json.dumps({"columns": list(COLUMNS), "data": [list(row.values()) for row in ROWS]})),
         ("by-id.json", json.dumps(dict(zip("xy", ROWS, strict=True)))),
         ("a.csv", f"prompt,answer\n{CELL},007\nb,NA"),
         ("a.tsv", f"prompt\tanswer\n{CELL}\t007\nb\tNA\n"),
@@ -61,9 +62,13 @@ def test_parquet_saved_datasets_and_folders(tmp_path):
     with pytest.raises(InputError, match="no subsets or splits"):
         read(tmp_path / "a.parquet", split="test")
     (tmp_path / "folder").mkdir()
-    for name in ("train-1", "train-2", "test"):
+    (tmp_path / "folder" / "README.md").write_text("my notes")
+    for name in ("train-1", "train-2", "testing"):
         (tmp_path / "folder" / f"{name}.csv").write_text(f"prompt,answer\n{name},007")
     assert read(tmp_path / "folder") == [{"prompt": f"train-{index}", "answer": "007"} for index in (1, 2)]
+    (tmp_path / "folder" / "more.csv").touch()
+    with pytest.raises(InputError, match=r"more\.csv does not tell its split"):
+        read(tmp_path / "folder")
 
 
 @pytest.mark.parametrize(
@@ -80,6 +85,8 @@ def test_parquet_saved_datasets_and_folders(tmp_path):
         ("a.json", b'["a"]', "row 1: should be an object"),
         ("a.jsonl", b"[" * 100_000, "cannot be read"),
         ("a.parquet", b"version https://git-lfs", "cannot be read as parquet"),
+        ("a.tsv", b'prompt\tanswer\n"a\t1\n3"\t2\n', "line 2: a quote seems to swallow"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}).encode(), "several lists of rows"),
         ("a.xlsx", b"PK", "must be a file that ends in"),
     ],
     ids=lambda value: str(value)[:20],

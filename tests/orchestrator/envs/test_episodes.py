@@ -111,6 +111,12 @@ def test_what_goes_wrong_in_a_call_goes_back_to_the_model(tmp_path):
     assert rollout.reward == 1
 
 
+def test_an_episode_that_only_calls_tools_gets_the_classs_reward_of_0(tmp_path):
+    env = {"tools": ["code.py:add"], "environment": "code.py:Game", "max_turns": 2}
+    [rollout] = play(tmp_path, env, [call("add", a=1)] * 2, code=TOOLS + GAME.format(kind="def"))
+    assert (rollout.reward, rollout.finish_reason) == (0, "max_turns")
+
+
 def test_a_template_without_tools_gets_them_in_its_system_prompt(tmp_path):
     template = CHAT.replace("{% if tools %}", "{% if false %}")
     reply = call("add", a=6).replace("call>", "tool_call>")
@@ -153,11 +159,22 @@ def test_prompts(tmp_path, env, template, prompt):
         ({"prompt_template": "Solve {q}"}, "uses no column"),
         ({"prompt_template": "{{ qq }}"}, "row 1 has no column 'qq'"),
         ({"prompt_template": "{{ q"}, "no Jinja template"),
-        ({"prompt_template": "{{ empty }}"}, "row 1 has null in the column 'empty'"),
+        ({"prompt_template": "{{ empty }}"}, "row 1 has null in a column"),
+        ({"prompt_template": "{{ row['empty'] }}"}, "row 1 has null in a column"),
+        ({"prompt_template": "Solve {{ blank }}"}, "row 1 has nothing in the columns"),
+        ({"prompt_template": "{{ dialogue }}"}, "in a column that prompt_template writes as text"),
+        ({"prompt_column": "cut"}, "looks like chat messages"),
         ({"prompt_column": "dialogue"}, "would give the reply away"),
     ],
 )
 def test_a_prompt_that_would_be_wrong_is_refused(tmp_path, env, message):
-    row = {"q": 1, "empty": None, "answer": 7, "dialogue": [{"role": "assistant", "content": "7"}]}
+    row = {
+        "q": 1,
+        "blank": "",
+        "cut": '[{"role": "us',
+        "empty": None,
+        "answer": 7,
+        "dialogue": [{"role": "assistant", "content": "7"}],
+    }
     with pytest.raises(InputError, match=message):
         play(tmp_path, env | {"reward": "exact_match"}, [], row=row)

@@ -63,6 +63,7 @@ def test_a_group_reward_may_abstain_only_beside_another(tmp_path):
         ({"function": "math", "args": {"patern": "a"}}, None, "takes no 'patern'"),
         ({"function": "regex", "args": {"pattern": "(?P<answer>.)"}}, {"prompt": "a"}, "row 1 has no answer"),
         ("exact_match", {"prompt": "a", "answer": " "}, "row 1 has no answer"),
+        ("exact_match", {"prompt": "a", "answer": {"text": ["7"]}}, "row 1 has no answer"),
         ("maths", None, "should be one of exact_match, regex, math"),
         (["math", "math"], None, "needs a `name` of its own"),
     ],
@@ -74,6 +75,7 @@ def test_a_reward_that_cannot_work_is_refused_at_the_start(tmp_path, reward, row
 
 def test_exact_match_and_regex():
     assert [exact_match(" 007\n", each, "stop") for each in ("007", 7, ["a", "007"])] == [1, 0, 1]
+    assert exact_match("7", 7.0, "stop") == exact_match("true", True, "stop") == 1
     assert exact_match("<think>8?</think> 7", 7, "stop") == 1
     assert [exact_match("7", 7, "length", allowed) for allowed in (False, True)] == [0, 1]
     assert [regex("A: 1\nA: 2", "stop", r"A: (?P<answer>\d)", each) for each in (1, 2)] == [0, 1]
@@ -94,6 +96,11 @@ def test_exact_match_and_regex():
         ("0.0000001", 1e-7, 1),
         (r"<think>\boxed{3}</think> 4", 3, 0),
         ("no idea", 3, 0),
+        (r"\boxed{0.00001}", "1e-5", 1),
+        ("The answer is 18", "18 dollars", 1),
+        (r"\boxed{Yes}", "yes", 1),
+        (r"\boxed{on}", "no", 0),
+        (r"\boxed{5} no, wait. \boxed{72}", "72", 1),
     ],
 )
 def test_math(completion, answer, reward):

@@ -66,6 +66,21 @@ async def f(completion):
     assert scores == [Result(failure="took more than 1 s"), *[Result(1)] * 20]
 
 
+def test_a_reward_may_hide_a_coroutine_or_spawn_a_process(tmp_path):
+    source = """
+import multiprocessing
+async def inner(): return 2
+def child(): ...
+def f(completion):
+    if completion == "hidden":
+        return inner()
+    process = multiprocessing.get_context("spawn").Process(target=child)
+    process.start(), process.join()
+    return process.exitcode
+"""
+    assert score_all(tmp_path, source, ["hidden", "spawn"]) == [Result(2), Result(0)]
+
+
 def test_async_calls_keep_to_the_cap(tmp_path):
     source = """
 import asyncio

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator import preflight
-from orchestrator.connection import Completion, Connection, Sampling, ServerError
+from orchestrator.servers import preflight
+from orchestrator.servers.connection import Completion, Connection, Sampling, ServerError
+from orchestrator.servers.usage import Usage
 from shared.config import Config
 
 RETRY_SECONDS = (0.1, 0.4, 1.6)
@@ -19,6 +20,7 @@ class Weights:
     version: int
     label: str  # a version alone names no weights, since rewinds and other runs reuse it
     path: Path | None  # None for the model that a server of our own started with
+    simulated_seconds: float | None = None  # if set, nothing is loaded or labelled: a sync only pauses for this long
 
 
 class Pacer:
@@ -36,13 +38,11 @@ class Pacer:
 
 
 class Server:
-    def __init__(self, url: str, config: Config, pacer: Pacer) -> None:
-        self.connection = Connection(url)
-        self.url = self.connection.url
+    def __init__(self, connection: Connection, config: Config, pacer: Pacer) -> None:
+        self.connection, self.url, self.usage = connection, connection.url, Usage()
         self.weights: Weights | None = None  # what it is known to hold; None while it is out of service
         self.error: ServerError | None = None  # why it is
-        self.load = 0  # rollouts being generated
-        self.was_in_service = False
+        self.joined_at: float | None = None  # when it last came into service
         self.is_torn = False  # a reload began, and is not known to have ended well
         self.adapters: list[Weights] = []  # loaded, so their folders must stay
         self._config, self._pacer = config, pacer
@@ -69,14 +69,32 @@ class Server:
         await self._pacer.wait()
         if (weights := self.weights) is None:
             raise ServerError(str(self.error))
-        self._requests += {weights: 1}
+        self._requests[weights] += 1
         try:
-            return await self.connection.complete(self._name_for(weights), weights.label, prompt, sampling)
+            replies = await self.connection.complete(self._name_for(weights), weights.label, prompt, sampling)
         finally:
-            self._requests -= {weights: 1}
+            self._requests[weights] -= 1
+            if not self._requests[weights]:
+                del self._requests[weights]
+        self.usage.add_tokens(sum(len(reply.ids) for reply in replies))
+        return replies
+
+    async def ask(self, route: str, timeout: float) -> Any:
+        """A routine check. One broken connection is no reason to give up all that the server is generating."""
+        for delay in RETRY_SECONDS[:2]:
+            start = asyncio.get_running_loop().time()
+            try:
+                return await self.connection.control("GET", route, timeout=timeout)
+            except ServerError:
+                if self.weights is None or asyncio.get_running_loop().time() - start > timeout / 2:
+                    raise
+            await asyncio.sleep(delay)
+        return await self.connection.control("GET", route, timeout=timeout)
 
     async def check_label(self) -> None:
-        label = (await self._call("GET", "/weight_info")).get("weight_version")
+        if self.weights and self.weights.simulated_seconds is not None:
+            return
+        label = (await self.ask("/weight_info", self._config.inference.startup_timeout)).get("weight_version")
         if not (self.weights and str(label).rpartition("-")[0] == self.weights.label.rpartition("-")[0]):
             raise ServerError(f"{self.url} holds the weights {label!r}: it restarted, or another run uses it")
 
@@ -84,25 +102,31 @@ class Server:
         """Raises InputError if the server is joining and its settings do not fit the run."""
         if is_joining := self.weights is None:
             await self._prepare(weights)
-        if weights.path:
-            await (self._add_adapter(weights) if self._config.model.lora else self._reload(weights))
-        await self._relabel(weights.label)
+        if weights.simulated_seconds is None:
+            await self._load(weights, is_joining=is_joining)
+        elif not is_joining:
+            await self._pause()
+            await asyncio.sleep(weights.simulated_seconds)
         await self._unpause()
-        if is_joining:
+        if is_joining and weights.simulated_seconds is None:
             await preflight.check_logprobs(self.connection, self._name_for(weights), weights.label, self._config)
-        self.weights, self.error, self.was_in_service = weights, None, True
+        if self.weights is None:
+            self.joined_at = asyncio.get_running_loop().time()
+        self.weights, self.error = weights, None
         await self._unload([each for each in self.adapters if each is not weights and not self._requests[each]])
 
     async def sleep(self) -> None:
         if self.weights is None:  # it has not joined, but it takes up the device all the same
             await self._check_settings(needs_published=bool(self._config.model.lora))
         self._is_asleep = True
+        self.usage.set_paused(True)
         await self._call("POST", "/sleep?level=1&mode=keep")  # the default mode aborts requests
 
     async def wake(self, tag: str) -> None:
         if self._is_asleep:
             await self._call("POST", f"/wake_up?tags={tag}")
             self._is_asleep = tag != "kv_cache"
+            self.usage.set_paused(self._is_asleep)
 
     def mark_down(self, error: ServerError) -> None:
         self.weights, self.error = (
@@ -126,7 +150,13 @@ class Server:
             await self._call("POST", "/wake_up")
         self._is_paused = True  # a run that was killed may have left it so
         await self._unload(list(self.adapters))
-        await self._relabel(f"{weights.label}+")  # should we die in the load, it is not taken for untouched
+
+    async def _load(self, weights: Weights, *, is_joining: bool) -> None:
+        if is_joining:  # should we die in the load, it is not taken for untouched
+            await self._relabel(f"{weights.label}+")
+        if weights.path:
+            await (self._add_adapter(weights) if self._config.model.lora else self._reload(weights))
+        await self._relabel(weights.label)
 
     async def _check_settings(self, *, needs_published: bool) -> None:
         if self.is_torn and self.needs_restart and (await self._call("GET", "/is_paused")).get("is_paused"):
@@ -139,8 +169,7 @@ class Server:
     async def _reload(self, weights: Weights) -> None:
         """Running requests freeze, and go on with the new weights."""
         if not self._is_asleep:  # then it is paused already, and resumes only when its KV cache is back
-            self._is_paused = True
-            await self._call("POST", "/pause?mode=keep")
+            await self._pause()
         self.is_torn = True
         try:
             with preflight.explaining_unseen(weights.path):
@@ -170,10 +199,16 @@ class Server:
                     raise
             self.adapters.remove(adapter)
 
+    async def _pause(self) -> None:
+        self._is_paused = True
+        self.usage.set_paused(True)
+        await self._call("POST", "/pause?mode=keep")
+
     async def _unpause(self) -> None:
         if self._is_paused and not self.is_torn:
             await self._call("POST", "/resume")
             self._is_paused = False
+            self.usage.set_paused(self._is_asleep)
 
     def _name_for(self, weights: Weights) -> str:
         return weights.label if weights in self.adapters else self._model

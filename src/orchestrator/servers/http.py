@@ -1,11 +1,6 @@
 """HTTP to one server: completions through the openai client, and vLLM's control routes."""
 
-import asyncio
-import hashlib
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
@@ -14,49 +9,10 @@ import msgspec
 import numpy as np
 import openai
 
+from orchestrator.servers.connection import BAD_REPLY, Completion, Connection, RequestRefused, Sampling, ServerError
 from shared.cli import API_KEY_VARIABLE
-from shared.wire import Floats, Ints
 
-BAD_REPLY = "the server sent missing or invalid log-probabilities"
 _NOT_SAMPLED = -9999  # vLLM's stand-in for minus infinity
-
-
-class ServerError(Exception):
-    """This server cannot work at present. Another may."""
-
-    def __init__(self, message: str, status: int | None = None, *, needs_restart: bool = False) -> None:
-        super().__init__(message)
-        self.status, self.needs_restart = status, needs_restart
-
-
-class RequestRefused(Exception):
-    """No server would take this request."""
-
-
-@dataclass(frozen=True)
-class Sampling:
-    n: int
-    temperature: float
-    max_tokens: int
-    seed: int
-    stop_token_ids: tuple[int, ...] = ()
-    purpose: str = "rollout"  # for the server's logs
-    top_p: float = 1.0  # these two are for evaluation alone, since the trainer does not apply them
-    top_k: int = 0
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    ids: Ints
-    logprobs: Floats
-    finish_reason: str
-    failure: str | None
-
-
-def seed_for(*parts: object) -> int:
-    """A request's n samples use the seeds from this one up, so related requests need seeds that lie far apart."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 2
 
 
 class _Logprobs(msgspec.Struct):
@@ -78,11 +34,9 @@ class _Reply(msgspec.Struct):
 _decode_reply = msgspec.json.Decoder(_Reply).decode
 
 
-class Connection:
+class HttpConnection(Connection):
     def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
-        self._calls: set[asyncio.Timeout] = set()
-        self._why_dropped = ""
+        super().__init__(url)
         key = os.environ.get(API_KEY_VARIABLE) or "none"
         # vLLM closes an idle connection after 5 s. Control calls have connections of their own, one for each call.
         limits = httpx2.Limits(max_connections=0, keepalive_expiry=3)  # 0 is no limit; None would be 100
@@ -93,7 +47,7 @@ class Connection:
         connector = aiohttp.TCPConnector(force_close=True)
         self._control = aiohttp.ClientSession(connector=connector, headers={"Authorization": f"Bearer {key}"})
 
-    async def complete(self, model: str, salt: str, prompt: list[int], sampling: Sampling) -> list[Completion]:
+    async def _complete(self, model: str, salt: str, prompt: list[int], sampling: Sampling) -> list[Completion]:
         # A field that is left out would be filled in from the model's generation_config.json.
         body = {
             "model": model,
@@ -117,8 +71,7 @@ class Connection:
         }
         try:
             # The raw bytes, since the client's typed reply costs more than all else that happens to a token.
-            async with self._until_dropped():
-                raw = await self._client.post("/completions", cast_to=bytes, content=msgspec.json.encode(body))
+            raw = await self._client.post("/completions", cast_to=bytes, content=msgspec.json.encode(body))
             choices = sorted(_decode_reply(raw).choices, key=lambda choice: choice.index)
         except openai.APIStatusError as error:
             said = f"{self.url} answered {error.status_code}: {error.response.text[:500]}"
@@ -133,12 +86,11 @@ class Connection:
             raise ServerError(f"{self.url} broke off a request")  # a fragment is no answer
         return [_completion(choice, sampling.max_tokens) for choice in choices]
 
-    async def control(self, method: str, route: str, body: Any = None, *, timeout: float) -> Any:
+    async def _call(self, method: str, route: str, body: Any, timeout: float) -> Any:
         try:
-            async with self._until_dropped():
-                limit = aiohttp.ClientTimeout(total=timeout)
-                async with self._control.request(method, self.url + route, json=body, timeout=limit) as response:
-                    text = await response.text(errors="replace")
+            limit = aiohttp.ClientTimeout(total=timeout)
+            async with self._control.request(method, self.url + route, json=body, timeout=limit) as response:
+                text = await response.text(errors="replace")
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = f"no answer to {route} within {timeout:g} s" if isinstance(error, TimeoutError) else error
             raise ServerError(f"{self.url} cannot be reached: {cause}") from None
@@ -149,30 +101,9 @@ class Connection:
         except msgspec.DecodeError:
             return {}
 
-    def drop_calls(self, why: str) -> None:
-        """End the calls that wait on a server which will never answer."""
-        self._why_dropped = why
-        for call in self._calls:
-            if not call.expired():
-                call.reschedule(0)
-
     async def close(self) -> None:
         await self._client.close()
         await self._control.close()
-
-    @asynccontextmanager
-    async def _until_dropped(self) -> AsyncIterator[None]:
-        call = asyncio.timeout(None)
-        try:
-            async with call:
-                self._calls.add(call)
-                yield
-        except TimeoutError:
-            if call.expired():
-                raise ServerError(self._why_dropped) from None
-            raise
-        finally:
-            self._calls.discard(call)
 
 
 def _completion(choice: _Choice, max_tokens: int) -> Completion:

@@ -32,7 +32,7 @@ class OwnServers:
         for index, (port, gpus) in enumerate(zip(self._ports, self._placement.server_gpus, strict=True)):
             config = self._config.model_copy(deep=True)
             config.inference.host, config.inference.port = "127.0.0.1", port
-            config.inference.colocate = self._placement.is_colocated
+            config.inference.colocate, config.trainer.simulate = self._placement.is_colocated, None
             env = {CONFIG_VARIABLE: config.model_dump_json(), "VLLM_API_KEY": ""}  # only our own key counts
             if gpus:
                 threads = max(1, num_cores() // (len(self._ports) + self._placement.ranks))

@@ -1,13 +1,14 @@
 """The servers together: which one gets the next request, and keeping each on the current weights."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import math
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 from orchestrator.changes import Changes
-from orchestrator.connection import RequestRefused, ServerError
-from orchestrator.server import Pacer, Server, Weights
+from orchestrator.servers.connection import Connection, RequestRefused, ServerError
+from orchestrator.servers.server import Pacer, Server, Weights
 from shared.config import Config
 from shared.errors import InputError, TandemError
 from shared.logs import log
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 CHECK_SECONDS = 1.0
 STARTUP_CHECK_SECONDS = 0.1
+FIRST_ANSWER_SECONDS = 2
 ROLLOUTS_FOR_A_SERVER = 256
 MAX_LOST_SERVERS = 5  # a request that meets this many failing servers may be what makes them fail
 
@@ -27,22 +29,25 @@ class Lease:
     def __init__(self, server: Server, size: int, changes: Changes) -> None:
         self.server, self.size, self._changes = server, size, changes
         self._is_held = True
-        server.load += size
+        server.usage.add_load(size)
 
     def release(self) -> None:
         if self._is_held:
-            self.server.load -= self.size
+            self.server.usage.add_load(-self.size)
             self._is_held = False
             self._changes.announce()
 
 
 class Fleet:
-    def __init__(self, urls: list[str], config: Config, teardown: Teardown) -> None:
+    def __init__(self, connections: Sequence[Connection], config: Config, teardown: Teardown) -> None:
         pacer = Pacer(config.inference.max_requests_per_second)
-        self.servers, self.changes = [Server(url, config, pacer) for url in urls], Changes()
+        self.servers, self.changes = [Server(each, config, pacer) for each in connections], Changes()
+        self.check_seconds = CHECK_SECONDS
         self.target: Weights | None = None
         self._config, self._teardown = config.inference, teardown
-        self._max_inflight = config.inference.max_inflight or ROLLOUTS_FOR_A_SERVER * len(urls)
+        self._max_inflight = config.inference.max_inflight or ROLLOUTS_FOR_A_SERVER * len(connections)
+        groups_for_a_version = config.groups_per_step * config.inference.sync_interval
+        self._fair_share = math.ceil(groups_for_a_version / len(connections)) * config.group_size
         self._queue = asyncio.Lock()
         self._new_target = Changes()
         self._reachable: set[Server] = set()
@@ -62,6 +67,9 @@ class Fleet:
             raise TandemError(
                 f"the servers did not come up within {self._config.startup_timeout:g} s: {self._errors()}"
             ) from None
+        with suppress(TimeoutError):  # or the quickest to answer would get all the first groups
+            async with asyncio.timeout(FIRST_ANSWER_SECONDS):
+                await self.changes.until(lambda: all(each in self._reachable or each.error for each in self.servers))
         self._has_started = True
 
     async def install(self, weights: Weights) -> None:
@@ -149,19 +157,24 @@ class Fleet:
         return await self.use(lease, work)
 
     def _pick(self, size: int) -> Server | None:
-        inflight = sum(server.load for server in self.servers)
+        inflight = sum(server.usage.load for server in self.servers)
         if inflight and inflight + size > self._max_inflight:
             return None
         # A server that is still on older weights must not keep work from one that is ahead.
-        ranked = ((-each.weights.version, each.load, index) for index, each in enumerate(self.servers) if each.weights)
-        best = min(ranked, default=None)
-        return self.servers[best[2]] if best else None
+        serving = (
+            (-each.weights.version, each.usage.load, index) for index, each in enumerate(self.servers) if each.weights
+        )
+        if not (best := min(serving, default=None)):
+            return None
+        # Nor may the first one to end its reload take all the work that the new version opens up.
+        reloading = [each.usage.load for each in self._installing if each.weights and each.weights.version < -best[0]]
+        return None if reloading and best[1] >= min(reloading) + self._fair_share else self.servers[best[2]]
 
     async def _ping(self, server: Server) -> None:
         """Apart from `_supply`, so that a server that freezes in the middle of a reload is noticed too."""
         while True:
             try:
-                await server.connection.control("GET", "/health", timeout=self._config.outage_timeout / 2)
+                await server.ask("/health", self._config.outage_timeout / 2)
             except ServerError as error:
                 self._reachable.discard(server)
                 self.lose(server, error)
@@ -169,7 +182,7 @@ class Fleet:
                 if server not in self._reachable:
                     self._reachable.add(server)
                     self.changes.announce()
-            await asyncio.sleep(CHECK_SECONDS if self._has_started else STARTUP_CHECK_SECONDS)
+            await asyncio.sleep(self.check_seconds if self._has_started else STARTUP_CHECK_SECONDS)
 
     async def _supply(self, server: Server) -> None:
         while True:
@@ -181,7 +194,7 @@ class Fleet:
                     self._set_aside(server, error)
             if target is self.target:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(CHECK_SECONDS):
+                    async with asyncio.timeout(self.check_seconds):
                         await self._new_target.next()
 
     async def _bring_up_to_date(self, server: Server, target: Weights) -> None:
@@ -190,7 +203,7 @@ class Fleet:
             return
         self._installing.add(server)
         try:
-            is_returning = server.weights is None and server.was_in_service
+            is_returning = server.weights is None and server.joined_at is not None
             await server.install(target)
             if is_returning:
                 log.info(f"{server.url} is back, with version {target.version}")
@@ -207,15 +220,17 @@ class Fleet:
         self.lose(server, error)
 
     def lose(self, server: Server, error: ServerError) -> None:
+        now = asyncio.get_running_loop().time()
+        if server.weights and now - (server.joined_at or 0) > self._config.outage_timeout:
+            self._outage_start = None  # the last outage is over, even if no request has ended since
         if server.weights or (error.needs_restart and not server.needs_restart):
             log.warning(f"Taking a server out of service: {error}")
-        if not (server.was_in_service or server.needs_restart):
+        if server.joined_at is None and not server.needs_restart:
             server.error = None  # that it was not up yet explains nothing
         server.mark_down(error)
         self.changes.announce()
         if not self._has_started or any(each.weights or each in self._installing for each in self.servers):
             return
-        now = asyncio.get_running_loop().time()
         self._outage_start = self._outage_start or now
         is_hopeless = all(each.needs_restart for each in self.servers)
         if is_hopeless or now - self._outage_start > self._config.outage_timeout:
@@ -225,8 +240,10 @@ class Fleet:
         return "; ".join(str(server.error or f"{server.url} did not answer") for server in self.servers)
 
     async def _stop(self, tasks: list[asyncio.Task[None]]) -> None:
+        is_simulated = self.target and self.target.simulated_seconds is not None
         self.target, self._has_started = None, False
-        await self.changes.until(lambda: not self._installing)  # a reload that is cut short leaves a server torn
+        if not is_simulated:  # a reload that is cut short leaves a server torn
+            await self.changes.until(lambda: not self._installing)
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.connection import Connection, RequestRefused, Sampling, ServerError
+from orchestrator.servers.connection import Connection, RequestRefused, Sampling, ServerError
 from shared.cli import API_KEY_VARIABLE
 from shared.config import Config
 from shared.errors import InputError

@@ -1,0 +1,39 @@
+"""How a server's time is spent."""
+
+import asyncio
+
+
+class Usage:
+    def __init__(self) -> None:
+        self.load = 0  # rollouts being generated
+        self._is_paused = False
+        self._totals = dict.fromkeys(("tokens", "idle", "paused", "load"), 0.0)
+        self._time = asyncio.get_running_loop().time()
+
+    def add_load(self, size: int) -> None:
+        self._tick()
+        self.load += size
+
+    def add_tokens(self, count: int) -> None:
+        self._totals["tokens"] += count
+
+    def set_paused(self, is_paused: bool) -> None:
+        self._tick()
+        self._is_paused = is_paused
+
+    def totals(self) -> dict[str, float]:
+        """Generated `tokens`, seconds `idle` and `paused`, and `load` as rollouts times seconds."""
+        self._tick()
+        return dict(self._totals)
+
+    def clock(self) -> float:
+        """Seconds that stand still while the server is paused."""
+        self._tick()
+        return self._time - self._totals["paused"]
+
+    def _tick(self) -> None:
+        elapsed = (now := asyncio.get_running_loop().time()) - self._time
+        self._time = now
+        self._totals["load"] += elapsed * self.load
+        if self._is_paused or not self.load:
+            self._totals["paused" if self._is_paused else "idle"] += elapsed

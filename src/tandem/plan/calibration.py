@@ -1,0 +1,149 @@
+"""A workload from the config, from an earlier run's folder, or from both."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from orchestrator.history import read_metrics
+from shared.config import Config
+from shared.errors import InputError
+from shared.layout import RunFolder, steps_in
+from tandem.plan.decoding import Decoder, Speed
+from tandem.plan.workload import ModelledGroup, Workload, log_normal_groups
+
+NUM_GROUPS = 8192  # distinct ones, at most
+NUM_REPLAYED = 300
+
+
+@dataclass(frozen=True)
+class Request:
+    """A group on its server, by that server's clock."""
+
+    start: float
+    seconds: float
+    lengths: list[int]
+
+
+def workload_of(config: Config) -> Workload:
+    """A key of [plan] beats the run folder, which beats [trainer.simulate]."""
+    plan, simulate = config.plan, config.trainer.simulate
+    found: dict[str, Any] = {"num_servers": len(config.inference.urls) or 1}
+    if simulate:
+        found |= {"step_seconds": simulate.step_seconds, "sync_seconds": simulate.sync_seconds}
+    if plan.run:
+        found |= _measure(plan.run, config)
+    found |= plan.model_dump(include={"step_seconds", "sync_seconds", "reward_seconds"}, exclude_none=True)
+    if plan.median_length:
+        shape = plan.median_length, plan.length_sigma, config.sampling.max_tokens
+        if plan.median_length > config.sampling.max_tokens:
+            raise InputError(f"plan.median_length is over sampling.max_tokens = {config.sampling.max_tokens}")
+        found["groups"] = log_normal_groups(NUM_GROUPS, config.group_size, *shape, config.seed)
+    fitted = found.get("speed")
+    given: dict[str, Any] = {
+        "median_length": found.get("groups"),
+        "rollout_speed": plan.rollout_speed or (fitted and fitted.rollout),
+        "server_speed": plan.server_speed or (fitted and fitted.server),
+        "step_seconds": found.get("step_seconds"),
+    }
+    if missing := [f"plan.{key}" for key, value in given.items() if value is None]:
+        raise InputError(f"the planner needs plan.run, an earlier run's folder, or else {', '.join(missing)}")
+    if given["rollout_speed"] > given["server_speed"]:
+        raise InputError("plan.rollout_speed is over plan.server_speed, but a saturated server is not slower")
+    found["speed"] = Speed(given["rollout_speed"], given["server_speed"], plan.saturation == "sharp")
+    return Workload(**found)
+
+
+def _measure(folder: Path, config: Config) -> dict[str, Any]:
+    run, rows = RunFolder(folder), list[dict[str, Any]]()
+    steps = {line["step"]: line for line in read_metrics(run.metrics) if "time/step" in line}
+    for step, path in reversed(steps_in(run.rollouts).items()):
+        if step in steps and len(rows) < NUM_GROUPS * config.group_size:
+            rows += _read_rollouts(path)
+    by_group = defaultdict(list)
+    for row in rows:
+        by_group[row["group_id"]].append(row)
+    timed = [rollouts for rollouts in by_group.values() if rollouts[0]["server"]]
+    if len(steps) < 2 or not timed:
+        raise InputError(f"plan.run: {folder} should be the folder of a run with at least two steps")
+
+    lines = [steps[step] for step in sorted({row["step"] for row in rows})]
+    synced = [line for line in lines if line["time/servers_paused"]] or lines
+    sync_seconds = median(line["time/servers_paused"] for line in synced)
+    each_rollout = sum(line["time/trainer"] for line in lines) / sum(line["rollouts/trained"] for line in lines)
+    servers: dict[str, list[Request]] = defaultdict(list)
+    for rollouts in timed:
+        first, lengths = rollouts[0], [row["length"] for row in rollouts]
+        servers[first["server"]].append(Request(first["server_clock"], first["generate_seconds"], lengths))
+    return {
+        "groups": [_resized(rollouts, config.group_size) for rollouts in timed],
+        "speed": fit_speed(max(servers.values(), key=len), is_sharp=config.plan.saturation == "sharp"),
+        "step_seconds": each_rollout * config.groups_per_step * config.group_size,
+        "is_step_fixed": "tokens/computed" not in lines[0],
+        "sync_seconds": sync_seconds,
+        "export_seconds": max(0.0, median(line["time/sync"] for line in synced) - sync_seconds),
+        "reward_seconds": median(rollouts[0]["score_seconds"] for rollouts in timed),
+        "num_servers": max(1, round(median(line["servers/in_service"] for line in lines))),
+    }
+
+
+def _read_rollouts(path: Path) -> list[dict[str, Any]]:
+    scalars = ["step", "group_id", "reward", "server", "server_clock", "generate_seconds", "score_seconds"]
+    try:
+        table = pq.read_table(path, columns=[*scalars, "completion_ids", "loss_mask"])
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"plan.run: cannot read {path}: {error}") from None
+    sizes, masks = pc.list_value_length(table["completion_ids"]).to_pylist(), table["loss_mask"].to_pylist()
+    lengths = [max(1, sum(mask) if mask else size or 0) for size, mask in zip(sizes, masks, strict=True)]
+    rows: list[dict[str, Any]] = table.select(scalars).append_column("length", [lengths]).to_pylist()
+    return rows
+
+
+def _resized(rollouts: list[dict[str, Any]], size: int) -> ModelledGroup:
+    rows = list(islice(cycle(rollouts), size))
+    return ModelledGroup([row["length"] for row in rows], [row["reward"] or 0.0 for row in rows])
+
+
+def fit_speed(requests: list[Request], *, is_sharp: bool = False) -> Speed:
+    """Replay one server's requests, and find the speeds at which the model takes as long over them as it did."""
+    requests = sorted(requests, key=lambda request: request.start)[-NUM_REPLAYED:]
+    requests = [replace(each, seconds=max(each.seconds, 1e-4)) for each in requests]
+    slowest = min(max(each.lengths) / each.seconds for each in requests)
+
+    def errors(speed: Speed) -> list[float]:
+        return [math.log(max(a, 1e-9) / b.seconds) for a, b in zip(_replay(requests, speed), requests, strict=True)]
+
+    def best_with(knee: float) -> Speed:
+        """`knee` is the server's speed over a rollout's."""
+        low, high = slowest / 2, slowest * 1e5
+        while high / low > 1.005:
+            speed = Speed(middle := math.sqrt(low * high), middle * knee, is_sharp)
+            low, high = (middle, high) if fmean(errors(speed)) > 0 else (low, middle)
+        return speed
+
+    candidates = [best_with(2 ** (power / 2)) for power in range(23)]
+    return min(candidates, key=lambda speed: fmean(map(abs, errors(speed))))
+
+
+def _replay(requests: list[Request], speed: Speed) -> list[float]:
+    decoder, clock, seconds = Decoder(speed), requests[0].start, [0.0] * len(requests)
+
+    def run_until(end: float) -> None:
+        nonlocal clock
+        while clock < end and (step := min(decoder.seconds_to_next(), end - clock)) < math.inf:
+            clock += step
+            for index in decoder.advance(step):
+                seconds[index] = clock - requests[index].start
+
+    for index, request in enumerate(requests):
+        run_until(request.start)
+        decoder.add(index, request.lengths)
+    run_until(math.inf)
+    return seconds

@@ -1,0 +1,117 @@
+"""Running the loop once for each staleness bound and number of servers."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from orchestrator.buffer import Buffer, Contents
+from orchestrator.decks import Deck
+from orchestrator.evaluation import Evaluator
+from orchestrator.groups import Group
+from orchestrator.loop import Loop, Record
+from orchestrator.servers.fleet import Fleet
+from orchestrator.simulated import SimulatedTrainer
+from orchestrator.stream import Stream
+from orchestrator.throughput import Throughput
+from shared.config import Config, EnvConfig, RewardConfig
+from shared.teardown import Teardown
+from shared.wire import Sample
+from tandem.plan.calibration import workload_of
+from tandem.plan.clock import run_virtually
+from tandem.plan.servers import ModelledServer
+from tandem.plan.workload import Workload
+
+_ENV = EnvConfig(data="modelled", reward=[RewardConfig(function="exact_match")])
+
+
+@dataclass
+class _Memory:
+    servers: Sequence[ModelledServer]
+    steps: list[dict[str, float]] = field(default_factory=list)
+
+    def write_step(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
+        for server in self.servers:  # no real server tells how far a cancelled request had come
+            metrics["tokens/wasted"] += server.cancelled_tokens
+            server.cancelled_tokens = 0
+        self.steps.append(metrics)
+
+    def write_evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        pass
+
+    async def flush(self) -> None:
+        pass
+
+
+def modelled_trainer(config: Config, workload: Workload, fleet: Fleet) -> SimulatedTrainer:
+    each = workload.step_seconds / (config.groups_per_step * config.group_size)
+
+    def seconds_for(samples: list[Sample]) -> float:
+        by_length = sum(sample.advantage for sample in samples) / workload.mean_length
+        return each * (len(samples) if workload.is_step_fixed else by_length)
+
+    return SimulatedTrainer(fleet, "plan", seconds_for, 0, workload.sync_seconds, workload.export_seconds)
+
+
+async def run_loop(
+    config: Config,
+    workload: Workload,
+    servers: Sequence[ModelledServer],
+    record: Record,
+    make_trainer: Callable[[Fleet], SimulatedTrainer],
+    check_seconds: float,
+) -> None:
+    """The production loop, with no data, evaluation or checkpoint."""
+    config = config.model_copy(
+        update={"env": [_ENV], "eval": config.eval.model_copy(update={"env": []}), "epochs": None}
+    )
+    buffer = Buffer(config, Contents({_ENV.name: Deck.new(len(workload.groups), _ENV.name, config.seed)}))
+    async with Teardown() as teardown:
+        fleet = Fleet(servers, config, teardown)
+        fleet.check_seconds = check_seconds
+        await fleet.start(wait_for_all=False)
+        stream, evaluator = Stream(config, buffer, fleet, {_ENV.name: workload}), Evaluator(config, fleet, {})
+        await Loop(
+            config, buffer, stream, make_trainer(fleet), fleet, evaluator, record, partial(asyncio.sleep, 0)
+        ).run()
+
+
+def plan_steps(config: Config, workload: Workload, num_servers: int) -> list[dict[str, float]]:
+    """The metrics of each of `config.max_steps` steps."""
+
+    async def run() -> list[dict[str, float]]:
+        servers = [ModelledServer(f"server-{index}", config.model.name, workload) for index in range(num_servers)]
+        memory = _Memory(servers)  # these never fail, so checks on them would only cost time
+        await run_loop(config, workload, servers, memory, partial(modelled_trainer, config, workload), math.inf)
+        return memory.steps
+
+    return run_virtually(run())
+
+
+def predict(config: Config, workload: Workload, bound: int, num_servers: int) -> Throughput:
+    """In the steady state: the steps in which the buffer fills, and those in which it drains, are left out."""
+    config, warm_up = config.model_copy(deep=True), 2 * (bound + 1)
+    config.max_steps, config.buffer.max_staleness = warm_up + config.plan.steps + bound, bound
+    config.inference.sync_interval = min(config.inference.sync_interval, bound + 1)
+    return Throughput.of(plan_steps(config, workload, num_servers)[warm_up : warm_up + config.plan.steps])
+
+
+def sweep(config: Config) -> Iterator[str]:
+    """The lines to print, each as soon as it is known."""
+    workload = workload_of(config)
+    speed, batch = workload.speed, f"{config.groups_per_step} groups of {config.group_size}"
+    yield f"A batch: {batch}, {config.buffer.order} first, with {workload.mean_length:,.0f} tokens in a rollout"
+    yield f"A server: {speed.rollout:,.1f} tokens a second for one rollout, {speed.server:,.0f} when saturated"
+    yield f"The trainer: {workload.step_seconds:.3g} s a step, and {workload.export_seconds:.3g} s an export"
+    yield f"A sync: {workload.sync_seconds:.3g} s paused. Scoring a group: {workload.reward_seconds:.3g} s"
+    titles = ["servers", "bound", "s/step", "trained/s", "trainer idle", "servers idle", "staleness", "max", "wasted"]
+    widths = [max(len(title), 5) + 2 for title in titles]
+    yield "\n" + "".join(map(str.rjust, titles, widths))
+    for num_servers in config.plan.servers or [workload.num_servers * factor for factor in (1, 2, 4)]:
+        for bound in config.plan.staleness:
+            found = predict(config, workload, bound, num_servers)
+            cells = [f"{num_servers}", f"{bound}", f"{found.step_seconds:.2f}", f"{found.trained:,.0f}"]
+            cells += [f"{found.trainer_idle:.0%}", f"{found.servers_idle + found.servers_paused:.0%}"]
+            cells += [f"{found.mean_staleness:.2f}", f"{found.max_staleness:.0f}", f"{found.wasted:.0%}"]
+            yield "".join(f" {cell}".rjust(width) for cell, width in zip(cells, widths, strict=True))

@@ -1,0 +1,71 @@
+"""What the planner takes as given: the rollouts' lengths and rewards, and how fast each part is."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from orchestrator.envs.rewards import Progress
+from orchestrator.groups import Rollout
+from orchestrator.servers.connection import Completion, Sampling
+from orchestrator.servers.server import Server
+from shared.wire import Sample
+from tandem.plan.decoding import Speed
+
+
+class _Blank(Rollout):
+    """Its tokens take no memory, and no time to copy."""
+
+    def to_sample(self) -> Sample:
+        return Sample(b"", b"", b"", len(self.completion_ids))  # the modelled trainer reads the length from here
+
+
+@dataclass(frozen=True)
+class ModelledGroup:
+    lengths: list[int]
+    rewards: list[float]  # for the buffer's filters
+
+    @cached_property
+    def completions(self) -> list[Completion]:
+        blanks: list[Any] = [np.ndarray(length, np.int32, bytes(4), strides=(0,)) for length in self.lengths]
+        return [Completion("", blank, blank, "stop", None) for blank in blanks]
+
+    @cached_property
+    def rollouts(self) -> list[Rollout]:
+        pairs = zip(self.completions, self.rewards, strict=True)
+        return [_Blank("", "", each.ids[:0], each.ids, each.logprobs, "stop", reward, 0.0) for each, reward in pairs]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Also the environment of a planned run. Its problems are its groups, so a slow problem stays slow."""
+
+    groups: list[ModelledGroup]
+    speed: Speed
+    step_seconds: float  # for a batch of average length
+    sync_seconds: float = 0.0
+    export_seconds: float = 0.0
+    reward_seconds: float = 0.0
+    is_step_fixed: bool = False  # whatever the lengths, as in a simulated run
+    num_servers: int = 1
+
+    @cached_property
+    def mean_length(self) -> float:
+        return fmean(length for group in self.groups for length in group.lengths)
+
+    async def generate(self, problem_id: int, server: Server, sampling: Sampling) -> list[Completion]:
+        return await server.complete([problem_id], sampling)
+
+    async def score(self, problem_id: int, episodes: list[Completion], progress: Progress) -> list[Rollout]:
+        if self.reward_seconds:
+            await asyncio.sleep(self.reward_seconds)
+        return self.groups[problem_id].rollouts
+
+
+def log_normal_groups(count: int, size: int, median: float, sigma: float, limit: int, seed: int) -> list[ModelledGroup]:
+    """Each rollout's length is drawn by itself."""
+    lengths = np.random.default_rng(seed).lognormal(np.log(median), sigma, (count, size)).round().clip(1, limit)
+    return [ModelledGroup(row, [float(index % 2) for index in range(size)]) for row in lengths.astype(int).tolist()]
