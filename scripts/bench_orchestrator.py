@@ -23,7 +23,9 @@ from aiohttp import web
 
 from shared import wire
 from shared.cli import parse_tree
-from shared.processes import without_torch
+from shared.cores import keep_freed_memory
+from shared.logs import log, log_to_terminal
+from shared.processes import calm_the_collector, without_torch
 from trainer.endpoint import Endpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
@@ -86,11 +88,13 @@ async def measure(config, others):
     from orchestrator.run import orchestrate
     from shared.teardown import Teardown
 
+    calm_the_collector()  # as the `orchestrator` command does
+    keep_freed_memory()
     me, lags, marks = psutil.Process(), [], []
 
     async def watch(run):
-        """From the first step on: how late a timer fires, and each second the CPU time and memory."""
-        while not run.metrics.exists():
+        """From the first request on: how late a timer fires, and each second the CPU time and memory."""
+        while not run.config.exists():
             await asyncio.sleep(0.01)
         while True:
             start = time.monotonic()
@@ -105,9 +109,9 @@ async def measure(config, others):
             teardown.spawn(watch(run))
             await orchestrate(config, run, teardown)
             own = time.process_time() - marks[0][1]
-    steps = read_metrics(run.metrics)[1:]
+    steps = read_metrics(run.metrics)
     tokens, workers = sum(step["tokens/generated"] for step in steps), max(mark[2] for mark in marks) - marks[0][2]
-    print(f"{len(steps) + 1} steps, {tokens / 1e6:.0f} million tokens in {marks[-1][0] - marks[0][0]:.0f} s")
+    print(f"{len(steps)} steps, {tokens / 1e6:.0f} million tokens in {marks[-1][0] - marks[0][0]:.0f} s")
     print(f"rollouts in flight, median: {np.median([step['servers/load'] for step in steps]) * NUM_SERVERS:,.0f}")
     print(f"tokens a CPU-second: {tokens / own:,.0f}, or {tokens / (own + workers):,.0f} with the reward's workers")
     print(
@@ -122,6 +126,8 @@ if __name__ == "__main__":
     parser.add_argument("--rate", type=float, default=600_000)
     args = parser.parse_args()
     without_torch()
+    log_to_terminal()
+    log.setLevel("WARNING")
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(NUM_SERVERS)]
     with tempfile.TemporaryDirectory() as scratch:
         rows = (json.dumps({"prompt": f"Problem {number}. " + "Think it through. " * 40}) for number in range(5000))

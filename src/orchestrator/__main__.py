@@ -5,9 +5,10 @@ import asyncio
 from orchestrator.history import claim
 from shared.cli import read_config
 from shared.config import Config
+from shared.cores import keep_freed_memory
 from shared.errors import InputError, describe
 from shared.logs import log, log_to_file
-from shared.processes import run_program, without_torch
+from shared.processes import calm_the_collector, run_program, without_torch
 from shared.teardown import Teardown
 
 
@@ -22,7 +23,10 @@ def orchestrate() -> None:
     with claim(config) as run:
         log_to_file(run.log("orchestrator"))
         without_torch()
+        keep_freed_memory()
         from orchestrator.run import orchestrate
+
+        calm_the_collector()
 
         async def protected() -> None:
             async with Teardown() as teardown:

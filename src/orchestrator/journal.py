@@ -58,7 +58,7 @@ class Journal:
             schema = _SCHEMA.with_metadata({name: str(value) for name, value in rules.items()})
             table = pa.Table.from_pylist([row for group in groups for row in _rows(step, group)], schema)
             with publishing(self._run.rollouts_at(step)) as partial:
-                pq.write_table(table, partial)
+                pq.write_table(table, partial, use_dictionary=False, compression="zstd")  # a third of the time
             self._append(step, metrics)
 
         self._queue(write)

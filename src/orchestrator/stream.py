@@ -17,6 +17,7 @@ from shared.config import Config
 from shared.errors import TandemError
 from shared.logs import log
 
+BURST = 8  # groups to start in one turn of the event loop, since each tokenizes its prompt
 WINDOW, MAX_BAD_SHARE = 256, 0.1  # of the last rollouts, those that a server may spoil
 
 
@@ -41,9 +42,12 @@ class Stream:
         """Runs until cancelled, which cancels every request."""
         async with asyncio.TaskGroup() as tasks:
             while True:
-                while self._admit(tasks):
-                    pass
-                await self._changes.next()
+                for _ in range(BURST):
+                    if not self._admit(tasks):
+                        await self._changes.next()
+                        break
+                else:
+                    await asyncio.sleep(0)
 
     async def take(self) -> list[Group]:
         """More of the coming step's groups, as many as are ready. None once the batch is whole."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import os
 import resource
 import signal
@@ -55,6 +56,12 @@ def is_child() -> bool:
 def without_torch() -> None:
     """transformers would load torch just for a tokenizer, which costs seconds and half a gigabyte."""
     sys.modules["torch"] = None  # type: ignore[assignment]
+
+
+def calm_the_collector() -> None:
+    """Call after the imports. Each full collection would walk all that they made, and hold the event loop."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 100)
 
 
 def _follow_parent() -> None:

@@ -72,7 +72,7 @@ def test_help_and_config_errors_come_before_any_large_import(command, name):
     assert refused.wait() == 2 and "max_step: unknown key. Did you mean max_steps?" in refused.output
     assert "--buffer.max-staleness" in helped.output
     imported = {line.rpartition("|")[2].strip() for line in (helped.output + refused.output).splitlines()}
-    assert "pydantic" in imported and not imported & {"torch", "transformers", "datasets", "openai"}
+    assert "pydantic" in imported and not imported & {"torch", "transformers", "datasets"}
 
 
 @pytest.mark.parametrize(

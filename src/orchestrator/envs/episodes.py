@@ -42,25 +42,31 @@ class Episode:
 
     def add_reply(self, reply: Completion) -> None:
         self.turns.append(assistant_message(reply.text, []))
-        if not reply.failure:
-            self._extend(reply.text, reply.ids, reply.logprobs, is_sampled=True)
-        turns = self.rollout.num_turns + 1
-        self.rollout = replace(self.rollout, finish_reason=reply.finish_reason, failure=reply.failure, num_turns=turns)
+        outcome: dict[str, Any] = {
+            "finish_reason": reply.finish_reason,
+            "failure": reply.failure,
+            "num_turns": self.rollout.num_turns + 1,
+        }
+        if reply.failure:
+            self.rollout = replace(self.rollout, **outcome)
+        else:
+            self._extend(reply.text, reply.ids, reply.logprobs, is_sampled=True, **outcome)
 
     def add_answer(self, messages: Messages, text: str, ids: list[int]) -> None:
         self.turns += messages
         self._extend(text, np.array(ids, np.int32), np.zeros(len(ids), np.float32), is_sampled=False)
 
-    def _extend(self, text: str, ids: Any, logprobs: Any, *, is_sampled: bool) -> None:
+    def _extend(self, text: str, ids: Any, logprobs: Any, *, is_sampled: bool, **fields: Any) -> None:
         old = self.rollout
-        mask = old.loss_mask if old.loss_mask is not None else np.ones(len(old.completion_ids), bool)
-        mask = np.concatenate([mask, np.full(len(ids), is_sampled)])
+        if (mask := old.loss_mask) is None and not is_sampled:
+            mask = np.ones(len(old.completion_ids), bool)
         self.rollout = replace(
             old,
             completion=old.completion + text,
             completion_ids=np.concatenate([old.completion_ids, ids]),
             logprobs=np.concatenate([old.logprobs, logprobs]),
-            loss_mask=None if mask.all() else mask,
+            loss_mask=None if mask is None else np.concatenate([mask, np.full(len(ids), is_sampled)]),
+            **fields,
         )
 
 

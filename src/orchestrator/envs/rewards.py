@@ -68,8 +68,8 @@ class Reward:
     async def score(self, row: Row, episodes: list[Episode], progress: Progress) -> list[Result] | None:
         """None if the reward does not apply to this problem, which TRL's rewards say with a list of None."""
         if not self._takes_group:
-            calls = (self._code(self._rollout_arguments(row, episode)) for episode in episodes)
-            return list(map(as_number, await asyncio.gather(*calls)))
+            results = await self._code.map([self._rollout_arguments(row, episode) for episode in episodes])
+            return list(map(as_number, results))
         result = await self._code(self._group_arguments(row, episodes, progress))
         if result.value == [None] * len(episodes) and len(self._env.reward) > 1:
             if not self._has_abstained:

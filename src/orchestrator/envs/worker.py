@@ -10,6 +10,7 @@ import json
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -54,6 +55,8 @@ class _Host:
             self._target = pydantic.validate_call(self._target)
 
     def call(self, episode: int | None, method: str, arguments: dict[str, Any]) -> Any:
+        if method == "each":
+            return [self._target(**each) for each in arguments["calls"]]
         if episode is None:
             return self._target(**arguments | (_trl_objects(arguments) if self._kind == "function" else {}))
         if method == "close":
@@ -104,6 +107,7 @@ def _serve(host: _Host, calls: TextIO, send: Callable[[int | None, str], None], 
         # process ends, even if the orchestrator is no longer there to end it.
         faulthandler.dump_traceback_later(timeout + 1, exit=True)
         signal.signal(signal.SIGALRM, interrupt)
+        start = time.perf_counter()
         try:
             try:
                 signal.setitimer(signal.ITIMER_REAL, timeout)
@@ -114,7 +118,7 @@ def _serve(host: _Host, calls: TextIO, send: Callable[[int | None, str], None], 
         except (Exception, SystemExit, _Overdue) as error:
             result = _failure(error, timeout if isinstance(error, _Overdue) else None)
         faulthandler.cancel_dump_traceback_later()
-        send(call_id, result)
+        send(call_id, f'{result}, "seconds": {time.perf_counter() - start:f}')
 
 
 async def _serve_async(host: _Host, calls: TextIO, send: Callable[[int | None, str], None], timeout: float) -> None:

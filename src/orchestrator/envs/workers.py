@@ -17,6 +17,7 @@ from shared.teardown import Teardown
 
 MAX_WORKERS = 16
 LOAD_SECONDS = 600
+QUICK_SECONDS = 0.002
 MARGIN_SECONDS = 2  # a worker enforces the time limit itself, unless async code blocks it
 
 Kind = Literal["function", "tool", "environment"]
@@ -27,6 +28,7 @@ Method = Callable[[str, dict[str, Any]], Awaitable["Result"]]
 class Result:
     value: Any = None
     failure: str | None = None  # such as "raised KeyError: 'a'"
+    seconds: float = 0.0  # that plain code took
 
 
 def as_number(result: Result) -> Result:
@@ -118,6 +120,7 @@ class UserCode:
         self._workers: list[_Worker] = []
         self._choosing = asyncio.Lock()
         self._episode_ids = itertools.count()
+        self._are_calls_quick = False
 
     async def start(self, concurrency: int) -> Self:
         self._teardown.push("stopping the workers", self._stop)
@@ -126,16 +129,24 @@ class UserCode:
         self._slots = asyncio.Semaphore(concurrency if self._is_async else self._max_workers)
         return self
 
-    async def __call__(self, arguments: dict[str, Any]) -> Result:
+    async def map(self, calls: list[dict[str, Any]]) -> list[Result]:
+        """Quick calls go as one message, which costs less than they do. If one of them fails, each goes alone."""
+        if self._are_calls_quick and not (whole := await self({"calls": calls}, "each")).failure:
+            return list(map(Result, whole.value))
+        return await asyncio.gather(*map(self, calls))
+
+    async def __call__(self, arguments: dict[str, Any], method: str = "") -> Result:
         await self._slots.acquire()
         try:
-            result = (await self._choose(lambda worker: len(worker.calls))).call(None, "", arguments)
+            result = (await self._choose(lambda worker: len(worker.calls))).call(None, method, arguments)
         except BaseException as error:
             self._slots.release()
             if isinstance(error, InputError):  # the code did load once
                 return Result(failure=f"got no new worker: {error}"[:300])
             raise
-        return await _holding(self._slots, result)
+        answer = await _holding(self._slots, result)
+        self._are_calls_quick = not (self._is_async or answer.failure) and answer.seconds < QUICK_SECONDS
+        return answer
 
     @asynccontextmanager
     async def episode(self) -> AsyncIterator[Method]:

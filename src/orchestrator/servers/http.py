@@ -1,13 +1,12 @@
-"""HTTP to one server: completions through the openai client, and vLLM's control routes."""
+"""HTTP to one server: OpenAI's completions route, and vLLM's control routes."""
 
 import os
+import struct
 from typing import Any
 
 import aiohttp
-import httpx2
 import msgspec
 import numpy as np
-import openai
 
 from orchestrator.servers.connection import BAD_REPLY, Completion, Connection, RequestRefused, Sampling, ServerError
 from shared.cli import API_KEY_VARIABLE
@@ -38,14 +37,12 @@ class HttpConnection(Connection):
     def __init__(self, url: str) -> None:
         super().__init__(url)
         key = os.environ.get(API_KEY_VARIABLE) or "none"
-        # vLLM closes an idle connection after 5 s. Control calls have connections of their own, one for each call.
-        limits = httpx2.Limits(max_connections=0, keepalive_expiry=3)  # 0 is no limit; None would be 100
-        http = openai.DefaultAioHttpClient(limits=limits, trust_env=False)
-        self._client = openai.AsyncOpenAI(
-            base_url=f"{self.url}/v1", api_key=key, http_client=http, max_retries=0, timeout=None
+        self._session = aiohttp.ClientSession(
+            # With no limit, a control call never queues behind requests. vLLM closes an idle connection after 5 s.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+            headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
+            read_bufsize=1 << 20,
         )
-        connector = aiohttp.TCPConnector(force_close=True)
-        self._control = aiohttp.ClientSession(connector=connector, headers={"Authorization": f"Bearer {key}"})
 
     async def _complete(self, model: str, salt: str, prompt: list[int], sampling: Sampling) -> list[Completion]:
         # A field that is left out would be filled in from the model's generation_config.json.
@@ -70,16 +67,10 @@ class HttpConnection(Connection):
             "cache_salt": salt,  # vLLM's prefix cache survives a reload
         }
         try:
-            # The raw bytes, since the client's typed reply costs more than all else that happens to a token.
-            raw = await self._client.post("/completions", cast_to=bytes, content=msgspec.json.encode(body))
+            raw = await self._request("POST", "/v1/completions", body, None)
             choices = sorted(_decode_reply(raw).choices, key=lambda choice: choice.index)
-        except openai.APIStatusError as error:
-            said = f"{self.url} answered {error.status_code}: {error.response.text[:500]}"
-            if error.status_code in (400, 413, 422):
-                raise RequestRefused(said) from None
-            raise ServerError(said, error.status_code) from None
-        except (openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError) as error:
-            raise ServerError(f"{self.url} cannot be reached: {error.__cause__ or error}") from None
+        except ServerError as error:
+            raise RequestRefused(str(error)) if error.status in (400, 413, 422) else error from None
         except msgspec.DecodeError as error:
             raise ServerError(f"{self.url} sent a reply that is no completion with token ids: {error}") from None
         if len(choices) != sampling.n or any(choice.finish_reason not in ("stop", "length") for choice in choices):
@@ -88,27 +79,36 @@ class HttpConnection(Connection):
 
     async def _call(self, method: str, route: str, body: Any, timeout: float) -> Any:
         try:
-            limit = aiohttp.ClientTimeout(total=timeout)
-            async with self._control.request(method, self.url + route, json=body, timeout=limit) as response:
-                text = await response.text(errors="replace")
-        except (aiohttp.ClientError, TimeoutError) as error:
-            cause = f"no answer to {route} within {timeout:g} s" if isinstance(error, TimeoutError) else error
-            raise ServerError(f"{self.url} cannot be reached: {cause}") from None
-        if response.status != 200:
-            raise ServerError(f"{self.url} answered {route} with {response.status}: {text[:500]}", response.status)
-        try:
-            return msgspec.json.decode(text)
-        except msgspec.DecodeError:
+            return msgspec.json.decode(await self._request(method, route, body, timeout))
+        except (msgspec.DecodeError, UnicodeDecodeError):  # some routes answer in plain text
             return {}
 
+    async def _request(self, method: str, route: str, body: Any, timeout: float | None) -> bytes:
+        data, limit = None if body is None else msgspec.json.encode(body), aiohttp.ClientTimeout(total=timeout)
+        try:
+            async with self._session.request(method, self.url + route, data=data, timeout=limit) as response:
+                content = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = (
+                f"no answer to {route} within {timeout:g} s" if timeout and isinstance(error, TimeoutError) else error
+            )
+            raise ServerError(f"{self.url} cannot be reached: {cause}") from None
+        if response.status != 200:
+            said = content[:500].decode(errors="replace")
+            raise ServerError(f"{self.url} answered {route} with {response.status}: {said}", response.status)
+        return content
+
     async def close(self) -> None:
-        await self._client.close()
-        await self._control.close()
+        await self._session.close()
 
 
 def _completion(choice: _Choice, max_tokens: int) -> Completion:
-    ids = np.array(choice.token_ids, np.int32)
-    logprobs = np.array((choice.logprobs and choice.logprobs.token_logprobs) or [], np.float32)  # null becomes NaN
+    listed = (choice.logprobs and choice.logprobs.token_logprobs) or []
+    try:  # struct turns a list into an array four times as fast as numpy does
+        ids = np.frombuffer(struct.pack(f"{len(choice.token_ids)}i", *choice.token_ids), np.int32)
+        logprobs = np.frombuffer(struct.pack(f"{len(listed)}f", *listed), np.float32)
+    except (struct.error, OverflowError):  # a null, or a number out of range
+        return Completion(choice.text, np.empty(0, np.int32), np.empty(0, np.float32), "stop", BAD_REPLY)
     failure = None
     if not 0 < len(ids) <= max_tokens:
         failure = "the server sent no tokens, or more than were asked for"

@@ -54,6 +54,19 @@ def test_a_reward_that_spins_or_dies_fails_alone(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("bad", ["1 / 0", "os._exit(3)", "None"])
+def test_quick_calls_that_go_together_still_fail_alone(tmp_path, monkeypatch, bad):
+    monkeypatch.setattr("orchestrator.envs.workers.QUICK_SECONDS", 99)
+    (tmp_path / "reward.py").write_text("import os\ndef f(text): return eval(text)")
+
+    async def main():
+        async with Teardown() as teardown:
+            code = await Workers(tmp_path / "log", teardown).load(f"{tmp_path}/reward.py:f", "function", 30, 64)
+            return [await code.map([{"text": text} for text in texts]) for texts in ("12", "34", ["5", bad, "6"])]
+
+    assert [[each.value for each in group] for group in asyncio.run(main())] == [[1, 2], [3, 4], [5, None, 6]]
+
+
 def test_async_calls_are_open_together_and_time_out_alone(tmp_path):
     source = """
 import asyncio
