@@ -36,7 +36,7 @@ def serve_arguments(config: Config, *, has_gpu: bool, is_colocated: bool) -> lis
     options: dict[str, object] = {
         "host": inference.host,
         "port": inference.port,
-        "dtype": model.dtype if model.dtype != "auto" else "bfloat16" if has_gpu else "float32",
+        "dtype": model.dtype_on(gpu=has_gpu),
         "max-model-len": model.seq_len,
         "tensor-parallel-size": inference.tensor_parallel,
         "generation-config": "vllm",  # no sampling defaults from the model's files

@@ -35,10 +35,10 @@ class TreeAttention:
         self._tiles, self._store = tiles, store
         self._masks: dict[int | None, list[Tensor]] = {None: [tile.is_ancestor for tile in tiles]}
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: Any) -> Tensor:
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         if self._store:
-            key, value = self._store(layer, key, value)
-        if window not in self._masks:
+            key, value = self._store(module.layer_idx, key, value)
+        if (window := module.tree_window) not in self._masks:
             assert window is not None
             self._masks[window] = [
                 tile.is_ancestor & (tile.query_depths[:, None] - tile.key_depths < window) for tile in self._tiles
@@ -49,6 +49,17 @@ class TreeAttention:
             for part, tile, mask in zip(queries, self._tiles, self._masks[window], strict=True)
         ]
         return torch.cat(outputs, dim=1)
+
+
+def tiles_of(depths: Tensor, subtree_end: Tensor) -> list[Tile]:
+    """For a tree whose nodes are in depth-first order."""
+    nodes = torch.arange(len(depths), device=depths.device)
+    tiles = []
+    for queries in nodes.split(TILE_SIZE):
+        keys = nodes[(nodes <= queries[-1]) & (subtree_end > queries[0])]
+        is_ancestor = (keys <= queries[:, None]) & (queries[:, None] < subtree_end[keys])
+        tiles.append(Tile(keys, is_ancestor, depths[queries], depths[keys]))
+    return tiles
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
@@ -63,13 +74,19 @@ def _tree_attention(
 ) -> tuple[Tensor, None]:
     if options.get("softcap") is not None or options.get("s_aux") is not None:
         raise NotImplementedError("its attention has a soft cap or sinks")
-    kinds = getattr(module.config, "layer_types", None)
-    is_windowed = not kinds or kinds[module.layer_idx] == "sliding_attention"
-    window = (getattr(module.config, "sliding_window", None) or None) if is_windowed else None
-    return tree.attend(module.layer_idx, query, key, value, window, options.get("scaling")), None
+    if not hasattr(module, "tree_window"):  # noted once, since reading the layer's number makes each compile anew
+        kinds = getattr(module.config, "layer_types", None)
+        is_windowed = not kinds or kinds[module.layer_idx] == "sliding_attention"
+        module.tree_window = (getattr(module.config, "sliding_window", None) or None) if is_windowed else None
+    return tree.attend(module, query, key, value, options.get("scaling")), None
 
 
 AttentionInterface.register(_NAME, _tree_attention)
+
+
+def attention_modules(model: PreTrainedModel) -> list[Any]:
+    """Those that have run tree attention."""
+    return [module for module in model.modules() if hasattr(module, "tree_window")]
 
 
 def use_tree_attention(model: PreTrainedModel) -> str | None:
@@ -88,6 +105,8 @@ def use_tree_attention(model: PreTrainedModel) -> str | None:
         reason = f"{type(error).__name__}: {error}"
     if window:
         config.sliding_window = window
+        for module in attention_modules(model):
+            module.tree_window = module.tree_window and window
     model.set_attn_implementation(own if reason else _NAME)
     return reason
 
@@ -103,10 +122,9 @@ def _compare_with_own_logits(model: PreTrainedModel) -> str | None:
     if not isinstance(head, torch.nn.Linear) or not torch.allclose(head(hidden).to(own.dtype), own, 1e-6, 1e-7):
         return "its logits are scaled or capped after the output head"
 
-    nodes, depths = torch.arange(9, device=device), torch.tensor([0, 1, 2, 3, 4, 5, 3, 4, 5], device=device)
-    subtree_end = torch.tensor([9, 9, 9, 6, 6, 6, 9, 9, 9], device=device)
-    tile = Tile(nodes, (nodes <= nodes[:, None]) & (nodes[:, None] < subtree_end), depths, depths)
+    depths = torch.tensor([0, 1, 2, 3, 4, 5, 3, 4, 5], device=device)
+    tiles = tiles_of(depths, torch.tensor([9, 9, 9, 6, 6, 6, 9, 9, 9], device=device))
     model.set_attn_implementation(_NAME)
-    packed = model(input_ids=tokens[None], position_ids=depths[None], use_cache=False, tree=TreeAttention([tile]))
+    packed = model(input_ids=tokens[None], position_ids=depths[None], use_cache=False, tree=TreeAttention(tiles))
     error = (packed.logits[0, paths] - own).float().norm() / own.float().norm()
     return None if error < (1e-4 if own.dtype == torch.float32 else 5e-2) else "a packed tree changes its logits"

@@ -58,6 +58,9 @@ class ModelConfig(Section):
     """Fields of the model's own config to replace, in trainer and server alike. "None" stands for null."""
     lora: LoraConfig | None = None
 
+    def dtype_on(self, *, gpu: bool) -> str:
+        return self.dtype if self.dtype != "auto" else "bfloat16" if gpu else "float32"
+
 
 class SamplingConfig(Section):
     temperature: float = Field(default=1.0, ge=0.01, le=2)
@@ -329,8 +332,10 @@ class TrainerConfig(Section):
     """FSDP ranks to start: by default one on a CPU, or half of the GPUs. Under torchrun, its world size counts."""
     packing: Literal["tree", "flat"] = "tree"
     """tree computes each distinct prefix once; flat computes every rollout whole."""
-    micro_batch_tokens: PositiveInt = 2048
-    """Tokens in one forward pass of one rank. A longer rollout gets a pass to itself."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in one pass of one rank: by default 2048 on a CPU and 8192 on a GPU. A longer rollout goes alone."""
+    compile: bool | None = None
+    """Run torch.compile on each block, by default on a GPU. false also replaces FlexAttention with SDPA."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
     connect_timeout: PositiveFloat = 600

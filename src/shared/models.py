@@ -12,8 +12,7 @@ from shared.errors import InputError
 
 
 def compute_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
-    name = model.dtype if model.dtype != "auto" else "float32" if device.type == "cpu" else "bfloat16"
-    return torch.float32 if name == "float32" else torch.bfloat16
+    return torch.float32 if model.dtype_on(gpu=device.type != "cpu") == "float32" else torch.bfloat16
 
 
 def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:

@@ -19,7 +19,7 @@ from trainer.learner import Learner
 
 class Exporter:
     def __init__(self, learner: Learner, config: ModelConfig) -> None:
-        self._model, self._rank = learner.policy.model, learner.world.rank
+        self._model, self._world = learner.policy.model, learner.world
         self._config, self._trained = config, learner.parameters
         self._dtype = compute_dtype(config, learner.world.device)
         self._tokenizer = AutoTokenizer.from_pretrained(config.name)
@@ -41,15 +41,16 @@ class Exporter:
         for name, tensor in sharded.items():
             tensor = tensor.to(self._dtype) if name in cast else tensor
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            if self._rank == 0:
-                tensors[name] = whole.cpu()
+            if self._world.rank == 0:
+                tensors[name] = whole.to("cpu", non_blocking=True)
+        self._world.wait_for_copies()
         write = self._write_adapter if self._config.lora else self._write
-        return lambda: write(tensors, path) if self._rank == 0 else None
+        return lambda: write(tensors, path) if self._world.rank == 0 else None
 
     def merge(self, adapter: Path) -> None:
         from trainer.lora import merge_adapter
 
-        if self._rank == 0:
+        if self._world.rank == 0:
             merge_adapter(self._config, adapter, self._dtype)
 
     def _write_adapter(self, tensors: dict[str, Tensor], path: Path) -> None:

@@ -26,6 +26,9 @@ class Learner:
         self.loss = Loss(config.trainer.loss)
         self.policy = build_policy(config, world)
         self._reference = Reference(config, world, self.policy) if self.loss.needs_reference else None
+        self.micro_batch_tokens = config.trainer.micro_batch_tokens or (8192 if world.device.type == "cuda" else 2048)
+        # A block has about 12 h^2 weights, and attention takes 2 h multiplications for each key.
+        self._even_depth = 6 * self.policy.model.config.get_text_config().hidden_size
         self._is_float32 = compute_dtype(config.model, world.device) == torch.float32
         self.parameters = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
         optim = config.trainer.optim
@@ -78,9 +81,9 @@ class Learner:
 
     def _compute(self, samples: list[Sample], temperature: float, loss: Loss | None, sums: Metrics) -> None:
         """With no loss there is no gradient, only the sums."""
-        max_tokens = self.config.micro_batch_tokens if self.policy.can_pack else 0
+        max_tokens = self.micro_batch_tokens if self.policy.can_pack else 0
         share = self.config.packing == "tree" and self.policy.can_pack
-        batches = split(samples, max_tokens, self.world.size, share_prefixes=share)
+        batches = split(samples, max_tokens, self.world.size, share_prefixes=share, even_depth=self._even_depth)
         for batch in batches[self.world.rank :: self.world.size]:
             with torch.set_grad_enabled(loss is not None):
                 self._pass(pack(batch, share_prefixes=share), temperature, loss, sums)

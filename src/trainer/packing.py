@@ -7,8 +7,9 @@
 Node q attends to node k when k <= q < subtree_end[k]. A rollout's last token is only ever a target, so it is no node.
 """
 
+import math
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -62,26 +63,44 @@ def pack(samples: list[Sample], *, share_prefixes: bool = True) -> Tree:
 FILLER = Tree([], *(np.array([value]) for value in (0, 0, 1, 0, 0)))
 
 
-def split(samples: list[Sample], max_tokens: int, ranks: int, *, share_prefixes: bool = True) -> list[list[Sample]]:
-    """Cut samples into micro-batches of even size: the fewest that fit, rounded up to a multiple of `ranks`."""
+def padded(tree: Tree, multiple: int) -> Tree:
+    """With roots added that have no children and predict nothing."""
+    nodes = np.arange(len(tree.tokens), -(-len(tree.tokens) // multiple) * multiple)
+    tokens, depths = (np.pad(array, (0, len(nodes))) for array in (tree.tokens, tree.depths))
+    return replace(tree, tokens=tokens, depths=depths, subtree_end=np.concatenate([tree.subtree_end, nodes + 1]))
+
+
+def split(
+    samples: list[Sample], max_tokens: int, ranks: int, *, share_prefixes: bool = True, even_depth: float = math.inf
+) -> list[list[Sample]]:
+    """Cut samples into micro-batches of even cost: the fewest that fit, rounded up to a multiple of `ranks`.
+
+    A token costs 1, and 1 more for its attention at `even_depth`. Ranks move in step, so the dearest come first.
+    """
     samples = sorted(samples, key=lambda sample: _inputs(sample).tobytes())
     lengths = [len(_inputs(sample)) for sample in samples]
     shared = _shared_lengths(samples, share_prefixes)
 
-    def starts(limit: int) -> list[int]:
-        found: list[int] = []
-        size = 0
+    def cost_of(length: int) -> int:
+        return length + int(length**2 / (2 * even_depth))
+
+    def cut(limit: float) -> list[tuple[int, int]]:
+        """Each micro-batch's first sample, and its cost."""
+        found: list[tuple[int, int]] = []
+        size = cost = 0
         for index, length in enumerate(lengths):
-            size += length - shared[index]
-            if not found or size > limit:
-                found.append(index)
-                size = length
+            size, cost = size + length - shared[index], cost + cost_of(length) - cost_of(shared[index])
+            if found and size <= max_tokens and cost <= limit:
+                found[-1] = found[-1][0], cost
+            else:
+                size, cost = length, cost_of(length)
+                found.append((index, cost))
         return found
 
-    count = -(-len(starts(max_tokens)) // ranks) * ranks
-    tightest = bisect_left(range(max_tokens), True, key=lambda limit: len(starts(limit)) <= count)
-    batches = [samples[start:end] for start, end in pairwise([*starts(tightest), len(samples)])]
-    return batches + [[] for _ in range(count - len(batches))]
+    count = -(-len(cut(math.inf)) // ranks) * ranks
+    cuts = cut(bisect_left(range(cost_of(max_tokens) + len(samples)), True, key=lambda limit: len(cut(limit)) <= count))
+    spans = sorted(pairwise([*cuts, (len(samples), 0)]), key=lambda span: -span[0][1])
+    return [samples[start:end] for (start, _), (end, _) in spans] + [[] for _ in range(count - len(cuts))]
 
 
 def _inputs(sample: Sample) -> Ints:

@@ -11,12 +11,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from shared.architecture import load_architecture
-from shared.attention import TILE_SIZE, Tile, TreeAttention, use_tree_attention
+from shared.attention import TreeAttention, attention_modules, tiles_of, use_tree_attention
 from shared.config import Config
 from shared.logs import log
 from shared.models import compute_dtype, load_model
 from trainer.head import target_logprobs
-from trainer.packing import Tree
+from trainer.packing import Tree, padded
+from trainer.flex import BLOCK, FlexTreeAttention, fault_of_flex
 from trainer.world import World
 
 
@@ -27,9 +28,19 @@ class Policy(nn.Module):
         super().__init__()
         self.model, self.device = model, device
         reason = use_tree_attention(model)
-        self.can_pack = reason is None
+        self.can_pack, self.uses_flex, self.is_compiled = reason is None, False, False
+        self._windows = {module.tree_window for module in attention_modules(model)}
         if reason:
             log.warning(f"This model trains one rollout at a time, which is exact but slower: {reason}")
+
+    def try_flex(self, dtype: torch.dtype) -> None:
+        config = self.model.config.get_text_config()
+        heads = config.num_attention_heads, getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads[0]
+        fault = fault_of_flex(attention_modules(self.model)[0], heads, head_dim, dtype, self.device)
+        self.uses_flex = fault is None
+        if fault:
+            log.warning(f"Attention runs in SDPA tiles, which is exact but slower, since FlexAttention fails: {fault}")
 
     def release(self) -> None:
         """Call after a forward with no backward. FSDP would keep the root's weights gathered, past the next update."""
@@ -38,6 +49,7 @@ class Policy(nn.Module):
 
     def forward(self, tree: Tree, temperature: float) -> tuple[Tensor, Tensor]:
         """Log-probabilities [P] and entropies [P]."""
+        tree = padded(tree, BLOCK) if self.uses_flex else tree
         tokens, depths, subtree_end, predictors, targets = (
             torch.from_numpy(array).to(self.device)
             for array in (tree.tokens, tree.depths, tree.subtree_end, tree.predictors, tree.targets)
@@ -46,22 +58,12 @@ class Policy(nn.Module):
             logits = self.model(input_ids=tokens[None], use_cache=False).logits[0, predictors]
             logprobs = (logits.float() / temperature).log_softmax(-1)
             return logprobs.gather(1, targets[:, None])[:, 0], torch.special.entr(logprobs.detach().exp()).sum(-1)
-        attention = TreeAttention(_tiles(depths, subtree_end))
+        attention = FlexTreeAttention(depths, subtree_end, self._windows) if self.uses_flex else TreeAttention(tiles_of(depths, subtree_end))
         output = self.model.base_model(
             input_ids=tokens[None], position_ids=depths[None], use_cache=False, tree=attention
         )
         head = self.model.get_output_embeddings()
-        return target_logprobs(output.last_hidden_state[0], head, predictors, targets, temperature)
-
-
-def _tiles(depths: Tensor, subtree_end: Tensor) -> list[Tile]:
-    nodes = torch.arange(len(depths), device=depths.device)
-    tiles = []
-    for queries in nodes.split(TILE_SIZE):
-        keys = nodes[(nodes <= queries[-1]) & (subtree_end > queries[0])]
-        is_ancestor = (keys <= queries[:, None]) & (queries[:, None] < subtree_end[keys])
-        tiles.append(Tile(keys, is_ancestor, depths[queries], depths[keys]))
-    return tiles
+        return target_logprobs(output.last_hidden_state[0], head, predictors, targets, temperature, fuse=self.is_compiled)
 
 
 def blocks_of(model: PreTrainedModel) -> list[Any]:
@@ -79,7 +81,15 @@ def build_policy(config: Config, world: World, *, is_frozen: bool = False) -> Po
     if config.trainer.activation_checkpointing:
         for block in blocks:  # transformers' own switch only works in training mode, which also turns dropout on
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    dtype = compute_dtype(config.model, world.device)
+    dtype, is_gpu = compute_dtype(config.model, world.device), world.device.type == "cuda"
+    if policy.can_pack and is_gpu and config.trainer.compile is not False:
+        policy.try_flex(dtype)
+    policy.is_compiled = policy.uses_flex if config.trainer.compile is None else config.trainer.compile
+    if policy.is_compiled:
+        # Blocks share their graphs: one for each window, with and without a gradient, and for a changing length.
+        torch._dynamo.config.recompile_limit = 32
+        for block in blocks:
+            block.compile()
     if world.size == 1 and dtype == torch.float32:
         return policy.to(world.device)  # with nothing to shard or cast, FSDP would only copy
     mesh = init_device_mesh(world.device.type, (world.size,))

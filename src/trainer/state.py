@@ -14,7 +14,8 @@ from trainer.learner import Learner
 def snapshot(learner: Learner, path: Path) -> Callable[[], None]:
     """Copy the state now, and give the function that writes the copy. Every rank runs both."""
     # Without copy=True a CPU tensor would be the live one, which changes during the write.
-    copy = {name: tensor.to("cpu", copy=True) for name, tensor in _state(learner).items()}
+    copy = {name: tensor.to("cpu", copy=True, non_blocking=True) for name, tensor in _state(learner).items()}
+    learner.world.wait_for_copies()
 
     def write() -> None:
         try:

@@ -32,6 +32,11 @@ class World:
         dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self.control)
         return bytes(data)
 
+    def wait_for_copies(self) -> None:
+        """A copy from a GPU with `non_blocking` lands in pinned memory, which torch keeps for the next time."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
     def sum(self, values: dict[str, float]) -> dict[str, float]:
         totals = torch.tensor(list(values.values()), dtype=torch.float64)
         dist.all_reduce(totals, group=self.control)

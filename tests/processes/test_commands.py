@@ -38,7 +38,7 @@ def test_rl_raises_the_reward(project, command, ranks):
     assert not audit(project.run.root).breaches
 
 
-@pytest.mark.parametrize(("first", "ready"), [("trainer", "is ready"), ("orchestrator", "Waiting for the trainer")])
+@pytest.mark.parametrize(("first", "ready"), [("trainer", "Listening on"), ("orchestrator", "Waiting for the trainer")])
 def test_trainer_and_orchestrator_start_in_either_order(project, server, command, first, ready):
     one = command(first, urls_flag(server))
     one.wait_for(ready)

@@ -45,3 +45,12 @@ def test_micro_batches_fit_lose_nothing_and_divide_among_the_ranks(batch, max_to
 def test_ranks_get_even_shares_of_a_batch_that_one_could_hold():
     batch = [Sample.of([first, 1, 2], [2], [0], 1) for first in range(6)]
     assert [len(part) for part in split(batch, 1000, 3)] == [2, 2, 2]
+
+
+def test_ranks_get_even_costs_where_attention_makes_long_rollouts_dearer():
+    def line(first, length):
+        return Sample.of([first] * (length + 1), [length], [0], 1)
+
+    batch = [line(0, 400), *(line(first, 50) for first in range(1, 17))]
+    assert sorted(map(len, split(batch, 4096, 2))) == [5, 12]  # 600 tokens each
+    assert sorted(map(len, split(batch, 4096, 2, even_depth=100))) == [1, 16]  # costs of 1,200 and 992
