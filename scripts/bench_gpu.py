@@ -42,7 +42,9 @@ def gradient_error(learner, folder, samples):
     """Of the cross-entropy, relative to a loop over whole rollouts through the model's own forward."""
     plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(learner.world.device)
     for sample in samples:
-        tokens, positions = (torch.tensor(each, device=plain.device).long() for each in (sample.tokens, sample.positions))
+        tokens, positions = (
+            torch.tensor(each, device=plain.device).long() for each in (sample.tokens, sample.positions)
+        )
         logits = plain(tokens[None]).logits[0, positions - 1]
         torch.nn.functional.cross_entropy(logits, tokens[positions], reduction="sum").backward()
     learner.forward_backward(samples, 1.0, "cross_entropy")
@@ -106,7 +108,7 @@ def main(args):
                 rate = len(samples) * sum(lengths) / seconds[packing]
                 utilisation = flops_of(samples, learner) / seconds[packing] / (args.peak_tflops * 1e12)
                 memory = torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_available() else 0
-                print(f"  {packing}: {rate:,.0f} rollout tokens a second, {utilisation:.1%} MFU, {memory:.1f} GB on the GPU")
+                print(f"  {packing}: {rate:,.0f} tokens a second, {utilisation:.1%} MFU, {memory:.1f} GB on the GPU")
             learner.config.packing = "tree"
             print(f"  tree is {seconds['flat'] / seconds['tree']:.2f} times as fast as flat")
     return int(not max(errors) < MAX_GRADIENT_ERROR)

@@ -1,71 +1,98 @@
-"""Time TRL's GRPOTrainer on the quickstart's task, with its fastest settings.
+"""Tandem and TRL's GRPOTrainer in turn, on the same model, data, batch, lengths, precision and cores.
 
-usage: uv run --with 'trl==1.20.*' scripts/bench_trl.py [--steps 4]
+usage: uv run --with 'trl==1.20.*' scripts/bench_trl.py [--shapes quickstart long] [--steps N] [--tuned-steps 3]
+
+TRL runs with no reference model and no gradient checkpointing: first as installed, and then for a few steps with
+Tandem's tuning of the allocator. Neither side evaluates or checkpoints while it is timed. Both keep their weights every
+fourth step, and the same evaluator scores those afterwards.
 """
 
 import argparse
+import json
+import subprocess
+import sys
 import tempfile
-import time
-from itertools import pairwise
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 
-import datasets
-import transformers
-import trl
+from measure import read_metrics, run_and_measure
 
 from shared.cli import parse
-from shared.usercode import load_callable
 
-CONFIG = Path(__file__).parent.parent / "configs" / "quickstart.toml"
-
-
-class Clock(transformers.TrainerCallback):
-    def __init__(self):
-        self.times = []
-
-    def tick(self, *args, **kwargs):
-        self.times.append(time.perf_counter())
-
-    on_train_begin = on_step_end = tick
+HERE, BIN = Path(__file__).parent, Path(sys.executable).parent
+SHAPES = {"quickstart": HERE.parent / "configs" / "quickstart.toml", "long": HERE / "long_shape" / "config.toml"}
+KEEP_EVERY, TARGET = 4, 0.7
 
 
-def time_steps(config, steps):
-    correct = load_callable(config.env[0].reward[0].function)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.name)
-    data = datasets.Dataset.from_json(config.env[0].data)
-    data = data.map(lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]})
+def run_tandem(flags, folder):
+    own = [f"--output-dir={folder}", "--eval.env=[]", "--ckpt.interval=9999", f"--ckpt.keep-weights-every={KEEP_EVERY}"]
+    memory = run_and_measure([BIN / "rl", *flags, *own], f"{folder}.log")
+    return read_metrics(folder), memory
 
-    def reward(completions, completion_ids, answer, **_):
-        reasons = ["stop" if ids[-1] == tokenizer.eos_token_id else "length" for ids in completion_ids]
-        return list(map(correct, [messages[0]["content"] for messages in completions], answer, reasons))
 
-    with tempfile.TemporaryDirectory() as scratch:
-        settings = trl.GRPOConfig(
-            output_dir=scratch,
-            max_steps=steps,
-            per_device_train_batch_size=config.groups_per_step * config.group_size,
-            num_generations=config.group_size,
-            max_completion_length=config.sampling.max_tokens,
-            temperature=config.sampling.temperature,
-            learning_rate=config.trainer.optim.lr,
-            lr_scheduler_type="constant",
-            beta=0.0,
-            gradient_checkpointing=False,
-            bf16=False,
-            use_cpu=True,
-            model_init_kwargs={"dtype": "float32"},
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        clock = Clock()
-        trl.GRPOTrainer(config.model.name, reward, settings, data, callbacks=[clock]).train()
-    return [end - start for start, end in pairwise(clock.times)]
+def run_trl(flags, folder, *options):
+    command = [sys.executable, HERE / "trl_run.py", f"--keep-every={KEEP_EVERY}", *options, *flags]
+    memory = run_and_measure([*command, f"--output-dir={folder}"], f"{folder}.log")
+    return read_metrics(folder), memory
+
+
+def accuracies(flags, folders):
+    """For each run, by step. One server takes each set of weights in turn."""
+    port = "--inference.port=0"
+    with subprocess.Popen(
+        [BIN / "inference", *flags, port, "--inference.colocate"], stdout=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            url = next(line for line in server.stdout if "Serving" in line).split()[-1]
+            command = [BIN / "tandem", "eval", *flags, f'--inference.urls=["{url}"]', "--weights"]
+
+            def score(weights):
+                metrics = json.loads(subprocess.check_output([*command, weights], stderr=subprocess.DEVNULL))
+                return next(value for name, value in metrics.items() if name.endswith("/reward"))
+
+            return [{int(path.name[5:]): score(path) for path in Path(each).glob("weights/step_*")} for each in folders]
+        finally:
+            server.kill()
+
+
+def show(name, steps, memory, tandem):
+    seconds, ours = (fmean(line["time/step"] for line in lines[: len(steps)]) for lines in (steps, tandem))
+    print(
+        f"  {name}: {seconds:.1f} s a step over {len(steps)} steps, {seconds / ours:.1f} times Tandem's over the same; "
+        f"{fmean(line['length/mean'] for line in steps):.0f} tokens a completion; peak {memory:.1f} GB\n"
+        f"    {' '.join(format(line['time/step'], '.1f') for line in steps)}",
+        flush=True,
+    )
+
+
+def compare(shape, args, scratch):
+    flags = [f"@{SHAPES[shape]}", *([f"--max-steps={args.steps}"] if args.steps else [])]
+    print(shape, flush=True)
+    tandem, memory = run_tandem(flags, f"{scratch}/tandem")
+    show("Tandem", tandem, memory, tandem)
+    trl, memory = run_trl(flags, f"{scratch}/trl")
+    show("TRL", trl, memory, tandem)
+    if count := min(args.tuned_steps, len(trl)):
+        show("TRL, first steps", trl[:count], memory, tandem)
+        show("TRL, tuned", *run_trl([*flags, f"--max-steps={count}"], f"{scratch}/tuned", "--tune-allocator"), tandem)
+    if parse(flags, {}).eval.env:
+        found = accuracies(flags, [f"{scratch}/tandem", f"{scratch}/trl"])
+        for name, steps, scores in zip(("Tandem", "TRL"), (tandem, trl), found, strict=True):
+            elapsed = list(accumulate(line["time/step"] for line in steps))
+            reached = min((step for step, score in scores.items() if score >= TARGET), default=None)
+            curve = ", ".join(f"{scores[step]:.2f} at step {step}" for step in sorted(scores))
+            print(
+                f"  {name}: {curve}; {TARGET} " + (f"after {elapsed[reached - 1]:.0f} s" if reached else "not reached")
+            )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4)
-    seconds = time_steps(parse([f"@{CONFIG}"], {}), parser.parse_args().steps)
-    print(f"TRL {trl.__version__}: {fmean(seconds):.1f} s a step ({', '.join(f'{each:.1f}' for each in seconds)})")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--steps", type=int, help="by default 20 for the quickstart, and 4 for the long shape")
+    parser.add_argument("--tuned-steps", type=int, default=3)
+    args = parser.parse_args()
+    for shape in args.shapes:
+        with tempfile.TemporaryDirectory() as scratch:
+            compare(shape, args, scratch)

@@ -8,6 +8,7 @@ from inference.stock_vllm import find_vllm, serve_arguments, serve_environment
 from shared.cli import read_config
 from shared.cores import CoreShare, keep_freed_memory
 from shared.errors import TandemError, describe_exit
+from shared.logs import capture_libraries
 from shared.placement import Placement, visible_gpus
 from shared.processes import is_child, run_program
 
@@ -26,6 +27,7 @@ def serve() -> None:
     keep_freed_memory()
     from inference.server import Server
 
+    capture_libraries()
     asyncio.run(Server(config, cores).serve(config.inference.host, config.inference.port))
 
 

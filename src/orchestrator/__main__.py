@@ -1,13 +1,15 @@
 """The `orchestrator` command."""
 
 import asyncio
+from functools import partial
 
-from orchestrator.history import claim
+from orchestrator.history import claim, newest_attempt
+from orchestrator.views.trackers import check_installed
 from shared.cli import read_config
 from shared.config import Config
 from shared.cores import keep_freed_memory
 from shared.errors import InputError, describe
-from shared.logs import log, log_to_file
+from shared.logs import capture_libraries, log, log_to_file
 from shared.processes import calm_the_collector, run_program, without_torch
 from shared.teardown import Teardown
 
@@ -15,6 +17,7 @@ from shared.teardown import Teardown
 def check_trainable(config: Config) -> None:
     if not config.env:
         raise InputError("env: there is nothing to train on. Add an [[env]] table with `data` and `reward`.")
+    check_installed(config)
 
 
 def orchestrate() -> None:
@@ -22,15 +25,19 @@ def orchestrate() -> None:
     check_trainable(config)
     with claim(config) as run:
         log_to_file(run.log("orchestrator"))
+        log.info("Checking the data and the rewards")
         without_torch()
         keep_freed_memory()
         from orchestrator.run import orchestrate
+        from orchestrator.views.ending import sign_off
 
+        capture_libraries()
         calm_the_collector()
 
         async def protected() -> None:
             async with Teardown() as teardown:
                 teardown.handle_signals()
+                teardown.push("writing the report", partial(sign_off, config, run, teardown, newest_attempt(run)))
                 await orchestrate(config, run, teardown)
 
         try:

@@ -4,6 +4,7 @@ A step's own gap cannot tell: with staleness, sampler and trainer are meant to d
 """
 
 import asyncio
+import math
 
 from orchestrator.servers.connection import RequestRefused, Sampling, ServerError
 from orchestrator.servers.fleet import Fleet
@@ -69,7 +70,9 @@ class Agreement:
         return faults
 
     async def _probe(self, server: Server) -> list[Sample]:
-        sampling = Sampling(NUM_SAMPLES, self._temperature, self._max_tokens, self._num_syncs * NUM_SAMPLES, (), CHECK)
+        # Without rounding noise to average out, one token tells, and costs one pass of the model.
+        max_tokens = 1 if self._limits.get(server, math.inf) <= FLOAT32_LIMIT else self._max_tokens
+        sampling = Sampling(NUM_SAMPLES, self._temperature, max_tokens, self._num_syncs * NUM_SAMPLES, (), CHECK)
         try:
             async with asyncio.timeout(self._timeout):
                 replies = await server.complete(self._prompt, sampling)

@@ -45,7 +45,7 @@ async def connect_servers(config: Config, teardown: Teardown) -> Fleet:
 
 async def _start_fleet(config: Config, own_servers: OwnServers, teardown: Teardown) -> Fleet:
     fleet = Fleet([HttpConnection(url) for url in config.inference.urls or own_servers.urls], config, teardown)
-    log.info(f"Waiting for {', '.join(server.url for server in fleet.servers)}")
+    log.info(f"Waiting for {', '.join(server.url for server in fleet.servers)} to answer")
     await fleet.start(wait_for_all=not config.inference.urls)
     own_servers.are_all_needed = False
     return fleet

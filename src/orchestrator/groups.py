@@ -52,8 +52,9 @@ class Rollout:
 
     def to_sample(self) -> Sample:
         assert self.advantage is not None
-        sampled = np.arange(len(self.logprobs)) if self.loss_mask is None else np.flatnonzero(self.loss_mask)
-        return Sample.of(self.tokens, sampled + len(self.prompt_ids), self.logprobs[sampled], self.advantage)
+        tokens, sampled = self.tokens, slice(None) if self.loss_mask is None else self.loss_mask
+        positions = np.arange(len(self.prompt_ids), len(tokens), dtype=np.int32)
+        return Sample.of(tokens, positions[sampled], self.logprobs[sampled], self.advantage)
 
 
 class State(StrEnum):

@@ -4,7 +4,7 @@ import json
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +82,15 @@ def has_training(run: RunFolder) -> bool:
 
 def _has_content(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
+def newest_attempt(run: RunFolder) -> int:
+    """The last one that committed a checkpoint, or 0."""
+    attempts = [0]
+    for path in steps_in(run.checkpoints).values():
+        with suppress(InputError):
+            attempts.append(read_manifest(path).attempt)
+    return max(attempts)
 
 
 def choose_checkpoint(run: RunFolder, wanted: int | str | None) -> Manifest | None:

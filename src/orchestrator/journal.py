@@ -12,14 +12,11 @@ import pyarrow.parquet as pq
 
 from orchestrator.buffer import Buffer
 from orchestrator.groups import Group, Rollout, State
-from orchestrator.metrics import evaluation_line, progress_line
 from orchestrator.records import ROLLOUT_FIELDS, to_record
-from orchestrator.schedule import last_step
 from shared.config import Config
 from shared.errors import TandemError
 from shared.files import publishing
 from shared.layout import RunFolder
-from shared.logs import log
 from shared.teardown import Teardown
 
 Listener = Callable[[int, dict[str, float]], None]  # hears of each step and evaluation
@@ -62,19 +59,18 @@ class Journal:
             self._append(step, metrics)
 
         self._queue(write)
-        self._announce(step, metrics, progress_line(step, last_step(self._config, self._buffer.contents), metrics))
+        self._announce(step, metrics)
 
     def write_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         self._queue(lambda: self._append(step, metrics))
-        self._announce(step, metrics, evaluation_line(step, [env.name for env in self._config.eval.env], metrics))
+        self._announce(step, metrics)
 
     async def flush(self) -> None:
         """Returns once all that was written so far is on disk, and raises if any of it is not."""
         if self._last_write:
             await asyncio.shield(self._last_write)
 
-    def _announce(self, step: int, metrics: dict[str, float], line: str) -> None:
-        log.info(line)
+    def _announce(self, step: int, metrics: dict[str, float]) -> None:
         for listener in self.listeners:
             listener(step, metrics)
 

@@ -18,6 +18,8 @@ from orchestrator.trainer_client import Trainer
 from shared.config import Config
 from shared.teardown import uninterrupted
 
+PATIENCE = 0.05  # how long to hold a ready group back for others, as a share of the trainer's time for a step
+
 
 class Record(Protocol):
     """Where the results go: the run folder's journal, or the planner's memory."""
@@ -39,19 +41,23 @@ class Loop:
     begin_checkpoint: Callable[[], Awaitable[None]]
     evaluated_step: int | None = None
 
+    def __post_init__(self) -> None:
+        self.timer = StepTimer(self.fleet)
+        self._patience = 0.0
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             await self.trainer.save_weights_for_sampler()  # its checks come before any rollout
-            self._timer = StepTimer(self.fleet)
+            self.timer.restart()
             streaming = tasks.create_task(self.stream.run())
             publishing = tasks.create_task(self._publish())
             while not self.buffer.is_finished:
-                while groups := await self._timer.wait("wait_rollouts", self.stream.take()):
+                while groups := await self.timer.wait("wait_rollouts", self.stream.take(self._patience)):
                     samples = [rollout.to_sample() for group in groups for rollout in group.trainable]
                     await self.trainer.forward_backward(samples, self.config.sampling.temperature)
                 if self.buffer.is_finished:  # the last groups of the data were all dropped
                     break
-                await self._timer.wait("wait_sync", publishing)  # a version is exported and evaluated before the next
+                await self.timer.wait("wait_sync", publishing)  # a version is exported and evaluated before the next
                 await self.record.flush()
                 await self.trainer.finish_gradient()
                 await uninterrupted(self._update())  # trainer and buffer change step together, or not at all
@@ -66,8 +72,8 @@ class Loop:
     async def _update(self) -> None:
         step, final_step = self.buffer.step + 1, last_step(self.config, self.buffer.contents)
         metrics = await self.trainer.optim_step(learning_rate(self.config.trainer.optim, step, final_step))
-        groups = self.stream.commit_step()
-        metrics |= group_metrics(step, groups) | self._timer.lap()
+        groups, self._patience = self.stream.commit_step(), PATIENCE * metrics.get("time/trainer", 0)
+        metrics |= group_metrics(step, groups) | self.timer.lap()
         metrics |= {f"buffer/{state}": count for state, count in self.buffer.counts().items()}
         for env, pools in self.buffer.pools.items():
             metrics |= {f"env/{env}/pool/{name}": size for name, size in pools.sizes.items()}
@@ -77,7 +83,7 @@ class Loop:
         """Runs beside the next step's generation and gradient."""
         step, keep_every = self.buffer.step, self.config.ckpt.keep_weights_every
         if not self.fleet.target or step - self.fleet.target.version >= self.config.inference.sync_interval:
-            await self._timer.wait("sync", self.trainer.save_weights_for_sampler())
+            await self.timer.wait("sync", self.trainer.save_weights_for_sampler())
         await self.trainer.yield_device()
         if step and keep_every and step % keep_every == 0:
             await self.trainer.keep_weights()
@@ -88,7 +94,8 @@ class Loop:
         step, start = self.buffer.step, now()
         if self.config.eval.env and step != self.evaluated_step:
             await self.trainer.save_weights_for_sampler()
-            metrics = await self.evaluator.evaluate(Progress(step, last_step(self.config, self.buffer.contents)))
+            progress = Progress(step, last_step(self.config, self.buffer.contents))
+            metrics = await self.timer.wait("eval", self.evaluator.evaluate(progress))
             assert self.fleet.target
             metrics |= {"eval/version": self.fleet.target.version, "time/eval": now() - start}
             self.record.write_evaluation(step, metrics)

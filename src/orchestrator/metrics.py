@@ -1,4 +1,4 @@
-"""A step's groups as numbers, and those numbers as a progress line."""
+"""A step's groups as numbers."""
 
 from collections import Counter
 from statistics import fmean
@@ -43,28 +43,3 @@ def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
         summary = {"groups": len(own)} | rollout_metrics([rollout for group in own for rollout in group.scored])
         metrics |= {f"env/{env}/{name}": value for name, value in summary.items()}
     return metrics
-
-
-def progress_line(step: int, last_step: int, metrics: dict[str, float]) -> str:
-    shown = {
-        "reward": ("reward/mean", ".3f"),
-        "length": ("length/mean", ".1f"),
-        "staleness": ("staleness/max", ".0f"),
-        "gap": ("logprob_gap/mean", ".1e"),
-        "grad": ("grad_norm", ".2f"),
-    }
-    parts = [f"{name} {metrics[key]:{form}}" for name, (key, form) in shown.items() if key in metrics]
-    parts += [f"{count} {name}" for name in ("filtered", "failed", "expired") if (count := metrics[f"groups/{name}"])]
-    if metrics["rollouts/failed"]:
-        parts.append(f"{metrics['rollouts/failed']} rollouts unscored")
-    if metrics.get("update_skipped"):
-        parts.append("no update: the gradient is " + ("zero" if metrics["grad_norm"] == 0 else "not finite"))
-    return "  ".join([f"step {step}/{last_step}", *parts, f"{metrics['time/step']:.1f} s"])
-
-
-def evaluation_line(step: int, envs: list[str], metrics: dict[str, float]) -> str:
-    def part(env: str) -> str:
-        failed = metrics[f"eval/{env}/failed"]
-        return f"{env} {metrics[f'eval/{env}/reward']:.3f}" + (f" without {failed:.0f} failed" if failed else "")
-
-    return f"eval at step {step}: {', '.join(map(part, envs))}"

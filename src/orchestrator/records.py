@@ -1,11 +1,14 @@
 """A rollout as a record of Arrow, the same in `rollouts/` and in a saved buffer."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from orchestrator.groups import Rollout
+from shared.errors import InputError
 
 ROLLOUT_FIELDS = {
     "reward": pa.float64(),
@@ -37,3 +40,17 @@ def from_record(record: dict[str, Any]) -> Rollout:
     }
     fields["reward_parts"] = {part["name"]: part["value"] for part in record["reward_parts"]}
     return Rollout(**fields)
+
+
+def read_rollouts(path: Path) -> list[dict[str, Any]]:
+    """A step's rows, with the `length` that was sampled in place of the arrays."""
+    try:
+        table = pq.read_table(path, columns=[name for name in pq.read_schema(path).names if name != "logprobs"])
+        sizes, masks = table["completion_ids"].combine_chunks().value_lengths(), table["loss_mask"].to_pylist()
+    except (OSError, KeyError, pa.ArrowException) as error:
+        raise InputError(f"cannot read the rollouts in {path}: {error}") from None
+    rows = table.select([name for name in table.column_names if name not in _ARRAYS]).to_pylist()
+    return [
+        row | {"length": sum(mask) if mask else size or 0}
+        for row, size, mask in zip(rows, sizes.to_pylist(), masks, strict=True)
+    ]

@@ -1,5 +1,7 @@
 """Putting a run together. A fresh start and a resume take the same path."""
 
+from rich.console import Console
+
 from orchestrator import history, saved_buffer, throughput
 from orchestrator.buffer import Buffer, Contents
 from orchestrator.checkpoints import Checkpointer
@@ -15,6 +17,8 @@ from orchestrator.servers.fleet import Fleet
 from orchestrator.simulated import SimulatedTrainer
 from orchestrator.stream import Stream
 from orchestrator.trainer_client import Trainer
+from orchestrator.views.terminal import TerminalView
+from orchestrator.views.trackers import start_trackers
 from shared.cli import to_toml
 from shared.config import Config
 from shared.files import write_text
@@ -40,7 +44,9 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
     history.write_identity(run, identity)
     history.rewind(run, checkpoint, identity.attempt)
     write_text(run.config, to_toml(config.resuming(None)))  # read back, the resume keys would rewind the run again
-    evaluated = max((line["step"] for line in history.read_metrics(run.metrics) if "time/eval" in line), default=None)
+    lines = history.read_metrics(run.metrics)
+    evaluated = max((line["step"] for line in lines if "time/eval" in line), default=None)
+    trackers = start_trackers(config, identity.run, buffer.step + bool(checkpoint), teardown)
 
     journal = Journal(config, buffer, teardown)
     teardown.push("writing the last metrics", journal.flush)
@@ -52,16 +58,17 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
         if teardown.was_signalled:
             await checkpoints.begin()
             await checkpoints.finish()
-            is_unmoved = config.buffer.from_scratch and checkpoint and checkpoint.step == buffer.step
-            log.info(f"Continue this run with {'the same command' if is_unmoved else '--ckpt.resume-step latest'}")
 
     teardown.push("saving the last checkpoint", save_last_checkpoint)
     if config.trainer.simulate:
         _summarise_at_the_end(journal, fleet, teardown)
     stream, evaluator = Stream(config, buffer, fleet, envs), Evaluator(config, fleet, eval_envs)
-    await Loop(config, buffer, stream, trainer, fleet, evaluator, journal, checkpoints.begin, evaluated).run()
-    if model := await trainer.keep_weights(is_final=True):
-        log.info(f"The trained model is in {model}")
+    loop = Loop(config, buffer, stream, trainer, fleet, evaluator, journal, checkpoints.begin, evaluated)
+    view = TerminalView(loop, lines, Console())
+    view.show(teardown)
+    journal.listeners += [view.hear, *(tracker.hear for tracker in trackers)]
+    await loop.run()
+    await trainer.keep_weights(is_final=True)
 
 
 async def _connect(

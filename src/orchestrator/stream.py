@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter, deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Protocol
 
 from orchestrator.buffer import Buffer
@@ -49,13 +50,21 @@ class Stream:
                 else:
                     await asyncio.sleep(0)
 
-    async def take(self) -> list[Group]:
-        """More of the coming step's groups, as many as are ready. None once the batch is whole."""
-        while not (self._buffer.is_batch_sent or self._buffer.is_finished):
-            if groups := self._buffer.take():
-                return groups
-            await self._changes.next()
-        return []
+    async def take(self, patience: float) -> list[Group]:
+        """More of the coming step's groups, or none once the batch is whole.
+
+        After the first, it waits up to `patience` seconds for others: one call to the trainer costs less than two.
+        """
+        groups: list[Group] = []
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as limit:
+                while not (self._buffer.is_batch_sent or self._buffer.is_finished):
+                    if not (more := self._buffer.take()):
+                        await self._changes.next()
+                    elif not groups:
+                        limit.reschedule(now() + patience)
+                    groups += more
+        return groups
 
     def commit_step(self) -> list[Group]:
         ended = self._buffer.commit_step()

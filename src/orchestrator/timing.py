@@ -16,14 +16,22 @@ def now() -> float:
 
 class StepTimer:
     def __init__(self, fleet: Fleet) -> None:
+        self.waits: set[str] = set()  # the parts that are under way
         self._servers = fleet.servers
+        self.restart()
+
+    def restart(self) -> None:
         self._start, self._parts, self._usage = now(), dict.fromkeys(_PARTS, 0.0), self._total_usage()
 
     async def wait(self, part: str, work: Awaitable[T]) -> T:
         start = now()
-        result = await work
-        self._parts[part] += now() - start
-        return result
+        self.waits.add(part)
+        try:
+            return await work
+        finally:
+            self.waits.remove(part)
+            if part in _PARTS:
+                self._parts[part] += now() - start
 
     def lap(self) -> dict[str, float]:
         """The metrics since the last call. Those of the servers are means over them, but for the tokens."""
@@ -36,7 +44,7 @@ class StepTimer:
             "servers/in_service": sum(server.weights is not None for server in self._servers),
             "tokens/generated": used["tokens"],
         }
-        self._start, self._parts, self._usage = now(), dict.fromkeys(_PARTS, 0.0), usage
+        self.restart()
         return metrics
 
     def _total_usage(self) -> dict[str, float]:

@@ -50,7 +50,9 @@ class TrainerLink:
     async def connect(self) -> None:
         """Returns when the trainer has loaded its model."""
         timeout, nonce = self._config.trainer.connect_timeout, None
-        log.info(f"Waiting for the trainer{f' at {self._address}' if self._address else ''}")
+        log.info(
+            f"Waiting for the trainer{f' at {self._address}' if self._address else ''} to start and load its model"
+        )
         try:
             async with asyncio.timeout(timeout):
                 while not self._address:

@@ -219,10 +219,16 @@ def _leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fie
 _FIELDS = dict(_leaves(Config))
 
 
-def _help_lines() -> Iterator[str]:
+def documented_keys() -> Iterator[tuple[str, str, str]]:
+    """Each dotted key, its default and its meaning."""
     for key, field in _FIELDS.items():
+        default = "required" if field.is_required() else json.dumps(field.default, default=str)
+        yield key, "not set" if default == "null" else default, field.description or ""
+
+
+def _help_lines() -> Iterator[str]:
+    for key, default, text in documented_keys():
         if not key.startswith("eval.env.") or key.endswith(".data"):
-            default = "required" if field.is_required() else json.dumps(field.default, default=str)
-            yield f"  --{key.replace('_', '-')}  ({'not set' if default == 'null' else default})"
-            text = "Held-out data. Every key of env.N applies here." if "eval.env" in key else field.description
-            yield textwrap.fill(text or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+            yield f"  --{key.replace('_', '-')}  ({default})"
+            text = "Held-out data. Every key of env.N applies here." if "eval.env" in key else text
+            yield textwrap.fill(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)

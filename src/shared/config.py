@@ -71,7 +71,7 @@ class SamplingConfig(Section):
 
 class RewardConfig(Section):
     function: str = Field(min_length=1)
-    """exact_match, regex, math, or a function in a file, as "rewards.py:correct"."""
+    """exact_match, regex, math, or a function as "rewards.py:correct". `reward = "..."` is short for this."""
     name: Name | None = None
     """Names this reward in metrics. By default the function's name."""
     weight: float = 1
@@ -367,6 +367,23 @@ class CheckpointConfig(Section):
         return "latest" if value in (-1, "-1") else value
 
 
+class WandbConfig(Section):
+    project: str = "tandem"
+    """Any key of this table sends the metrics to Weights & Biases. It needs the extra `wandb`."""
+    entity: str | None = None
+    """The team or user. By default that of your login."""
+    name: str | None = None
+    """By default the run folder's name."""
+    mode: Literal["online", "offline"] | None = None
+    """By default WANDB_MODE, or online."""
+
+
+class LogConfig(Section):
+    tensorboard: bool = False
+    """Write the metrics to tensorboard/ in the run folder. It needs the extra `tensorboard`."""
+    wandb: WandbConfig | None = None
+
+
 class PlanConfig(Section):
     run: Path | None = None
     """For `tandem plan`: an earlier run's folder, for the lengths and speeds that this table leaves out."""
@@ -417,6 +434,7 @@ class Config(Section):
     inference: InferenceConfig = InferenceConfig()
     trainer: TrainerConfig = TrainerConfig()
     ckpt: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
     plan: PlanConfig = PlanConfig()
 
     @property

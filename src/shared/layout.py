@@ -49,6 +49,14 @@ class RunFolder:
     def rollouts(self) -> Path:
         return self.root / "rollouts"
 
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.root / "tensorboard"
+
     def log(self, process: str) -> Path:
         return self.root / "logs" / f"{process}.log"
 

@@ -8,12 +8,16 @@ from pathlib import Path
 
 log = logging.getLogger("tandem")
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)  # with those that reorder text
 
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a model's or a user's text cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return _CONTROL.sub(
+        lambda match: f"\\x{ord(match[0]):02x}" if match[0] <= "\xff" else f"\\u{ord(match[0]):04x}", text
+    )
 
 
 class _Formatter(logging.Formatter):
@@ -32,11 +36,20 @@ def log_to_terminal() -> None:
     log.addHandler(handler)
 
 
-def log_to_stderr() -> None:
-    """For a command whose output is its result."""
+def redirect_terminal(*, to_stderr: bool = False) -> None:
+    """To whatever sys.stdout is by now, or to stderr for a command whose output is its result."""
     for handler in log.handlers:
         if isinstance(handler, logging.StreamHandler):
-            handler.setStream(sys.stderr)
+            handler.setStream(sys.stderr if to_stderr else sys.stdout)
+
+
+def capture_libraries() -> None:
+    """Call after their import, and after `log_to_file`. These three would write past the root logger."""
+    for name in ("transformers", "datasets", "huggingface_hub"):
+        library = logging.getLogger(name)
+        if logging.getLogger().handlers:  # otherwise this process's output is its log
+            library.handlers, library.propagate = [], True
+        library.setLevel(logging.WARNING)
 
 
 def log_to_file(path: Path) -> None:

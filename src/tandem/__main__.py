@@ -3,11 +3,14 @@
 import argparse
 import asyncio
 import json
+import shlex
 import sys
 from pathlib import Path
 
 from shared.cli import read_config
-from shared.logs import log_to_stderr, printable
+from shared.errors import InputError
+from shared.layout import RunFolder
+from shared.logs import printable, redirect_terminal
 from shared.processes import run_program, without_torch
 
 
@@ -23,7 +26,7 @@ def audit(args: argparse.Namespace) -> int:
 def evaluate(args: argparse.Namespace) -> int:
     """Score the config's model, or saved weights, on each [[eval.env]], and print the metrics as JSON."""
     config = read_config("tandem eval", "", args.config)
-    log_to_stderr()
+    redirect_terminal(to_stderr=True)
     from tandem.evaluate import evaluate
 
     metrics = asyncio.run(evaluate(config, args.weights))
@@ -41,6 +44,36 @@ def plan(args: argparse.Namespace) -> int:
     return 0
 
 
+def report(args: argparse.Namespace) -> int:
+    """Write one HTML file with the plots and some rollouts of one or more runs."""
+    from orchestrator.views.report import write_report
+
+    path = args.output or (RunFolder(args.run_dir[0]).report if len(args.run_dir) == 1 else Path("report.html"))
+    if path.is_dir():
+        raise InputError(f"--output: {path} is a folder. Name a file.")
+    write_report(args.run_dir, path)
+    print(printable(f"The report is {path}"))
+    return 0
+
+
+def rollouts(args: argparse.Namespace) -> int:
+    """Show groups with their rollouts: those of the last step, or with a filter those of any step, newest first."""
+    from tandem.rollouts import Filters, show_rollouts
+
+    filters = Filters(args.step, args.env, args.outcome, args.min_reward, args.max_reward)
+    show_rollouts(args.run_dir, filters, max(0, args.limit))
+    return 0
+
+
+def init(args: argparse.Namespace) -> int:
+    """Write a working config, data and reward to start from."""
+    from tandem.starter import write_starter
+
+    names = write_starter(args.folder)
+    print(printable(f"Wrote {', '.join(names)}. To train:\n  cd {shlex.quote(str(args.folder))}\n  rl @ config.toml"))
+    return 0
+
+
 def dispatch() -> int:
     parser = argparse.ArgumentParser(prog="tandem", description="Tools around a run. To train, use `rl`.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -52,6 +85,18 @@ def dispatch() -> int:
         command.set_defaults(function=function, takes_config=takes_config)
         return command
 
+    add("init", init).add_argument("folder", type=Path)
+    command = add("report", report)
+    command.add_argument("run_dir", type=Path, nargs="+")
+    command.add_argument("-o", "--output", type=Path, help="by default report.html, in the run folder if there is one")
+    command = add("rollouts", rollouts)
+    command.add_argument("run_dir", type=Path)
+    command.add_argument("--step", type=int)
+    command.add_argument("--env")
+    command.add_argument("--outcome", choices=["trained", "filtered", "failed", "expired"])
+    command.add_argument("--min-reward", type=float)
+    command.add_argument("--max-reward", type=float)
+    command.add_argument("--limit", type=int, default=20, help="the most groups to show, or 0 for all (default: 20)")
     add("audit", audit).add_argument("run_dir", type=Path)
     add("eval", evaluate, takes_config=True).add_argument("--weights", type=Path, help="such as RUN/weights/step_20")
     add("plan", plan, takes_config=True)

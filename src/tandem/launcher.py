@@ -7,13 +7,12 @@ from contextlib import suppress
 
 from inference.stock_vllm import find_vllm
 from orchestrator.__main__ import check_trainable
-from orchestrator.history import claim
-from orchestrator.manifest import read_manifest
+from orchestrator.history import claim, newest_attempt
 from shared import last_words
 from shared.cli import CONFIG_VARIABLE, read_config
 from shared.config import Config
-from shared.errors import InputError, TandemError, describe_exit
-from shared.layout import RunFolder, steps_in
+from shared.errors import TandemError, describe_exit
+from shared.layout import RunFolder
 from shared.logs import log, tail
 from shared.placement import place, visible_gpus
 from shared.processes import kill, run_program, spawn
@@ -30,12 +29,12 @@ class Launcher:
     async def launch(self) -> int:
         for signum in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signum, self._on_signal, signum)
-        config, max_restarts, before = self._config, self._config.ckpt.max_restarts, self._newest_commit()
+        config, max_restarts, before = self._config, self._config.ckpt.max_restarts, newest_attempt(self._run)
         for restart in range(max_restarts + 1):
             if restart:
                 log.warning(f"Restarting the run ({restart} of {max_restarts})")
                 # Until this launch has a checkpoint, "latest" could be one of a history that the user is leaving.
-                if self._newest_commit() > before or config.ckpt.resume_step is None:
+                if newest_attempt(self._run) > before or config.ckpt.resume_step is None:
                     config = config.resuming("latest")
             code = await self._attempt(config)
             if code != TandemError.exit_code or self._signals:
@@ -85,14 +84,6 @@ class Launcher:
         if self._children:
             with suppress(ProcessLookupError):
                 self._children[0].send_signal(signum)
-
-    def _newest_commit(self) -> int:
-        """The last attempt that committed a checkpoint."""
-        attempts = [0]
-        for path in steps_in(self._run.checkpoints).values():
-            with suppress(InputError):
-                attempts.append(read_manifest(path).attempt)
-        return max(attempts)
 
 
 def launch() -> int:

@@ -11,7 +11,7 @@ from shared.config import Config
 from shared.cores import CoreShare, keep_freed_memory
 from shared.errors import InputError
 from shared.layout import RunFolder
-from shared.logs import log, log_to_file
+from shared.logs import capture_libraries, log, log_to_file
 from shared.placement import place, visible_gpus
 from shared.processes import is_child, run_program
 from trainer.endpoint import Endpoint
@@ -40,6 +40,7 @@ def train() -> int:
             _outlive_signals(config, endpoint)
             from trainer.service import Service
 
+            capture_libraries()
             close = Service(config, endpoint, cores).serve()
         except KeyboardInterrupt:
             raise

@@ -23,7 +23,9 @@ class FlexTreeAttention:
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
-        output: Tensor = attend(query, key, value, block_mask=self._masks[module.tree_window], scale=scale, enable_gqa=True)
+        output: Tensor = attend(
+            query, key, value, block_mask=self._masks[module.tree_window], scale=scale, enable_gqa=True
+        )
         return output.transpose(1, 2)
 
 
@@ -52,7 +54,9 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
 
 
-def fault_of_flex(module: Any, heads: tuple[int, int], head_dim: int, dtype: torch.dtype, device: torch.device) -> str | None:
+def fault_of_flex(
+    module: Any, heads: tuple[int, int], head_dim: int, dtype: torch.dtype, device: torch.device
+) -> str | None:
     """Compare it with the tiles on a tree of two branches. A CPU has no backward pass to compare."""
     nodes = torch.arange(3 * BLOCK, device=device)
     depths = torch.where(nodes < 300, nodes, nodes - 150)

@@ -12,7 +12,13 @@ GPU_CHUNK_FACTOR = 8  # each chunk adds to the whole head's gradient, which a GP
 
 
 def target_logprobs(
-    hidden: Tensor, head: torch.nn.Linear, predictors: Tensor, targets: Tensor, temperature: float, *, fuse: bool = False
+    hidden: Tensor,
+    head: torch.nn.Linear,
+    predictors: Tensor,
+    targets: Tensor,
+    temperature: float,
+    *,
+    fuse: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The log-probability [P] of each target after `hidden[predictors]`, and the entropy [P] there."""
     nodes, rows = predictors.unique(return_inverse=True)

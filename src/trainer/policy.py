@@ -15,9 +15,9 @@ from shared.attention import TreeAttention, attention_modules, tiles_of, use_tre
 from shared.config import Config
 from shared.logs import log
 from shared.models import compute_dtype, load_model
+from trainer.flex import BLOCK, FlexTreeAttention, fault_of_flex
 from trainer.head import target_logprobs
 from trainer.packing import Tree, padded
-from trainer.flex import BLOCK, FlexTreeAttention, fault_of_flex
 from trainer.world import World
 
 
@@ -58,12 +58,18 @@ class Policy(nn.Module):
             logits = self.model(input_ids=tokens[None], use_cache=False).logits[0, predictors]
             logprobs = (logits.float() / temperature).log_softmax(-1)
             return logprobs.gather(1, targets[:, None])[:, 0], torch.special.entr(logprobs.detach().exp()).sum(-1)
-        attention = FlexTreeAttention(depths, subtree_end, self._windows) if self.uses_flex else TreeAttention(tiles_of(depths, subtree_end))
+        attention = (
+            FlexTreeAttention(depths, subtree_end, self._windows)
+            if self.uses_flex
+            else TreeAttention(tiles_of(depths, subtree_end))
+        )
         output = self.model.base_model(
             input_ids=tokens[None], position_ids=depths[None], use_cache=False, tree=attention
         )
         head = self.model.get_output_embeddings()
-        return target_logprobs(output.last_hidden_state[0], head, predictors, targets, temperature, fuse=self.is_compiled)
+        return target_logprobs(
+            output.last_hidden_state[0], head, predictors, targets, temperature, fuse=self.is_compiled
+        )
 
 
 def blocks_of(model: PreTrainedModel) -> list[Any]:

@@ -47,12 +47,16 @@ def test_the_block_mask_skips_no_visible_pair_and_masks_every_hidden_one(seed, w
     assert torch.equal(full | (partial & mask.mask_mod(0, 0, nodes[:, None], nodes)), visible)
     assert visible.any(1).all() and not (full & partial).any()
     if window is None:
-        assert (partial | full)[::BLOCK, ::BLOCK].sum() == visible.view(-1, BLOCK, len(nodes) // BLOCK, BLOCK).any(3).any(1).sum()
+        assert (partial | full)[::BLOCK, ::BLOCK].sum() == visible.view(-1, BLOCK, len(nodes) // BLOCK, BLOCK).any(
+            3
+        ).any(1).sum()
 
 
 @pytest.mark.slow
 def test_compiled_blocks_with_flex_attention_give_the_tiles_log_probabilities(tmp_path):
-    folder = make_model(tmp_path, "mixed", num_hidden_layers=10, head_dim=16, layer_types=["sliding_attention", "full_attention"] * 5)
+    folder = make_model(
+        tmp_path, "mixed", num_hidden_layers=10, head_dim=16, layer_types=["sliding_attention", "full_attention"] * 5
+    )
     tiles, flex = (make_learner(single_world(), folder, compile=compile).policy for compile in (False, True))
     flex.uses_flex, tree = True, random_tree(0)
     counters.clear()

@@ -47,7 +47,9 @@ class Chat:
         """Text that cannot possibly fit is cut first, and still does not fit."""
         limit = _MAX_CHARACTERS_IN_A_TOKEN * self.tokenizer.model.seq_len
         with_bos = is_start and not self.has_template  # a chat template writes its own
-        encoded = self.tokenizer.own([text[:limit] for text in texts], add_special_tokens=with_bos)
+        encoded = self.tokenizer.own(
+            [text[:limit] for text in texts], add_special_tokens=with_bos, return_attention_mask=False
+        )
         ids: list[list[int]] = encoded["input_ids"]
         return ids
 

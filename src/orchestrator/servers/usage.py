@@ -6,7 +6,7 @@ import asyncio
 class Usage:
     def __init__(self) -> None:
         self.load = 0  # rollouts being generated
-        self._is_paused = False
+        self.is_paused = False
         self._totals = dict.fromkeys(("tokens", "idle", "paused", "load"), 0.0)
         self._time = asyncio.get_running_loop().time()
 
@@ -19,7 +19,7 @@ class Usage:
 
     def set_paused(self, is_paused: bool) -> None:
         self._tick()
-        self._is_paused = is_paused
+        self.is_paused = is_paused
 
     def totals(self) -> dict[str, float]:
         """Generated `tokens`, seconds `idle` and `paused`, and `load` as rollouts times seconds."""
@@ -35,5 +35,5 @@ class Usage:
         elapsed = (now := asyncio.get_running_loop().time()) - self._time
         self._time = now
         self._totals["load"] += elapsed * self.load
-        if self._is_paused or not self.load:
-            self._totals["paused" if self._is_paused else "idle"] += elapsed
+        if self.is_paused or not self.load:
+            self._totals["paused" if self.is_paused else "idle"] += elapsed

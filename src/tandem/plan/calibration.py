@@ -8,11 +8,8 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
-
 from orchestrator.history import read_metrics
+from orchestrator.records import read_rollouts
 from shared.config import Config
 from shared.errors import InputError
 from shared.layout import RunFolder, steps_in
@@ -21,6 +18,7 @@ from tandem.plan.workload import ModelledGroup, Workload, log_normal_groups
 
 NUM_GROUPS = 8192  # distinct ones, at most
 NUM_REPLAYED = 300
+NOISE = 1.2  # a fit that is worse than the best by less than this factor is as good
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,10 @@ def _measure(folder: Path, config: Config) -> dict[str, Any]:
     steps = {line["step"]: line for line in read_metrics(run.metrics) if "time/step" in line}
     for step, path in reversed(steps_in(run.rollouts).items()):
         if step in steps and len(rows) < NUM_GROUPS * config.group_size:
-            rows += _read_rollouts(path)
+            rows += [
+                row | {"length": max(1, row["length"]), "prompt": None, "completion": None}
+                for row in read_rollouts(path)
+            ]
     by_group = defaultdict(list)
     for row in rows:
         by_group[row["group_id"]].append(row)
@@ -94,18 +95,6 @@ def _measure(folder: Path, config: Config) -> dict[str, Any]:
     }
 
 
-def _read_rollouts(path: Path) -> list[dict[str, Any]]:
-    scalars = ["step", "group_id", "reward", "server", "server_clock", "generate_seconds", "score_seconds"]
-    try:
-        table = pq.read_table(path, columns=[*scalars, "completion_ids", "loss_mask"])
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"plan.run: cannot read {path}: {error}") from None
-    sizes, masks = pc.list_value_length(table["completion_ids"]).to_pylist(), table["loss_mask"].to_pylist()
-    lengths = [max(1, sum(mask) if mask else size or 0) for size, mask in zip(sizes, masks, strict=True)]
-    rows: list[dict[str, Any]] = table.select(scalars).append_column("length", [lengths]).to_pylist()
-    return rows
-
-
 def _resized(rollouts: list[dict[str, Any]], size: int) -> ModelledGroup:
     rows = list(islice(cycle(rollouts), size))
     return ModelledGroup([row["length"] for row in rows], [row["reward"] or 0.0 for row in rows])
@@ -128,8 +117,22 @@ def fit_speed(requests: list[Request], *, is_sharp: bool = False) -> Speed:
             low, high = (middle, high) if fmean(errors(speed)) > 0 else (low, middle)
         return speed
 
-    candidates = [best_with(2 ** (power / 2)) for power in range(23)]
-    return min(candidates, key=lambda speed: fmean(map(abs, errors(speed))))
+    # A run whose load hardly varied fits many curves. Of those, take the one that it had half saturated.
+    misfits = {speed: fmean(map(abs, errors(speed))) for speed in (best_with(2 ** (power / 2)) for power in range(23))}
+    plausible = [speed for speed, misfit in misfits.items() if misfit <= NOISE * min(misfits.values())]
+    load = fmean(
+        sum(
+            fmean(other.lengths) / max(other.lengths) * len(other.lengths)
+            for other in requests
+            if _runs_at(other, each.start + each.seconds / 2)
+        )
+        for each in requests
+    )
+    return min(plausible, key=lambda speed: abs(math.log(speed.server / speed.rollout / load)))
+
+
+def _runs_at(request: Request, moment: float) -> bool:
+    return request.start <= moment <= request.start + request.seconds
 
 
 def _replay(requests: list[Request], speed: Speed) -> list[float]:

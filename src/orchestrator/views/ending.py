@@ -1,0 +1,34 @@
+"""The report, and the last lines of a run: where the model is, and how to go on."""
+
+from orchestrator.history import newest_attempt, read_metrics
+from orchestrator.views.report import write_report
+from shared.config import Config
+from shared.errors import InputError, describe
+from shared.layout import RunFolder, is_kept, steps_in
+from shared.logs import log
+from shared.teardown import Teardown
+
+
+async def sign_off(config: Config, run: RunFolder, teardown: Teardown, attempt_before: int) -> None:
+    """`attempt_before` is the last that had committed a checkpoint when this one started."""
+    if isinstance(teardown.failure, InputError):
+        return
+    if read_metrics(run.metrics):
+        try:
+            write_report([run.root], run.report)
+        except Exception as error:  # the run itself is not the worse for it
+            log.warning(f"There is no report: {error}")
+            log.debug(describe(error))
+        else:
+            log.info(f"The report is {run.report}")
+    kept, saved = [path for path in steps_in(run.weights).values() if is_kept(path)], list(steps_in(run.checkpoints))
+    if kept and not teardown.failure:
+        log.info(f"The trained model is in {kept[-1]}")
+    if saved and not teardown.failure:
+        end = "--epochs" if config.max_epochs else "--max-steps"
+        log.info(f"To train on, add --ckpt.resume-step latest and a higher {end}")
+    elif saved and config.buffer.from_scratch and newest_attempt(run) <= attempt_before:
+        log.info("Continue this run with the same command")
+    elif saved:
+        without = ", and without --buffer.from-scratch" if config.buffer.from_scratch else ""
+        log.info(f"Continue this run from step {saved[-1]} with --ckpt.resume-step latest{without}")

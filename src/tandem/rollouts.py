@@ -1,0 +1,85 @@
+"""`tandem rollouts`: a run's groups, as text in the terminal."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby, islice
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from orchestrator.records import read_rollouts
+from shared.errors import InputError
+from shared.layout import RunFolder, steps_in
+from shared.logs import printable
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Filters:
+    step: int | None = None
+    env: str | None = None
+    outcome: str | None = None
+    min_reward: float | None = None
+    max_reward: float | None = None
+
+    def keeps(self, row: Row) -> bool:
+        reward = math.nan if row["reward"] is None else row["reward"]
+        return (
+            self.env in (None, row["env"])
+            and self.outcome in (None, row["outcome"])
+            and (self.min_reward is None or reward >= self.min_reward)
+            and (self.max_reward is None or reward <= self.max_reward)
+        )
+
+
+def show_rollouts(folder: Path, filters: Filters, limit: int) -> None:
+    console = Console(soft_wrap=True, highlight=False)
+    groups = _groups(folder, filters)
+    num_shown = 0
+    for rows in islice(groups, limit or None):
+        console.print(_as_text(rows))
+        num_shown += 1
+    if not num_shown:
+        console.print("No rollout matches.")
+    elif next(groups, None):
+        console.print(f"There are more than these {limit} groups. --limit 0 shows all.")
+
+
+def _groups(folder: Path, filters: Filters) -> Iterator[list[Row]]:
+    """Of one step if it is named, of the last if nothing is, and otherwise of all, from the last back."""
+    if not (files := steps_in(RunFolder(folder).rollouts)):
+        raise InputError(f"{folder} has no rollouts/ with a step in it")
+    if filters.step is not None and filters.step not in files:
+        raise InputError(f"--step: {folder} has the steps {min(files)} to {max(files)}, and not {filters.step}")
+    steps = [filters.step] if filters.step else [max(files)] if filters == Filters() else reversed(files)
+    for step in steps:
+        for _, rows in groupby(filter(filters.keeps, read_rollouts(files[step])), itemgetter("group_id")):
+            yield list(rows)
+
+
+def _as_text(rows: list[Row]) -> Text:
+    first, text, prompt = rows[0], Text(), None
+
+    def quote(content: str, style: str = "") -> None:
+        """Behind a bar, so that no line of it can pass for one of ours."""
+        text.append("".join(f"  | {line}\n" for line in printable(content).split("\n")), style)
+
+    title = "step {step}, group {group_id}: {env} problem {problem_id}, version {version}\n".format_map(first)
+    text.append(printable(title), "bold cyan")
+    for row in rows:
+        if row["prompt"] and row["prompt"] != prompt:
+            quote(prompt := row["prompt"], "dim")
+        facts = [f"{name} {row[name]:.3g}" for name in ("reward", "advantage") if row[name] is not None]
+        parts = row["reward_parts"] or []
+        facts += [f"{part['name']} {part['value']:.3g}" for part in parts if len(parts) > 1]
+        facts = [row["outcome"], *facts, row["finish_reason"], row["reason"]]
+        style = {"trained": "green", "failed": "red"}.get(row["outcome"], "yellow")
+        text.append(printable(", ".join(filter(None, facts))).replace("\n", " ") + "\n", style)
+        if row["completion"] is not None:
+            quote(row["completion"])
+    return text

@@ -1,0 +1,35 @@
+import re
+
+import pytest
+
+from shared.errors import InputError
+from tandem.rollouts import Filters, show_rollouts
+from tests.orchestrator.views.test_report import HOSTILE, SHOWN
+
+
+def test_filters_choose_the_groups_and_text_stays_text(project, train, capsys, command):
+    project.write_data("train.jsonl", [{"prompt": HOSTILE, "answer": index} for index in range(9)])
+    project.set_reward("def many_a(answer, completion): return len(completion) if answer else None")
+    train("--max-steps 3 --eval.env []")
+
+    def shown(limit=0, **filters):
+        capsys.readouterr()
+        show_rollouts(project.run.root, Filters(**filters), limit)
+        return capsys.readouterr().out
+
+    def groups(**filters):
+        return {int(number) for number in re.findall(r"^step \d, group (\d+)", shown(**filters), re.MULTILINE)}
+
+    def expected(keep):
+        return {row["group_id"] for row in project.rollouts() if keep(row)} or "none"
+
+    assert groups() == expected(lambda row: row["step"] == 3)
+    assert groups(step=1, outcome="trained") == expected(lambda row: (row["step"], row["outcome"]) == (1, "trained"))
+    assert groups(outcome="failed") == expected(lambda row: row["problem_id"] == 0)
+    assert groups(env="letters", min_reward=6) == expected(lambda row: (row["reward"] or 0) >= 6)
+    assert shown(env="other") == "No rollout matches.\n" and "more than these 1 groups" in shown(1)
+    assert "failed, " in shown(outcome="failed") and "the reward returned None" in shown(outcome="failed")
+    output = command("tandem", args=["rollouts", "run"]).succeeds().output
+    assert SHOWN in output and "\x1b" not in output
+    with pytest.raises(InputError, match="has the steps 1 to 3, and not 9"):
+        shown(step=9)
