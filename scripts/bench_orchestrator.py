@@ -29,7 +29,7 @@ from shared.processes import calm_the_collector, without_torch
 from trainer.endpoint import Endpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
-NUM_SERVERS, IN_FLIGHT, LENGTH, GROUP_SIZE, GROUPS_PER_STEP = 16, 4096, 1024, 8, 16
+NUM_SERVERS, IN_FLIGHT, LENGTH, GROUP_SIZE, GROUPS_PER_STEP = 16, 4096, 1024, 8, 32
 
 
 def reply_of(rng, size, length):
@@ -65,7 +65,7 @@ async def play_servers(listeners, delay):
     async def answer(request):
         body = await request.json() if request.can_read_body else {}
         if request.path == "/v1/completions":
-            await asyncio.sleep(0 if body["user"] == "check" else delay * random.uniform(0.5, 1.5))
+            await asyncio.sleep(0 if body["user"] == "check" else delay * random.uniform(0.75, 1.25))
             return web.Response(body=probe if body["user"] == "check" else random.choice(replies))
         labels[request.host] = body.get("new_version", labels.get(request.host, "default"))
         return web.json_response({"data": [{"id": MODEL}], "weight_version": labels[request.host]})

@@ -1,6 +1,6 @@
 """How well the planner predicts a run in real time, at a staleness bound other than the one it was calibrated on.
 
-usage: uv run scripts/bench_planner.py [--bounds 0 2] [--steps 12] [any flag of rl]
+usage: uv run scripts/bench_planner.py [--bounds 0 2] [--steps 10] [any flag of rl]
 
 The quickstart's model and data run on the embedded server, with a simulated trainer.
 """
@@ -25,7 +25,7 @@ FLAGS += ["--trainer.simulate={step_seconds=3, sync_seconds=0.3}"]
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--bounds", type=int, nargs="+", default=[0, 2])
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=10)
     args, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
 

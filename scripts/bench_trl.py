@@ -1,6 +1,6 @@
 """Tandem and TRL's GRPOTrainer in turn, on the same model, data, batch, lengths, precision and cores.
 
-usage: uv run --with 'trl==1.20.*' scripts/bench_trl.py [--shapes quickstart long] [--steps N] [--tuned-steps 3]
+usage: uv run --with 'trl==1.20.*' scripts/bench_trl.py [--shapes quickstart long] [--steps N] [--tuned-steps 2]
 
 TRL runs with no reference model and no gradient checkpointing: first as installed, and then for a few steps with
 Tandem's tuning of the allocator. Neither side evaluates or checkpoints while it is timed. Both keep their weights every
@@ -90,8 +90,8 @@ def compare(shape, args, scratch):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--steps", type=int, help="by default 20 for the quickstart, and 4 for the long shape")
-    parser.add_argument("--tuned-steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="by default 20 for the quickstart, and 3 for the long shape")
+    parser.add_argument("--tuned-steps", type=int, default=2)
     args = parser.parse_args()
     for shape in args.shapes:
         with tempfile.TemporaryDirectory() as scratch:

@@ -299,7 +299,7 @@ def test_a_failed_health_check_in_the_middle_of_a_reload_loses_nothing(project, 
         if request.path == "/collective_rpc" and project.steps() and not stage:
             stage.append("reloading")
             await asyncio.sleep(60)
-        if request.path == "/health" and stage == ["reloading"]:
+        if request.path == "/health" and 0 < len(stage) <= 3:  # a check is made three times
             stage.append("hiccuped")
             return web.Response(status=503)
         return await handler(request)
