@@ -1,9 +1,9 @@
 """The trainer's GPU path on a randomly initialised model of Qwen3-0.6B's shape. It downloads nothing.
 
-usage: uv run scripts/bench_gpu.py [--peak-tflops 989] [--micro-batch-tokens 16384] [--tiny]
+usage: uv run scripts/bench_gpu.py [--peak-tflops 989] [--micro-batch-tokens 8192] [--tiny]
 
 It checks the gradient against plain float32 training, and then times tree and flat packing. It exits with 1 if the
-gradient is off. --tiny shrinks everything, to try the script itself on a CPU.
+gradient is off, or FlexAttention cannot be used. --tiny shrinks everything, to try the script itself on a CPU.
 """
 
 import argparse
@@ -111,12 +111,12 @@ def main(args):
                 print(f"  {packing}: {rate:,.0f} tokens a second, {utilisation:.1%} MFU, {memory:.1f} GB on the GPU")
             learner.config.packing = "tree"
             print(f"  tree is {seconds['flat'] / seconds['tree']:.2f} times as fast as flat")
-    return int(not max(errors) < MAX_GRADIENT_ERROR)
+    return int(not (max(errors) < MAX_GRADIENT_ERROR and (learner.policy.uses_flex or args.tiny)))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peak-tflops", type=float, default=989, help="dense bfloat16; the default is an H100 SXM's")
-    parser.add_argument("--micro-batch-tokens", type=int, default=16384)
+    parser.add_argument("--micro-batch-tokens", type=int, default=8192)
     parser.add_argument("--tiny", action="store_true")
     raise SystemExit(main(parser.parse_args()))

@@ -38,8 +38,9 @@ if __name__ == "__main__":
         for source, target in permutations(args.bounds, 2):
             config = parse([*arguments(target), f"--plan.run={scratch}/{source}"], {})
             planned = fmean(step["time/step"] for step in plan_steps(config, workload_of(config), 1))
-            real = fmean(step["time/step"] for step in read_metrics(f"{scratch}/{target}"))
+            steps = read_metrics(f"{scratch}/{target}")
+            real, busy = (fmean(step[key] for step in steps) for key in ("time/step", "time/trainer"))
             print(
                 f"calibrated at bound {source}, at bound {target}: planned {planned:.2f} s a step, "
-                f"measured {real:.2f} s ({planned / real - 1:+.0%})"
+                f"measured {real:.2f} s ({planned / real - 1:+.0%}), with the trainer idle for {1 - busy / real:.0%}"
             )

@@ -2,16 +2,19 @@
 
 usage: uv run --with 'trl==1.20.*' scripts/bench_trl.py [--shapes quickstart long] [--steps N] [--tuned-steps 2]
 
-TRL runs with no reference model and no gradient checkpointing: first as installed, and then for a few steps with
-Tandem's tuning of the allocator. Neither side evaluates or checkpoints while it is timed. Both keep their weights every
+TRL runs with no reference model and no gradient checkpointing, and in whichever is faster in a trial step: one pass
+for the batch, or one for each group. It runs as installed, and then for a few steps with Tandem's tuning of the
+allocator. Neither side evaluates or checkpoints while it is timed. Both keep their weights every
 fourth step, and the same evaluator scores those afterwards.
 """
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
@@ -25,16 +28,31 @@ SHAPES = {"quickstart": HERE.parent / "configs" / "quickstart.toml", "long": HER
 KEEP_EVERY, TARGET = 4, 0.7
 
 
+def run(command, folder):
+    start = time.monotonic()
+    memory = run_and_measure(command, f"{folder}.log")
+    steps = read_metrics(folder)
+    rest = time.monotonic() - start - sum(line["time/step"] for line in steps)
+    return steps, f"peak {memory:.1f} GB; {rest:.0f} s outside the steps"
+
+
 def run_tandem(flags, folder):
     own = [f"--output-dir={folder}", "--eval.env=[]", "--ckpt.interval=9999", f"--ckpt.keep-weights-every={KEEP_EVERY}"]
-    memory = run_and_measure([BIN / "rl", *flags, *own], f"{folder}.log")
-    return read_metrics(folder), memory
+    return run([BIN / "rl", *flags, *own], folder)
 
 
 def run_trl(flags, folder, *options):
     command = [sys.executable, HERE / "trl_run.py", f"--keep-every={KEEP_EVERY}", *options, *flags]
-    memory = run_and_measure([*command, f"--output-dir={folder}"], f"{folder}.log")
-    return read_metrics(folder), memory
+    return run([*command, f"--output-dir={folder}"], folder)
+
+
+def faster_way(flags, scratch):
+    seconds = {}
+    for name, options in {"batch": (), "group": ("--by-group",)}.items():
+        [step], _ = run_trl([*flags, "--max-steps=1"], f"{scratch}/{name}", *options)
+        print(f"  TRL's trial with a pass for each {name}: {step['time/step']:.1f} s", flush=True)
+        seconds[options] = step["time/step"]
+    return min(seconds, key=seconds.get)
 
 
 def accuracies(flags, folders):
@@ -48,7 +66,7 @@ def accuracies(flags, folders):
             command = [BIN / "tandem", "eval", *flags, f'--inference.urls=["{url}"]', "--weights"]
 
             def score(weights):
-                metrics = json.loads(subprocess.check_output([*command, weights], stderr=subprocess.DEVNULL))
+                metrics = json.loads(subprocess.check_output([*command, weights]))
                 return next(value for name, value in metrics.items() if name.endswith("/reward"))
 
             return [{int(path.name[5:]): score(path) for path in Path(each).glob("weights/step_*")} for each in folders]
@@ -56,11 +74,11 @@ def accuracies(flags, folders):
             server.kill()
 
 
-def show(name, steps, memory, tandem):
+def show(name, steps, costs, tandem):
     seconds, ours = (fmean(line["time/step"] for line in lines[: len(steps)]) for lines in (steps, tandem))
     print(
         f"  {name}: {seconds:.1f} s a step over {len(steps)} steps, {seconds / ours:.1f} times Tandem's over the same; "
-        f"{fmean(line['length/mean'] for line in steps):.0f} tokens a completion; peak {memory:.1f} GB\n"
+        f"{fmean(line['length/mean'] for line in steps):.0f} tokens a completion; {costs}\n"
         f"    {' '.join(format(line['time/step'], '.1f') for line in steps)}",
         flush=True,
     )
@@ -68,14 +86,15 @@ def show(name, steps, memory, tandem):
 
 def compare(shape, args, scratch):
     flags = [f"@{SHAPES[shape]}", *([f"--max-steps={args.steps}"] if args.steps else [])]
-    print(shape, flush=True)
-    tandem, memory = run_tandem(flags, f"{scratch}/tandem")
-    show("Tandem", tandem, memory, tandem)
-    trl, memory = run_trl(flags, f"{scratch}/trl")
-    show("TRL", trl, memory, tandem)
+    print(f"{shape}, in {scratch}", flush=True)
+    tandem, costs = run_tandem(flags, f"{scratch}/tandem")
+    show("Tandem", tandem, costs, tandem)
+    args.way = faster_way(flags, scratch) if args.way is None else args.way  # tried on the first shape
+    trl, costs = run_trl(flags, f"{scratch}/trl", *args.way)
+    show("TRL", trl, costs, tandem)
     if count := min(args.tuned_steps, len(trl)):
-        show("TRL, first steps", trl[:count], memory, tandem)
-        show("TRL, tuned", *run_trl([*flags, f"--max-steps={count}"], f"{scratch}/tuned", "--tune-allocator"), tandem)
+        tuned = run_trl([*flags, f"--max-steps={count}"], f"{scratch}/tuned", *args.way, "--tune-allocator")
+        show("TRL, tuned", *tuned, tandem)
     if parse(flags, {}).eval.env:
         found = accuracies(flags, [f"{scratch}/tandem", f"{scratch}/trl"])
         for name, steps, scores in zip(("Tandem", "TRL"), (tandem, trl), found, strict=True):
@@ -92,7 +111,7 @@ if __name__ == "__main__":
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--steps", type=int, help="by default 20 for the quickstart, and 3 for the long shape")
     parser.add_argument("--tuned-steps", type=int, default=2)
-    args = parser.parse_args()
+    args = parser.parse_args(namespace=argparse.Namespace(way=None))
     for shape in args.shapes:
-        with tempfile.TemporaryDirectory() as scratch:
-            compare(shape, args, scratch)
+        compare(shape, args, scratch := tempfile.mkdtemp(prefix="tandem-bench-"))
+        shutil.rmtree(scratch)  # after a failure it stays, with the logs

@@ -12,7 +12,7 @@ from shared.layout import RunFolder
 from shared.usercode import load_callable
 
 
-def train(config, keep_every):
+def train(config, keep_every, passes):
     import datasets  # after the allocator is tuned
     import transformers
     import trl
@@ -47,7 +47,8 @@ def train(config, keep_every):
     settings = trl.GRPOConfig(
         output_dir=str(run.root),
         max_steps=config.max_steps,
-        per_device_train_batch_size=config.groups_per_step * config.group_size,
+        per_device_train_batch_size=config.groups_per_step * config.group_size // passes,
+        gradient_accumulation_steps=passes,
         num_generations=config.group_size,
         max_completion_length=config.sampling.max_tokens,
         temperature=config.sampling.temperature,
@@ -69,7 +70,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--keep-every", type=int, required=True)
     parser.add_argument("--tune-allocator", action="store_true")
+    parser.add_argument("--by-group", action="store_true", help="a pass for each group, not one for the batch")
     args, flags = parser.parse_known_args()
     if args.tune_allocator:
         keep_freed_memory()
-    train(parse(flags, {}), args.keep_every)
+    config = parse(flags, {})
+    train(config, args.keep_every, config.groups_per_step if args.by_group else 1)

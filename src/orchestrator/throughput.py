@@ -17,6 +17,7 @@ class Throughput:
     trainer_waits_for_rollouts: float
     servers_idle: float
     servers_paused: float
+    load: float  # rollouts in flight on a server
     mean_staleness: float
     max_staleness: float
 
@@ -33,6 +34,7 @@ class Throughput:
             trainer_waits_for_rollouts=total["time/wait_rollouts"] / seconds,
             servers_idle=total["time/servers_idle"] / seconds,
             servers_paused=total["time/servers_paused"] / seconds,
+            load=sum(step["servers/load"] * step["time/step"] for step in steps) / seconds,
             mean_staleness=fmean(step["staleness/mean"] for step in steps),
             max_staleness=max(step["staleness/max"] for step in steps),
         )
@@ -46,7 +48,7 @@ def describe(steps: list[dict[str, float]], servers: list[Server]) -> str:
 
     lines = [
         f"Simulated {len(steps)} steps at {rates.step_seconds:.2f} s a step",
-        f"  tokens a second: {rates.generated:,.0f} generated, {rates.trained:,.0f} trained",
+        f"  tokens a second: {rates.trained:,.0f} trained, and {rates.generated:,.0f} generated, evaluations included",
         f"  staleness: mean {rates.mean_staleness:.2f}, max {rates.max_staleness:.0f}",
         f"  the trainer waited {waited(rates.trainer_idle)}, of which {waited(rates.trainer_waits_for_rollouts)} for "
         "rollouts and the rest for syncs and evaluations",
@@ -54,7 +56,6 @@ def describe(steps: list[dict[str, float]], servers: list[Server]) -> str:
     ]
     for server in servers:
         used = server.usage.totals()
-        lines.append(
-            f"  {server.url}: {used['load'] / seconds:.1f} rollouts in flight, {used['tokens']:,.0f} tokens in all"
-        )
+        load = used["load"] / used["seconds"]
+        lines.append(f"  {server.url}: {load:.1f} rollouts in flight, {used['tokens']:,.0f} tokens in all")
     return "\n".join(lines)

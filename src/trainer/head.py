@@ -1,7 +1,6 @@
 """The output head, in chunks: no more than one chunk of logits exists at a time, forward or backward."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,11 +41,11 @@ def _scaled_softmax(logits: Tensor, peak: Tensor, factor: Tensor, temperature: f
 _fused = functools.cache(lambda function: torch.compile(function, dynamic=True))
 
 
-def _chunks(hidden: Tensor, weight: Tensor, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _chunks(hidden: Tensor, weight: Tensor, rows: Tensor) -> list[tuple[slice, Tensor]]:
     """Each chunk's rows, and which targets fall in it."""
     size = max(1, CHUNK_LOGITS * (GPU_CHUNK_FACTOR if hidden.is_cuda else 1) // len(weight))
-    for start in range(0, len(hidden), size):
-        yield slice(start, start + size), ((rows >= start) & (rows < start + size)).nonzero()[:, 0]
+    inside = rows.argsort(stable=True).split((rows // size).bincount().tolist())  # one wait for the device, not many
+    return [(slice(index * size, (index + 1) * size), targets) for index, targets in enumerate(inside)]
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -80,19 +79,20 @@ class _ChunkedHead(torch.autograd.Function):
         grad = grad / ctx.temperature
         # The derivative of log p(target) by the logits is onehot(target) - p.
         factor = -grad.new_zeros(len(hidden)).index_add_(0, rows, grad) / log_total.exp()
+        # Where p is near 1 the two terms nearly cancel, so the targets' entries are summed in float32.
+        pair = (rows * len(weight) + targets).unique(return_inverse=True)[1]
+        onehot = torch.zeros_like(grad).index_add_(0, pair, grad)[pair]
         softmax = _fused(_scaled_softmax) if ctx.fuse else _scaled_softmax
         hidden_grad = torch.empty_like(hidden)
         weight_grad: Tensor | None = None
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for chunk, inside in reversed(list(_chunks(hidden, weight, rows))):
+        for chunk, inside in reversed(_chunks(hidden, weight, rows)):
             logits, ctx.last_logits = ctx.last_logits, None
             logits = torch.nn.functional.linear(hidden[chunk], weight, bias) if logits is None else logits
             logit_grad = softmax(logits, peak[chunk], factor[chunk], ctx.temperature)
-            # Where p is near 1 the two terms nearly cancel, so these few entries are summed in float32.
-            places, slot = ((rows[inside] - chunk.start) * len(weight) + targets[inside]).unique(return_inverse=True)
-            row = places // len(weight) + chunk.start
-            exact = ((logits.view(-1)[places] - peak[row]) / ctx.temperature).exp() * factor[row]
-            logit_grad.view(-1)[places] = exact.index_add_(0, slot, grad[inside]).to(logit_grad.dtype)
+            row, places = rows[inside], (rows[inside] - chunk.start, targets[inside])
+            exact = ((logits[places] - peak[row]) / ctx.temperature).exp() * factor[row] + onehot[inside]
+            logit_grad[places] = exact.to(logit_grad.dtype)
             if bias_grad is not None:
                 bias_grad += logit_grad.sum(0)
             hidden_grad[chunk] = logit_grad @ weight

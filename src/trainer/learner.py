@@ -73,10 +73,11 @@ class Learner:
     def place(self, *, model: bool, optimizer: bool) -> None:
         """Move each part to the device, or out of it to leave room for a server."""
         for policy in {self.policy, (self._reference or self).policy}:
-            policy.to(self.world.device if model else "cpu")
+            policy.to(self.world.device if model else "cpu", non_blocking=True)
         for moments in self.optimizer.state.values():
             for name, tensor in moments.items():
-                moments[name] = tensor.to(self.world.device if optimizer else "cpu")
+                moments[name] = tensor.to(self.world.device if optimizer else "cpu", non_blocking=True)
+        self.world.wait_for_copies()
         torch.cuda.empty_cache()
 
     def _compute(self, samples: list[Sample], temperature: float, loss: Loss | None, sums: Metrics) -> None:

@@ -1,5 +1,6 @@
 """The model as the trainer runs it: a tree in, its targets' log-probabilities out, sharded with FSDP2."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -73,7 +74,17 @@ class Policy(nn.Module):
 
 
 def blocks_of(model: PreTrainedModel) -> list[Any]:
-    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    names = set(model._no_split_modules or ())  # FSDP gives a block a subclass of its own
+    return [module for module in model.modules() if any(kind.__name__ in names for kind in type(module).__mro__)]
+
+
+def _recomputed(forward: Callable[..., Any], *, compiled: bool) -> Callable[..., Any]:
+    """transformers' own switch only works in training mode, which also turns dropout on."""
+
+    def inner(*args: Any, **options: Any) -> Any:
+        return forward(*args, **options)
+
+    return partial(checkpoint, torch.compile(inner) if compiled else inner, use_reentrant=False)
 
 
 def build_policy(config: Config, world: World, *, is_frozen: bool = False) -> Policy:
@@ -84,9 +95,6 @@ def build_policy(config: Config, world: World, *, is_frozen: bool = False) -> Po
 
         add_adapter(model, config.model.lora, config.seed)
     blocks = blocks_of(model)
-    if config.trainer.activation_checkpointing:
-        for block in blocks:  # transformers' own switch only works in training mode, which also turns dropout on
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     dtype, is_gpu = compute_dtype(config.model, world.device), world.device.type == "cuda"
     if policy.can_pack and is_gpu and config.trainer.compile is not False:
         policy.try_flex(dtype)
@@ -94,7 +102,10 @@ def build_policy(config: Config, world: World, *, is_frozen: bool = False) -> Po
     if policy.is_compiled:
         # Blocks share their graphs: one for each window, with and without a gradient, and for a changing length.
         torch._dynamo.config.recompile_limit = 32
-        for block in blocks:
+    for block in blocks:
+        if config.trainer.activation_checkpointing:  # under FSDP, the compiler would not look inside a checkpoint
+            block.forward = _recomputed(block.forward, compiled=policy.is_compiled)
+        elif policy.is_compiled:
             block.compile()
     if world.size == 1 and dtype == torch.float32:
         return policy.to(world.device)  # with nothing to shard or cast, FSDP would only copy

@@ -13,6 +13,7 @@ from torch._dynamo.utils import counters
 
 from shared.wire import Sample
 from tests.support.models import make_model
+from tests.support.ranks import whole
 from tests.support.threads import single_world
 from tests.trainer.test_gradients import make_learner
 from trainer.flex import BLOCK, block_mask, fault_of_flex
@@ -62,8 +63,29 @@ def test_compiled_blocks_with_flex_attention_give_the_tiles_log_probabilities(tm
     counters.clear()
     with torch.no_grad():
         torch.testing.assert_close(flex(tree, 0.8), tiles(tree, 0.8), atol=1e-3, rtol=0)
-    assert not counters["graph_break"] and counters["stats"]["unique_graphs"] == 3  # two kinds of block, and the head
+    # Two kinds of block and the head; transformers' attention wrapper makes the first block compile twice.
+    assert not counters["graph_break"] and 3 <= counters["stats"]["unique_graphs"] <= 4
     assert fault_of_flex(flex.model.model.layers[1].self_attn, (4, 2), 16, torch.float32, torch.device("cpu")) is None
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_blocks_are_compiled_whole_under_fsdp_and_give_the_same_gradient(model_of, monkeypatch, recompute):
+    graphs, compile = [], torch.compile
+
+    def record(graph, inputs):
+        graphs.append(graph.code)
+        return graph.forward
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", lambda *args, **options: compile(*args, **options | {"backend": record}))
+    monkeypatch.setattr("trainer.head._fused", lambda function: function)
+    settings, grads = {"dtype": "bfloat16", "activation_checkpointing": recompute}, []
+    for is_compiled in (False, True):
+        learner = make_learner(single_world(), model_of("llama"), compile=is_compiled, **settings)
+        learner.forward_backward([Sample.of([3, 4, 5], [1, 2], [-3, -3], 1)], 1.0)
+        grads.append([whole(each.grad) for each in learner.parameters.values()])
+    assert max(graph.count("nn.linear(") for graph in graphs) == 7
+    torch.testing.assert_close(*grads)
 
 
 @pytest.mark.slow

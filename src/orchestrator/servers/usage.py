@@ -7,7 +7,7 @@ class Usage:
     def __init__(self) -> None:
         self.load = 0  # rollouts being generated
         self.is_paused = False
-        self._totals = dict.fromkeys(("tokens", "idle", "paused", "load"), 0.0)
+        self._totals = dict.fromkeys(("tokens", "seconds", "idle", "paused", "load"), 0.0)
         self._time = asyncio.get_running_loop().time()
 
     def add_load(self, size: int) -> None:
@@ -22,7 +22,7 @@ class Usage:
         self.is_paused = is_paused
 
     def totals(self) -> dict[str, float]:
-        """Generated `tokens`, seconds `idle` and `paused`, and `load` as rollouts times seconds."""
+        """Generated `tokens`, `seconds` in all, `idle` and `paused`, and `load` as rollouts times seconds."""
         self._tick()
         return dict(self._totals)
 
@@ -34,6 +34,7 @@ class Usage:
     def _tick(self) -> None:
         elapsed = (now := asyncio.get_running_loop().time()) - self._time
         self._time = now
+        self._totals["seconds"] += elapsed
         self._totals["load"] += elapsed * self.load
         if self.is_paused or not self.load:
             self._totals["paused" if self.is_paused else "idle"] += elapsed

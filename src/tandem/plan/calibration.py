@@ -39,6 +39,8 @@ def workload_of(config: Config) -> Workload:
     if plan.run:
         found |= _measure(plan.run, config)
     found |= plan.model_dump(include={"step_seconds", "sync_seconds", "reward_seconds"}, exclude_none=True)
+    if plan.step_seconds is not None:
+        found |= {"is_step_fixed": False, "step_length": None}
     if plan.median_length:
         shape = plan.median_length, plan.length_sigma, config.sampling.max_tokens
         if plan.median_length > config.sampling.max_tokens:
@@ -84,10 +86,11 @@ def _measure(folder: Path, config: Config) -> dict[str, Any]:
         first, lengths = rollouts[0], [row["length"] for row in rollouts]
         servers[first["server"]].append(Request(first["server_clock"], first["generate_seconds"], lengths))
     return {
-        "groups": [_resized(rollouts, config.group_size) for rollouts in timed],
+        "groups": [_resized(rollouts, config) for rollouts in timed],
         "speed": fit_speed(max(servers.values(), key=len), is_sharp=config.plan.saturation == "sharp"),
         "step_seconds": each_rollout * config.groups_per_step * config.group_size,
         "is_step_fixed": "tokens/computed" not in lines[0],
+        "step_length": sum(line["tokens/trained"] for line in lines) / sum(line["rollouts/trained"] for line in lines),
         "sync_seconds": sync_seconds,
         "export_seconds": max(0.0, median(line["time/sync"] for line in synced) - sync_seconds),
         "reward_seconds": median(rollouts[0]["score_seconds"] for rollouts in timed),
@@ -95,19 +98,26 @@ def _measure(folder: Path, config: Config) -> dict[str, Any]:
     }
 
 
-def _resized(rollouts: list[dict[str, Any]], size: int) -> ModelledGroup:
-    rows = list(islice(cycle(rollouts), size))
-    return ModelledGroup([row["length"] for row in rows], [row["reward"] or 0.0 for row in rows])
+def _resized(rollouts: list[dict[str, Any]], config: Config) -> ModelledGroup:
+    rows = list(islice(cycle(rollouts), config.group_size))
+    return ModelledGroup(
+        [min(row["length"], config.sampling.max_tokens) for row in rows], [row["reward"] or 0.0 for row in rows]
+    )
 
 
 def fit_speed(requests: list[Request], *, is_sharp: bool = False) -> Speed:
     """Replay one server's requests, and find the speeds at which the model takes as long over them as it did."""
-    requests = sorted(requests, key=lambda request: request.start)[-NUM_REPLAYED:]
-    requests = [replace(each, seconds=max(each.seconds, 1e-4)) for each in requests]
+    requests = sorted(requests, key=lambda request: request.start)
+    first = requests[-NUM_REPLAYED:][0].start  # those still running by then are replayed too, as load
+    requests = [
+        replace(each, seconds=max(each.seconds, 1e-4)) for each in requests if each.start + each.seconds >= first
+    ]
     slowest = min(max(each.lengths) / each.seconds for each in requests)
 
     def errors(speed: Speed) -> list[float]:
-        return [math.log(max(a, 1e-9) / b.seconds) for a, b in zip(_replay(requests, speed), requests, strict=True)]
+        return [math.log(max(a, 1e-9) / b.seconds) for a, b in zip(_replay(requests, speed), requests, strict=True)][
+            -NUM_REPLAYED:
+        ]
 
     def best_with(knee: float) -> Speed:
         """`knee` is the server's speed over a rollout's."""

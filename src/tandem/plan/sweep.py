@@ -11,7 +11,7 @@ from orchestrator.decks import Deck
 from orchestrator.evaluation import Evaluator
 from orchestrator.groups import Group
 from orchestrator.loop import Loop, Record
-from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.fleet import ROLLOUTS_FOR_A_SERVER, Fleet
 from orchestrator.simulated import SimulatedTrainer
 from orchestrator.stream import Stream
 from orchestrator.throughput import Throughput
@@ -48,7 +48,7 @@ def modelled_trainer(config: Config, workload: Workload, fleet: Fleet) -> Simula
     each = workload.step_seconds / (config.groups_per_step * config.group_size)
 
     def seconds_for(samples: list[Sample]) -> float:
-        by_length = sum(sample.advantage for sample in samples) / workload.mean_length
+        by_length = sum(sample.advantage for sample in samples) / (workload.step_length or workload.mean_length)
         return each * (len(samples) if workload.is_step_fixed else by_length)
 
     return SimulatedTrainer(fleet, "plan", seconds_for, 0, workload.sync_seconds, workload.export_seconds)
@@ -93,6 +93,8 @@ def predict(config: Config, workload: Workload, bound: int, num_servers: int) ->
     """In the steady state: the steps in which the buffer fills, and those in which it drains, are left out."""
     config, warm_up = config.model_copy(deep=True), 2 * (bound + 1)
     config.max_steps, config.buffer.max_staleness = warm_up + config.plan.steps + bound, bound
+    if config.plan.median_length:  # these groups have no rewards to filter by
+        config.buffer.filter_equal_rewards, config.buffer.reward_band = False, None
     config.inference.sync_interval = min(config.inference.sync_interval, bound + 1)
     return Throughput.of(plan_steps(config, workload, num_servers)[warm_up : warm_up + config.plan.steps])
 
@@ -114,4 +116,6 @@ def sweep(config: Config) -> Iterator[str]:
             cells = [f"{num_servers}", f"{bound}", f"{found.step_seconds:.2f}", f"{found.trained:,.0f}"]
             cells += [f"{found.trainer_idle:.0%}", f"{found.servers_idle + found.servers_paused:.0%}"]
             cells += [f"{found.mean_staleness:.2f}", f"{found.max_staleness:.0f}", f"{found.wasted:.0%}"]
-            yield "".join(f" {cell}".rjust(width) for cell, width in zip(cells, widths, strict=True))
+            cap = config.inference.max_inflight or ROLLOUTS_FOR_A_SERVER * num_servers
+            note = f"  at inference.max_inflight = {cap}" if found.load * num_servers > 0.9 * cap else ""
+            yield "".join(f" {cell}".rjust(width) for cell, width in zip(cells, widths, strict=True)) + note

@@ -26,7 +26,7 @@ class _Blank(Rollout):
 @dataclass(frozen=True)
 class ModelledGroup:
     lengths: list[int]
-    rewards: list[float]  # for the buffer's filters
+    rewards: list[float]  # for the buffer's filters, if they come from a run
 
     @cached_property
     def completions(self) -> list[Completion]:
@@ -50,6 +50,7 @@ class Workload:
     export_seconds: float = 0.0
     reward_seconds: float = 0.0
     is_step_fixed: bool = False  # whatever the lengths, as in a simulated run
+    step_length: float | None = None  # the mean length at which `step_seconds` was measured, if it was
     num_servers: int = 1
 
     @cached_property

@@ -50,6 +50,27 @@ def test_freshest_order_wastes_tokens_and_oldest_none():
     assert wasted[0] == 0 < wasted[1] < 1
 
 
+def test_the_trainers_measured_time_is_scaled_to_other_lengths():
+    workload = Workload(EVEN, Speed(1e4, 1e6), 6, step_length=25)
+    assert predict(config_for(), workload, 2, 1).step_seconds == pytest.approx(24)
+
+
+def test_a_row_names_the_cap_that_limits_it_and_made_up_rewards_are_not_filtered():
+    plan = {
+        "median_length": 50,
+        "rollout_speed": 20,
+        "server_speed": 5000,
+        "step_seconds": 0,
+        "servers": [1],
+        "staleness": [2],
+    }
+    rows = [
+        list(sweep(config_for(plan=plan, buffer={"reward_band": [2, 3]}, inference={"max_inflight": cap})))[-1]
+        for cap in (4, 99)
+    ]
+    assert ["at inference.max_inflight" in row for row in rows] == [True, False]
+
+
 def test_the_fit_finds_the_speeds_that_made_the_times():
     rng, true = random.Random(0), Speed(20, 160)
     requests = [Request(rng.uniform(0, 300), 0, [rng.randint(5, 200) for _ in range(4)]) for _ in range(60)]
