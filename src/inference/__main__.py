@@ -9,14 +9,14 @@ from shared.cli import read_config
 from shared.cores import CoreShare, keep_freed_memory
 from shared.errors import TandemError, describe_exit
 from shared.logs import capture_libraries
-from shared.placement import Placement, visible_gpus
+from shared.placement import visible_gpus
 from shared.processes import is_child, run_program
 
 
 def serve() -> None:
     config = read_config("inference", "Start one server by itself, at inference.host and inference.port.")
     has_gpu, is_colocated = bool(visible_gpus()), bool(config.inference.colocate)
-    cores = CoreShare(Placement(1, [], is_colocated), for_trainer=False)
+    cores = CoreShare(1, is_colocated=is_colocated, for_trainer=False)
     if vllm := find_vllm(config.inference, has_gpu=has_gpu):
         command = [vllm, *serve_arguments(config, has_gpu=has_gpu, is_colocated=is_colocated)]
         environment = serve_environment(config, has_gpu=has_gpu)

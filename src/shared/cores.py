@@ -7,8 +7,6 @@ import time
 
 import psutil
 
-from shared.placement import Placement
-
 MEASURE_SECONDS = 0.1
 
 
@@ -26,10 +24,9 @@ class CoreShare:
     Make it before torch loads. OMP_NUM_THREADS, if set, fixes the number.
     """
 
-    def __init__(self, placement: Placement, *, for_trainer: bool) -> None:
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", placement.ranks))
-        cores = num_cores() if placement.is_colocated else (num_cores() + for_trainer) // 2
-        self._own = self._threads = max(1, cores // (ranks if for_trainer else len(placement.server_gpus) or 1))
+    def __init__(self, num_processes: int, *, is_colocated: bool, for_trainer: bool) -> None:
+        cores = num_cores() if is_colocated else (num_cores() + for_trainer) // 2
+        self._own = self._threads = max(1, cores // num_processes)
         self.is_fixed = "OMP_NUM_THREADS" in os.environ
         os.environ.setdefault("OMP_NUM_THREADS", str(self._own))
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # a waiting thread soon yields to a core's owner

@@ -24,7 +24,8 @@ def train() -> int:
     run = RunFolder(config.output_dir)
     log_to_file(run.log("trainer"))
     placement = place(config, visible_gpus())
-    cores = CoreShare(placement, for_trainer=True)
+    num_local = int(os.environ.get("LOCAL_WORLD_SIZE", placement.ranks))
+    cores = CoreShare(num_local, is_colocated=placement.is_colocated, for_trainer=True)
     keep_freed_memory()
     if "RANK" not in os.environ and placement.ranks > 1:
         from trainer.ranks import run_ranks
