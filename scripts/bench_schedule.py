@@ -1,6 +1,6 @@
 """How close each staleness bound and order comes to the limit, which is the slower side running flat out.
 
-usage: uv run scripts/bench_schedule.py [--steps 200] [--max-inflight N]
+usage: uv run scripts/bench_schedule.py [--steps 200] [--max-inflight 256 768]
 
 The production loop runs on a virtual clock: 32 groups of 8, log-normal lengths, and a trainer as fast as the fleet.
 The last line is the real time that the planner takes over an hour of a run on 64 servers.
@@ -31,13 +31,13 @@ def config_for(groups_per_step, **tables):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--max-inflight", type=int, default=4096)
+    parser.add_argument("--max-inflight", type=int, nargs=2, default=[256, 768], help="for each of the two fleets")
     args = parser.parse_args()
     print("saturated by  order    ", *(f"bound {bound}" for bound in BOUNDS), sep="  ")
-    for saturation in (32, 256):
+    for saturation, cap in zip((32, 256), args.max_inflight, strict=True):
         workload = workload_for(Speed(LIMIT / saturation, LIMIT, is_sharp=True), 32, LIMIT)
         for order in ("oldest", "freshest"):
-            tables = {"buffer": {"order": order}, "inference": {"max_inflight": args.max_inflight}}
+            tables = {"buffer": {"order": order}, "inference": {"max_inflight": cap}}
             config = config_for(32, plan={"steps": args.steps}, **tables)
             shares = [predict(config, workload, bound, 1).trained / LIMIT for bound in BOUNDS]
             print(f"{saturation:12}  {order:9}", *(f"{share:7.2f}" for share in shares), sep="  ", flush=True)
