@@ -221,8 +221,8 @@ class Fleet:
 
     def lose(self, server: Server, error: ServerError) -> None:
         now = asyncio.get_running_loop().time()
-        if server.weights and now - (server.joined_at or 0) > self._config.outage_timeout:
-            self._outage_start = None  # the last outage is over, even if no request has ended since
+        if server.weights and not server.usage.load and now - (server.joined_at or 0) > self._config.outage_timeout:
+            self._outage_start = None  # it has long been back, and only had no request to show it with
         if server.weights or (error.needs_restart and not server.needs_restart):
             log.warning(f"Taking a server out of service: {error}")
         if server.joined_at is None and not server.needs_restart:
