@@ -38,7 +38,9 @@ def test_runs_overlay_with_their_own_numbers_and_all_text_stays_text(project, tr
     assert ours["y"] == [line["reward/mean"] for line in project.steps()] and other["name"] == "&lt;b&gt;other"
     assert page.plots["Evaluation"][0]["x"] == [0, 2]
     assert {"Length in tokens", "Entropy", "Gradient norm", "Log-probability gap", "Staleness"} <= set(page.plots)
-    spent = sum(bar["x"][bar["y"].index("run: servers")] for bar in page.plots["Where the time went"])
+    spent = sum(
+        dict(zip(bar["y"], bar["x"], strict=True)).get("run: servers", 0) for bar in page.plots["Where the time went"]
+    )
     assert spent == pytest.approx(sum(line["time/step"] for line in project.steps()))
 
     assert [tag for tag, _ in page.tags].count("script") == 2
