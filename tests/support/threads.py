@@ -97,13 +97,14 @@ class ServerThread:
 
 @contextmanager
 def trainer_thread(config, delay=0):
-    """Yields a dict that gets `service`, and `close` once the client has closed."""
+    """Yields a dict that gets `endpoint`, `service` once a client has come, and `close` once the client has closed."""
     outcome, endpoints = {}, []
 
     def serve():
         time.sleep(delay)
         with suppress(TandemError), Endpoint(config) as endpoint:
             endpoints.append(endpoint)
+            outcome["endpoint"] = endpoint
             outcome["service"] = Service(config, endpoint)
             outcome["close"] = outcome["service"].serve()
 

@@ -44,7 +44,7 @@ def client(project):
         hello = wire.Hello(wire.PROTOCOL, "of another run", wire.agreed_config(config))
         assert "another run" in client.send(wire.encode(wire.Request(0, hello))).message
         hello.nonce = published.nonce
-        assert client.ask(hello) == wire.Reply(0, 0, {})
+        assert client.ask(hello) == wire.Reply(0, 0, {"vocab_size": 25})
         yield client
         # Whatever the test sent, the trainer still works and has taken no step.
         assert isinstance(client.ask(wire.ForwardBackward([GOOD], 1.0)), wire.Reply)
@@ -109,7 +109,7 @@ def test_with_a_secret_only_a_client_that_has_it_gets_in(project, monkeypatch):
     monkeypatch.setenv("TANDEM_SECRET", "the right secret of the run")
     right_keys = sockets.key_pairs()
     with trainer_thread(config) as trainer:
-        wait_until(lambda: "service" in trainer)
+        wait_until(lambda: "endpoint" in trainer)
         for secret in ("", "some other secret of enough length"):
             monkeypatch.setenv("TANDEM_SECRET", secret)
             with pytest.raises(InputError, match="TANDEM_SECRET differs"):
