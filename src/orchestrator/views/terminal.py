@@ -72,9 +72,9 @@ class TerminalView:
         return last_step(self._loop.config, self._loop.buffer.contents)
 
     def _render(self) -> Table:
-        loop, table = self._loop, Table.grid(padding=(0, 2))
+        loop, table = self._loop, Table.grid(padding=(0, 2), expand=True)
         table.add_column(style="bold cyan", no_wrap=True)
-        table.add_column(no_wrap=True, overflow="ellipsis")
+        table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
         progress = Table.grid(padding=(0, 2))
         progress.add_row(ProgressBar(self._last_step, loop.buffer.step, width=30), self._progress())
         table.add_row("Step", progress)
@@ -123,7 +123,8 @@ def _is_in_service(server: Server) -> bool:
 
 def _describe(server: Server) -> str:
     if not server.weights:
-        return f"{server.url}  " + (f"out of service: {server.error}" if server.error else "starting")
+        state = "joining" if server.joined_at is None else "out of service"
+        return f"{server.url}  {state}" + (f": {server.error}" if server.error else "")
     doing = "paused" if server.usage.is_paused else f"{server.usage.load} rollouts" if server.usage.load else "idle"
     return f"{server.url}  version {server.weights.version}, {doing}"
 

@@ -30,4 +30,5 @@ def test_the_live_view_tells_who_waits_and_shows_a_servers_words_as_text(
     last = screen.getvalue().rpartition("Step")[2]
     assert "4/4" in last and "0:00:00 left" in last and f"{project.steps()[-1]['reward/mean']:.3f}" in last
     assert f"at step 4: letters {project.evals()[-1]['eval/letters/reward']:.3f}" in last and "bound 1" in last
+    assert "Evaluation" in last and "joining: " in last
     assert f"{server.url}  version 4, idle" in last and "500: [red]dead[/bold]\\x1b]0;title\\x07" in last
