@@ -106,7 +106,7 @@ def kl_before_and_after_a_step(world, folder):
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_reference_is_the_starting_model_with_and_without_lora(model_of, tmp_path, ranks):
     folder, work = model_of("llama"), kl_before_and_after_a_step
-    found = work(single_world(), folder) if ranks == 1 else on_ranks(ranks, work, tmp_path, folder)
+    found = work(single_world(), folder) if ranks == 1 else on_ranks(ranks, work, tmp_path, str(folder))
     start = reference_logprobs(load_reference(folder), [3, 4], [5]).item()
     for (before, _), (after, moved) in (found[:2], found[2:]):
         assert before == pytest.approx(0, abs=1e-6) and after > 1e-3
