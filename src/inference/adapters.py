@@ -8,22 +8,23 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+_KEYS = (f"adapter{number}" for number in itertools.count())
+
 
 class Adapters:
     """peft puts its layers into the model in place, and runs one adapter at a time."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.names: dict[str, str] = {}  # to the name that peft knows, which cannot have a dot
+        self.names: dict[str, str] = {}  # to a key that is never used twice, for peft and the KV cache
         self._model = model
         self._wrapper: Any = None
-        self._numbers = itertools.count()
 
     def load(self, name: str, path: str) -> None:
         import peft  # it takes a second to import
 
         if not (Path(path) / "adapter_config.json").is_file():
             raise FileNotFoundError(f"{path} is not an adapter that this server can see")
-        key = f"adapter{next(self._numbers)}"
+        key = next(_KEYS)
         if self._wrapper is None:
             self._wrapper = peft.PeftModel.from_pretrained(self._model, path, key)
         else:
@@ -40,8 +41,8 @@ class Adapters:
             self._wrapper = None
 
     @contextmanager
-    def using(self, name: str | None) -> Iterator[None]:
-        if name and self._wrapper.active_adapter != self.names[name]:
-            self._wrapper.set_adapter(self.names[name], inference_mode=True)
-        with self._wrapper.disable_adapter() if self._wrapper and not name else nullcontext():
+    def using(self, key: str | None) -> Iterator[None]:
+        if key and self._wrapper.active_adapter != key:
+            self._wrapper.set_adapter(key, inference_mode=True)
+        with self._wrapper.disable_adapter() if self._wrapper and not key else nullcontext():
             yield

@@ -15,7 +15,7 @@ from shared.attention import use_tree_attention
 from shared.config import Config
 from shared.cores import CoreShare
 from shared.logs import log
-from shared.models import borrow_idle_cores, compute_dtype, load_model
+from shared.models import attention_shape, borrow_idle_cores, compute_dtype, load_model
 
 MAX_RUNNING = 512
 MAX_SLOTS = 1 << 20
@@ -37,7 +37,6 @@ class Engine:
             log.warning(f"This model generates one sequence at a time, which is exact but slower: {reason}")
         self._runner = PlainRunner(model) if reason else TreeRunner(model, self._capacity)
         self.adapters = Adapters(model)
-        self._former_adapters: set[str] = set()
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
@@ -50,7 +49,7 @@ class Engine:
         self._runner.make_room(running)
         for adapter in dict.fromkeys(sequence.adapter for sequence in running):
             batch = [sequence for sequence in running if sequence.adapter == adapter]
-            if adapter and adapter not in self.adapters.names:  # it was unloaded under them
+            if adapter and adapter not in self.adapters.names.values():  # it was unloaded under them
                 for sequence in batch:
                     sequence.finish_reason = "abort"
                 continue
@@ -61,12 +60,6 @@ class Engine:
                 sequence.append(token, logprob)
         self.running = [sequence for sequence in running if not sequence.finish_reason]
         return [sequence for sequence in running if sequence.finish_reason]
-
-    def load_adapter(self, name: str, path: str) -> None:
-        if name in self._former_adapters:  # prefixes are cached by name
-            self._runner.clear()
-        self._former_adapters.add(name)
-        self.adapters.load(name, path)
 
     def sleep(self) -> None:
         """Leave the device to the trainer. Running sequences keep their tokens."""
@@ -107,8 +100,6 @@ class Engine:
 
 
 def _slots_in(num_bytes: float, model: PreTrainedModel) -> int:
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width = (getattr(config, "num_key_value_heads", None) or heads) * head_dim
-    return min(MAX_SLOTS, int(num_bytes / (2 * config.num_hidden_layers * width * model.dtype.itemsize)))
+    _, num_key_heads, head_dim = attention_shape(model)
+    num_values = 2 * model.config.get_text_config().num_hidden_layers * num_key_heads * head_dim
+    return min(MAX_SLOTS, int(num_bytes / (num_values * model.dtype.itemsize)))

@@ -13,7 +13,7 @@ class Sequence:
     stop_tokens: frozenset[int]
     stream: np.random.Generator
     cache_salt: str | None = None  # only sequences with the same salt share a prefix
-    adapter: str | None = None
+    adapter: str | None = None  # its key in Adapters
     top_k: int = 0  # 0 for all
     top_p: float = 1.0
     completion: list[int] = field(default_factory=list)

@@ -106,7 +106,7 @@ class Server:
         stop_tokens = frozenset(request.stop_token_ids + ([] if request.ignore_eos else self._eos_tokens))
         max_tokens = min(room, request.max_tokens or room)
         seeds = [None if request.seed is None else (request.seed + index) % 2**64 for index in range(request.n)]
-        adapter = None if request.model == self._model.name else request.model
+        adapter = None if request.model == self._model.name else self._engine.adapters.names[request.model]
         rest = request.cache_salt, adapter, max(0, request.top_k), request.top_p
         return [
             Sequence(request.prompt, max_tokens, request.temperature, stop_tokens, stream, *rest)
@@ -164,7 +164,7 @@ class Server:
         if request.lora_name in (self._model.name, *self._engine.adapters.names):
             raise ValueError(f"The name {request.lora_name} is taken.")
         try:
-            await self._on_engine(self._engine.load_adapter, request.lora_name, request.lora_path)
+            await self._on_engine(self._engine.adapters.load, request.lora_name, request.lora_path)
         except FileNotFoundError as error:
             return _error(404, str(error))
         return web.Response(text="Success")

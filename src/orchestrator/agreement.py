@@ -11,7 +11,7 @@ from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.preflight import CHECK
 from orchestrator.servers.server import Server
 from orchestrator.trainer_link import TrainerLink
-from orchestrator.turns import SeparateDevices
+from orchestrator.turns import Turns
 from shared.config import Config
 from shared.errors import InputError, TandemError
 from shared.logs import log
@@ -23,9 +23,7 @@ FLOAT32_GAP, FLOAT32_LIMIT = 1e-4, 1e-3  # two sides that start this close can b
 
 
 class Agreement:
-    def __init__(
-        self, config: Config, trainer: TrainerLink, fleet: Fleet, turns: SeparateDevices, prompt: list[int]
-    ) -> None:
+    def __init__(self, config: Config, trainer: TrainerLink, fleet: Fleet, turns: Turns, prompt: list[int]) -> None:
         self._trainer, self._fleet, self._turns = trainer, fleet, turns
         self._prompt = prompt[: min(MAX_PROMPT, (len(prompt) + 1) // 2)]  # in mid-text, no token is certain
         self._max_tokens = min(NUM_TOKENS, config.model.seq_len - len(self._prompt))

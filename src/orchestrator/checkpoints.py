@@ -59,11 +59,9 @@ class Checkpointer:
     async def _write(self, contents: Contents, partial: Path, trainer_state: Awaitable[object]) -> None:
         buffer_state = asyncio.to_thread(saved_buffer.save, contents, self.problems, partial / "buffer")
         try:
-            for result in await asyncio.gather(
-                trainer_state, buffer_state, self.journal.flush(), return_exceptions=True
-            ):
-                if isinstance(result, BaseException):
-                    raise result
+            results = await asyncio.gather(trainer_state, buffer_state, self.journal.flush(), return_exceptions=True)
+            if failures := [result for result in results if isinstance(result, BaseException)]:
+                raise failures[0]
             await asyncio.to_thread(self._commit, contents.step, partial)
         except OSError as error:
             raise TandemError(f"cannot write checkpoint {contents.step} in {partial.parent}: {error}") from None

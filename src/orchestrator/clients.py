@@ -8,10 +8,10 @@ from orchestrator.servers.http import HttpConnection
 from orchestrator.servers.own_servers import OwnServers
 from orchestrator.trainer_client import TrainerClient
 from orchestrator.trainer_link import TrainerLink
-from orchestrator.turns import SeparateDevices, SharedDevice
+from orchestrator.turns import SharedDevice, Turns
 from shared.config import Config
 from shared.logs import log
-from shared.placement import place, visible_gpus
+from shared.placement import place, place_servers_alone, visible_gpus
 from shared.teardown import Teardown
 
 
@@ -30,15 +30,13 @@ async def connect(
         await link.place(model=False, optimizer=False)
         await own_servers.start()
     fleet = await _start_fleet(config, own_servers, teardown)
-    turns = (SharedDevice if placement.is_colocated else SeparateDevices)(link, fleet)
+    turns = (SharedDevice if placement.is_colocated else Turns)(link, fleet)
     return TrainerClient(config, link, fleet, turns, Agreement(config, link, fleet, turns, probe), attempt), fleet
 
 
 async def connect_servers(config: Config, teardown: Teardown) -> Fleet:
     """With no trainer, servers of our own get every GPU and core."""
-    alone = config.model_copy(deep=True)
-    alone.inference.colocate, alone.trainer.ranks = True, None
-    own_servers = OwnServers(config, place(alone, visible_gpus()), teardown)
+    own_servers = OwnServers(config, place_servers_alone(config, visible_gpus()), teardown)
     await own_servers.start()
     return await _start_fleet(config, own_servers, teardown)
 

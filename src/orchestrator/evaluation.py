@@ -10,7 +10,8 @@ from orchestrator.envs.rewards import Progress
 from orchestrator.groups import Rollout
 from orchestrator.metrics import rollout_metrics
 from orchestrator.servers.connection import RequestRefused, Sampling, ServerError, seed_for
-from orchestrator.servers.fleet import Fleet, Lease
+from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.routing import Lease
 from shared.config import Config, EvalConfig
 from shared.logs import log
 
@@ -24,29 +25,23 @@ class Evaluator:
         metrics: dict[str, float] = {}
         for name, env in self._envs.items():
             async with asyncio.TaskGroup() as tasks:
-                groups = [
-                    tasks.create_task(self._group(env, problem, await self._fleet.lease(self._size), progress))
-                    for problem in range(len(env.problems))
-                ]
+                groups = []
+                for problem_id in range(len(env.problems)):
+                    lease = await self._fleet.router.lease(self._config.eval.samples)
+                    groups.append(tasks.create_task(self._group(env, problem_id, lease, progress)))
             summary = summarise(name, [task.result() for task in groups], self._config.eval)
             metrics |= {f"eval/{name}/{key}": value for key, value in summary.items()}
         return metrics
 
-    @property
-    def _size(self) -> int:
-        return self._config.eval.samples
-
     async def _group(self, env: Environment, problem_id: int, lease: Lease, progress: Progress) -> list[Rollout]:
         config, own = self._config, self._config.eval
-        seed, max_tokens = (
-            seed_for(config.seed, env.config.name, problem_id),
-            own.max_tokens or config.sampling.max_tokens,
-        )
-        sampling = Sampling(self._size, own.temperature, max_tokens, seed, top_p=own.top_p, top_k=own.top_k or 0)
+        seed = seed_for(config.seed, env.config.name, problem_id)
+        max_tokens = own.max_tokens or config.sampling.max_tokens
+        sampling = Sampling(own.samples, own.temperature, max_tokens, seed, top_p=own.top_p, top_k=own.top_k or 0)
         try:
             episodes = await self._fleet.use_any(lease, lambda server: env.generate(problem_id, server, sampling))
         except (ServerError, RequestRefused) as error:
-            return [Rollout.opened("", [], failure=str(error))] * self._size
+            return [Rollout.opened("", [], failure=str(error))] * own.samples
         return await env.score(problem_id, episodes, progress)
 
 

@@ -136,7 +136,7 @@ def rewind(run: RunFolder, checkpoint: Manifest | None, attempt: int) -> None:
             elif later > step:
                 target.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, target / path.name)  # a rename, unless the source is a link to another disk
-    lines = run.metrics.read_text(encoding="utf-8", errors="replace").splitlines(True) if run.metrics.exists() else []
+    lines = _lines_of(run.metrics)
     kept = [line for line in lines if (entry := _parse(line)) and entry["step"] <= step]
     if len(kept) < len(lines):
         surviving = set(kept)
@@ -148,8 +148,11 @@ def rewind(run: RunFolder, checkpoint: Manifest | None, attempt: int) -> None:
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """Leaves out a line that a kill cut short."""
-    lines = path.read_text(encoding="utf-8", errors="replace").splitlines(True) if path.exists() else []
-    return [entry for line in lines if (entry := _parse(line))]
+    return [entry for line in _lines_of(path) if (entry := _parse(line))]
+
+
+def _lines_of(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True) if path.exists() else []
 
 
 def _parse(line: str) -> dict[str, Any] | None:

@@ -112,8 +112,6 @@ def _rows(step: int, group: Group) -> list[dict[str, Any]]:
 def _own_outcome(rollout: Rollout, group: Group) -> dict[str, str]:
     if rollout.failure:
         return {"outcome": "failed", "reason": rollout.failure}
-    return (
-        {"outcome": "filtered", "reason": "it is truncated"}
-        if rollout.is_masked and group.state is State.TRAINED
-        else {}
-    )
+    if rollout.is_masked and group.state is State.TRAINED:
+        return {"outcome": "filtered", "reason": "it is truncated"}
+    return {}

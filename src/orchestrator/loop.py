@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from orchestrator.buffer import Buffer
+from orchestrator.clock import now
 from orchestrator.envs.rewards import Progress
 from orchestrator.evaluation import Evaluator
 from orchestrator.groups import Group
@@ -13,7 +14,7 @@ from orchestrator.metrics import group_metrics
 from orchestrator.schedule import last_step, learning_rate
 from orchestrator.servers.fleet import Fleet
 from orchestrator.stream import Stream
-from orchestrator.timing import StepTimer, now
+from orchestrator.timing import StepTimer
 from orchestrator.trainer_client import Trainer
 from shared.config import Config
 from shared.teardown import uninterrupted
@@ -62,6 +63,7 @@ class Loop:
                 await self.trainer.finish_gradient()
                 await uninterrupted(self._update())  # trainer and buffer change step together, or not at all
                 publishing = tasks.create_task(self._publish())
+                await asyncio.sleep(0)  # the trainer takes requests in order, and the servers wait for this export
                 if self.buffer.step % self.config.ckpt.interval == 0:
                     await self.begin_checkpoint()
             streaming.cancel()

@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from shared.config import Config, differences
+from shared.config import Config
 from shared.errors import InputError
+from shared.tables import differences
 
 FORMAT = 1
 _NAME = "manifest.json"

@@ -28,7 +28,7 @@ class SimulatedTrainer:
         """Like the real one, it works on each group as it arrives. The sleeps of a step add up to `step_seconds`."""
         own = config.trainer.simulate
         assert own
-        each = own.step_seconds / (config.groups_per_step * config.group_size)
+        each = own.step_seconds / config.rollouts_per_step
         return cls(fleet, attempt, lambda samples: each * len(samples), own.step_seconds, own.sync_seconds, 0, version)
 
     async def forward_backward(self, samples: list[Sample], temperature: float) -> None:

@@ -7,13 +7,14 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from orchestrator.buffer import Buffer
+from orchestrator.clock import now
 from orchestrator.envs.rewards import Progress
 from orchestrator.groups import Group, Rollout, State, Timing
 from orchestrator.schedule import last_step
 from orchestrator.servers.connection import BAD_REPLY, RequestRefused, Sampling, ServerError, seed_for
-from orchestrator.servers.fleet import MAX_LOST_SERVERS, Fleet, Lease
+from orchestrator.servers.fleet import MAX_LOST_SERVERS, Fleet
+from orchestrator.servers.routing import Lease
 from orchestrator.servers.server import Server
-from orchestrator.timing import now
 from shared.config import Config
 from shared.errors import TandemError
 from shared.logs import log
@@ -76,7 +77,7 @@ class Stream:
         return ended
 
     def _admit(self, tasks: asyncio.TaskGroup) -> bool:
-        server = self._fleet.least_loaded(self._config.group_size)
+        server = self._fleet.router.least_loaded(self._config.group_size)
         if not (server and server.weights and (group := self._buffer.admit(server.weights.version))):
             return False
         lease = Lease(server, self._config.group_size, self._changes)

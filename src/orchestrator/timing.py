@@ -1,17 +1,13 @@
 """Where a step's time goes, on the trainer's side and on the servers'."""
 
-import asyncio
 from collections.abc import Awaitable
 from typing import TypeVar
 
+from orchestrator.clock import now
 from orchestrator.servers.fleet import Fleet
 
 T = TypeVar("T")
 _PARTS = ("wait_rollouts", "wait_sync", "sync")
-
-
-def now() -> float:
-    return asyncio.get_running_loop().time()
 
 
 class StepTimer:
@@ -44,7 +40,7 @@ class StepTimer:
             "servers/in_service": sum(server.weights is not None for server in self._servers),
             "tokens/generated": used["tokens"],
         }
-        self.restart()
+        self._start, self._parts, self._usage = now(), dict.fromkeys(_PARTS, 0.0), usage
         return metrics
 
     def _total_usage(self) -> dict[str, float]:

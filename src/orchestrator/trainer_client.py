@@ -8,10 +8,10 @@ from typing import Protocol
 
 from orchestrator.agreement import Agreement
 from orchestrator.servers.fleet import Fleet
-from orchestrator.servers.preflight import LORA_PREFIX
+from orchestrator.servers.preflight import ON_PUBLISHED
 from orchestrator.servers.server import Weights
 from orchestrator.trainer_link import TrainerLink
-from orchestrator.turns import SeparateDevices
+from orchestrator.turns import Turns
 from shared.config import Config
 from shared.files import discard, sync
 from shared.layout import KEEP_MARK, RunFolder, is_kept, steps_in
@@ -37,7 +37,7 @@ class TrainerClient:
     config: Config
     link: TrainerLink
     fleet: Fleet
-    turns: SeparateDevices
+    turns: Turns
     agreement: Agreement
     attempt: str  # names this start of this run
 
@@ -100,7 +100,7 @@ class TrainerClient:
 
     @property
     def _label(self) -> str:
-        kind = LORA_PREFIX if self.config.model.lora else ""
+        kind = ON_PUBLISHED if self.config.model.lora else ""
         return f"{kind}{self.attempt}.{self.link.num_loads}-v{self.version}"
 
     async def _export(self) -> Path:

@@ -29,8 +29,7 @@ class TrainerLink:
     """
 
     def __init__(self, config: Config, teardown: Teardown) -> None:
-        self.version = 0
-        self.num_loads = self.vocab_size = 0
+        self.version = self.num_loads = self.vocab_size = 0
         self._config, self._teardown, self._run = config, teardown, RunFolder(config.output_dir)
         self._unanswered: dict[int, asyncio.Future[wire.Reply]] = {}
         self._next_id = 0

@@ -6,18 +6,18 @@ from orchestrator.trainer_link import TrainerLink
 from shared.wire import ForwardBackward
 
 
-class SeparateDevices:
+class Turns:
+    """With a device each."""
+
     def __init__(self, trainer: TrainerLink, fleet: Fleet) -> None:
         self._trainer, self._fleet = trainer, fleet
-        self._batch: list[ForwardBackward] = []  # what waits for the trainer's turn
-        self._is_trainers_turn = self._is_ready_to_update = False
 
     async def feed(self, call: ForwardBackward) -> None:
         """Have this in the pending gradient by the end of the next `for_update`."""
         await self._trainer.forward_backward(call)
 
     def discard_batch(self) -> None:
-        self._batch = []
+        """Forget what was fed and has not reached the trainer."""
 
     async def for_model(self) -> None:
         """Make the trainer ready to score or export."""
@@ -31,8 +31,16 @@ class SeparateDevices:
             await self._fleet.install(weights)
 
 
-class SharedDevice(SeparateDevices):
+class SharedDevice(Turns):
     """Starts with the trainer offloaded. The order of each hand-over keeps the peak of memory low."""
+
+    def __init__(self, trainer: TrainerLink, fleet: Fleet) -> None:
+        super().__init__(trainer, fleet)
+        self._batch: list[ForwardBackward] = []  # what waits for the trainer's turn
+        self._is_trainers_turn = self._is_ready_to_update = False
+
+    def discard_batch(self) -> None:
+        self._batch = []
 
     async def feed(self, call: ForwardBackward) -> None:
         last = self._batch[-1] if self._batch else None

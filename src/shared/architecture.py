@@ -7,8 +7,9 @@ from typing import Any
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import RopeParameters
 
-from shared.config import ModelConfig, flatten
+from shared.config import ModelConfig
 from shared.errors import InputError
+from shared.tables import flatten
 
 
 def load_architecture(model: ModelConfig) -> PreTrainedConfig:
@@ -22,7 +23,8 @@ def load_architecture(model: ModelConfig) -> PreTrainedConfig:
 
 def changed_fields(model: ModelConfig) -> dict[str, Any]:
     """The top-level fields that the overrides change, with those that follow from them."""
-    before, after = _published(model).to_dict(), load_architecture(model).to_dict()
+    published = _published(model)
+    before, after = published.to_dict(), _overridden(published, model).to_dict()
     return {name: value for name, value in after.items() if value != before.get(name) and not name.startswith("_")}
 
 

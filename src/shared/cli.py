@@ -1,22 +1,19 @@
 """From a command line to a Config. Flags beat files, later files beat earlier ones, files beat variables."""
 
 import copy
-import difflib
-import json
 import os
 import re
 import sys
-import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any
 
 import tomli
 import tomli_w
 from pydantic import ValidationError
-from pydantic.fields import FieldInfo
 
-from shared.config import Config, Section, reward_tables
+from shared.config import Config, reward_tables
+from shared.config_keys import FIELDS, explain, help_lines
 from shared.errors import InputError
 
 CONFIG_VARIABLE = "_TANDEM_CONFIG"  # how a parent hands its resolved config to a child
@@ -41,7 +38,7 @@ def read_config(program: str, summary: str, args: list[str] | None = None) -> Co
     if inherited := os.environ.pop(CONFIG_VARIABLE, None):
         return Config.model_validate_json(inherited)
     if "--help" in args or "-h" in args:
-        print(USAGE.format(program=program, summary=summary), *_help_lines(), sep="\n")
+        print(USAGE.format(program=program, summary=summary), *help_lines(), sep="\n")
         raise SystemExit(0)
     config = parse([arg for arg in args if arg not in ("--dry-run", "--dry_run")], os.environ)
     if "--dry-run" in args or "--dry_run" in args:
@@ -74,7 +71,7 @@ def _resolve(layers: list[dict[str, Any]], flags: list[tuple[str, str]], environ
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
-        raise InputError("\n".join(dict.fromkeys(_explain(detail) for detail in error.errors()))) from None
+        raise InputError("\n".join(dict.fromkeys(explain(detail) for detail in error.errors()))) from None
 
 
 def to_toml(config: Config) -> str:
@@ -93,7 +90,7 @@ def _split(args: list[str]) -> tuple[list[Path], list[tuple[str, str]]]:
             if not equals and rest and not rest[0].startswith(("--", "@")):
                 text = rest.pop(0)
             elif not equals:
-                if key in _FIELDS and _FIELDS[key].annotation not in (bool, bool | None):
+                if key in FIELDS and FIELDS[key].annotation not in (bool, bool | None):
                     raise InputError(f"{key}: the flag {arg} needs a value")
                 text = "true"
             flags.append((key, text))
@@ -185,50 +182,3 @@ def _at(table: Any, key: str) -> Any:
 
 def _listed(table: Any, key: str) -> list[Any]:
     return value if isinstance(value := _at(table, key), list) else []
-
-
-def _explain(detail: Mapping[str, Any]) -> str:
-    # Pydantic appends the member of a union to the location, in a form that is no identifier.
-    parts = [part for part in detail["loc"] if "[" not in str(part) and not str(part).startswith("constrained-")]
-    key = ".".join(map(str, parts))
-    match detail["type"]:
-        case "extra_forbidden":
-            pattern = ".".join("N" if isinstance(part, int) else part for part in parts)
-            same_leaf = [known for known in _FIELDS if known.rpartition(".")[2] == parts[-1]]
-            tables = [known.rpartition(".")[0].removesuffix(".N") for known in _FIELDS]
-            nearest = difflib.get_close_matches(pattern, same_leaf or [*_FIELDS, *tables], n=1, cutoff=0)
-            return f"{key}: unknown key. Did you mean {nearest[0]}?"
-        case "missing":
-            return f"{'model.name' if key == 'model' else key}: required, but not set"
-        case "value_error":
-            return f"{key}: {detail['ctx']['error']}" if key else str(detail["ctx"]["error"])
-        case "list_type" if isinstance(detail["input"], dict):
-            return f"{key}: is a list of tables. Write [[{key}]] in a file, or --{key}.0.KEY as a flag"
-    return f"{key}: {detail['msg']}, but it is {detail['input']!r}"
-
-
-def _leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    for name, field in section.model_fields.items():
-        kinds = [kind for kind in (field.annotation, *get_args(field.annotation)) if isinstance(kind, type)]
-        if table := next((kind for kind in kinds if issubclass(kind, Section)), None):
-            yield from _leaves(table, f"{prefix}{name}.{'N.' if get_origin(field.annotation) is list else ''}")
-        else:
-            yield prefix + name, field
-
-
-_FIELDS = dict(_leaves(Config))
-
-
-def documented_keys() -> Iterator[tuple[str, str, str]]:
-    """Each dotted key, its default and its meaning."""
-    for key, field in _FIELDS.items():
-        default = "required" if field.is_required() else json.dumps(field.default, default=str)
-        yield key, "not set" if default == "null" else default, field.description or ""
-
-
-def _help_lines() -> Iterator[str]:
-    for key, default, text in documented_keys():
-        if not key.startswith("eval.env.") or key.endswith(".data"):
-            yield f"  --{key.replace('_', '-')}  ({default})"
-            text = "Held-out data. Every key of env.N applies here." if "eval.env" in key else text
-            yield textwrap.fill(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)

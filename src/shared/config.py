@@ -300,9 +300,9 @@ class LossConfig(Section):
     @property
     def ratio_bounds(self) -> tuple[float, float]:
         low, high = _CLIPS[self.function]
-        return 1 - (low if self.clip_low is None else self.clip_low), 1 + (
-            high if self.clip_high is None else self.clip_high
-        )
+        low = low if self.clip_low is None else self.clip_low
+        high = high if self.clip_high is None else self.clip_high
+        return 1 - low, 1 + high
 
     @field_validator("function")
     @classmethod
@@ -438,6 +438,10 @@ class Config(Section):
     plan: PlanConfig = PlanConfig()
 
     @property
+    def rollouts_per_step(self) -> int:
+        return self.groups_per_step * self.group_size
+
+    @property
     def max_epochs(self) -> int | None:
         return self.epochs or (None if self.max_steps else 1)
 
@@ -477,17 +481,3 @@ class Config(Section):
         if self.buffer.from_scratch and self.ckpt.resume_step is None:
             raise ValueError("buffer.from_scratch: only has a meaning with ckpt.resume_step")
         return self
-
-
-def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested tables as dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
-
-
-def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[tuple[str, Any, Any]]:
-    """The dotted keys on which two configs disagree, each with both values."""
-    ours, theirs = flatten(ours), flatten(theirs)
-    return [(key, ours.get(key), theirs.get(key)) for key in sorted(ours | theirs) if ours.get(key) != theirs.get(key)]

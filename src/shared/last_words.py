@@ -2,8 +2,9 @@
 
 from contextlib import suppress
 
-from shared.errors import InputError, TandemError, describe, exit_code_of
+from shared.errors import InputError, TandemError, describe, describe_exit, exit_code_of
 from shared.layout import RunFolder
+from shared.logs import tail
 
 
 def leave(run: RunFolder, error: BaseException, *, overrule: bool = False) -> None:
@@ -21,3 +22,8 @@ def read(run: RunFolder) -> TandemError | None:
     except FileNotFoundError:
         return None
     return (InputError if code == str(InputError.exit_code) else TandemError)(f"the trainer failed: {text}")
+
+
+def explain_exit(run: RunFolder, returncode: int) -> TandemError:
+    """For the trainer's parent. One that left no words is explained by the end of its log."""
+    return read(run) or TandemError(f"the trainer {describe_exit(returncode)}:\n{tail(run.log('trainer'))}")

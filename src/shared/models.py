@@ -38,6 +38,14 @@ def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) ->
     return model
 
 
+def attention_shape(model: PreTrainedModel) -> tuple[int, int, int]:
+    """The number of query heads, the number of key heads, and a head's size."""
+    config = model.config.get_text_config()
+    num_heads = getattr(config, "num_attention_heads", 1)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+    return num_heads, getattr(config, "num_key_value_heads", None) or num_heads, head_dim
+
+
 def borrow_idle_cores(cores: CoreShare | None) -> None:
     """Call often, on the thread that computes."""
     if cores and not cores.is_fixed and (threads := cores.with_idle_cores()) != torch.get_num_threads():

@@ -11,7 +11,7 @@ from shared.errors import InputError
 
 @dataclass(frozen=True)
 class Placement:
-    ranks: int  # they take the first GPUs
+    ranks: int  # they take the first GPUs; 0 if the servers have the machine to themselves
     server_gpus: list[list[str]]  # for each server to start; with no GPU there is one server, and it has none
     is_colocated: bool
 
@@ -51,3 +51,10 @@ def place(config: Config, gpus: list[str]) -> Placement:
         raise InputError(f"inference.gpus = {num_serving} is no multiple of inference.tensor_parallel = {width}")
     serving = gpus[-num_serving:]
     return Placement(ranks, [serving[start : start + width] for start in range(0, num_serving, width)], is_colocated)
+
+
+def place_servers_alone(config: Config, gpus: list[str]) -> Placement:
+    """They get the GPUs that they would take turns on, and have nobody to take turns with."""
+    sharing = config.model_copy(deep=True)
+    sharing.inference.colocate, sharing.trainer.ranks = True, None
+    return Placement(0, place(sharing, gpus).server_gpus, is_colocated=False)

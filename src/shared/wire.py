@@ -48,7 +48,7 @@ class Sample(msgspec.Struct, array_like=True):
 
     @property
     def logprobs(self) -> Floats:
-        """The sampler's log-probability at each of `positions`."""
+        """The sampler's log-probability at each of `positions`. Empty if nothing was sampled, for cross-entropy."""
         return np.frombuffer(self.logprob_bytes, "<f4")
 
 
@@ -165,12 +165,13 @@ def check_samples(verb: ForwardBackward | MeasureGap, seq_len: int, vocab_size: 
         raise InputError(f"the temperature must be positive, not {verb.temperature}")
     if isinstance(verb, ForwardBackward) and verb.loss not in (None, *BUILT_IN_LOSSES):
         raise InputError(f"the loss must be one of {', '.join(BUILT_IN_LOSSES)}, not {verb.loss!r}")
+    may_be_unsampled = isinstance(verb, ForwardBackward) and verb.loss == "cross_entropy"
     for index, sample in enumerate(verb.samples, first_index):
-        if fault := _fault_of(sample, seq_len, vocab_size):
+        if fault := _fault_of(sample, seq_len, vocab_size, may_be_unsampled=may_be_unsampled):
             raise InputError(f"sample {index} {fault}")
 
 
-def _fault_of(sample: Sample, seq_len: int, vocab_size: int) -> str | None:
+def _fault_of(sample: Sample, seq_len: int, vocab_size: int, *, may_be_unsampled: bool) -> str | None:
     tokens, positions, logprobs = sample.tokens, sample.positions, sample.logprobs
     if not 2 <= len(tokens) <= seq_len:
         return f"has {len(tokens)} tokens, but needs from 2 to model.seq_len = {seq_len}"
@@ -178,7 +179,8 @@ def _fault_of(sample: Sample, seq_len: int, vocab_size: int) -> str | None:
         return f"has a token outside the vocabulary of {vocab_size}"
     if not len(positions) or (np.diff(positions, prepend=0, append=len(tokens)) <= 0).any():
         return "needs loss positions that rise, after the first token and up to the last"
-    if len(logprobs) != len(positions) or not (np.isfinite(logprobs).all() and math.isfinite(sample.advantage)):
+    has_enough = len(logprobs) == len(positions) or (may_be_unsampled and not len(logprobs))
+    if not (has_enough and np.isfinite(logprobs).all() and math.isfinite(sample.advantage)):
         return "needs a finite advantage, and a finite log-probability at each loss position"
     return None
 

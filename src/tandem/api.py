@@ -121,10 +121,8 @@ class Client:
         """n replies from the weights that were last saved for the sampler. The defaults are those of [sampling]."""
         ids, defaults, seq_len = self.encode(prompt), self.config.sampling, self.config.model.seq_len
         temperature = defaults.temperature if temperature is None else _number("temperature", temperature)
-        n, max_tokens = (
-            int(_number("n", n)),
-            int(_number("max_tokens", defaults.max_tokens if max_tokens is None else max_tokens)),
-        )
+        max_tokens = defaults.max_tokens if max_tokens is None else int(_number("max_tokens", max_tokens))
+        n = int(_number("n", n))
         if len(ids) >= seq_len:
             raise InputError(f"model.seq_len = {seq_len} leaves no room for a reply to a prompt of {len(ids)} tokens")
         if n < 1 or max_tokens < 1 or not (0.01 <= temperature <= 2 or (temperature == 0 and n == 1)):
@@ -142,7 +140,7 @@ class Client:
             if not self._turn.locked():  # whoever has the turn hands the device over afterwards
                 async with self._trainers_turn():
                     pass
-            version, replies = await self._fleet.use_any(await self._fleet.lease(n), on)
+            version, replies = await self._fleet.use_any(await self._fleet.router.lease(n), on)
         except (ServerError, RequestRefused) as error:
             raise TandemError(f"cannot sample: {error}") from None
         finally:
@@ -165,11 +163,9 @@ class Client:
                 raise InputError(f"sample {index} is a {type(each).__name__}, no Sample. A Reply has `to_sample`.")
             if each.logprobs is None and loss not in (None, "cross_entropy"):
                 raise InputError(f"sample {index} has no log-probabilities, which the loss {loss} needs")
-            logprobs = [0.0] * len(each.positions) if each.logprobs is None else each.logprobs
+            logprobs, name = ([], "cross_entropy") if each.logprobs is None else (each.logprobs, loss)
             sample = wire.Sample.of(each.tokens, each.positions, logprobs, _number("advantage", each.advantage))
-            call = wire.ForwardBackward(
-                [sample], _number("temperature", each.temperature), "cross_entropy" if each.logprobs is None else loss
-            )
+            call = wire.ForwardBackward([sample], _number("temperature", each.temperature), name)
             wire.check_samples(call, self.config.model.seq_len, self._trainer.link.vocab_size, first_index=index)
             calls.setdefault((call.temperature, call.loss), []).append(sample)
         async with self._trainers_turn():

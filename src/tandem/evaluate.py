@@ -32,7 +32,7 @@ async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
         workers = Workers(RunFolder(config.output_dir).log("rewards"), teardown)
         _, envs = await open_environments(config, [], workers)
         fleet = await connect_servers(config, teardown)
-        prefix = preflight.LORA_PREFIX if config.model.lora or not weights else ""
+        prefix = preflight.ON_PUBLISHED if config.model.lora or not weights else ""
         await fleet.install(Weights(0, f"{prefix}eval{secrets.token_hex(4)}-v0", weights and weights.resolve()))
         metrics = await Evaluator(config, fleet, envs).evaluate(Progress(0, 0))
     if any(metrics[f"eval/{name}/failed"] for name in envs):

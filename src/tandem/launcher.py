@@ -13,7 +13,7 @@ from shared.cli import CONFIG_VARIABLE, read_config
 from shared.config import Config
 from shared.errors import TandemError, describe_exit
 from shared.layout import RunFolder
-from shared.logs import log, tail
+from shared.logs import log
 from shared.placement import place, visible_gpus
 from shared.processes import kill, run_program, spawn
 
@@ -23,7 +23,9 @@ NOTICE_SECONDS = 5  # for either process to end by itself once the other has
 class Launcher:
     def __init__(self, config: Config) -> None:
         self._config, self._run = config, RunFolder(config.output_dir)
-        self._children: list[asyncio.subprocess.Process] = []  # the orchestrator, then the trainer
+        self._children: list[
+            asyncio.subprocess.Process
+        ] = []  # the orchestrator, then the trainer unless it is simulated
         self._signals: list[int] = []
 
     async def launch(self) -> int:
@@ -45,9 +47,9 @@ class Launcher:
         env = {CONFIG_VARIABLE: config.model_dump_json()}
         self._run.trainer_failure.unlink(missing_ok=True)
         orchestrator = await spawn("orchestrator", env)
-        # A simulated trainer lives in the orchestrator's process.
-        trainer = orchestrator if config.trainer.simulate else await spawn("trainer", env, self._run.log("trainer"))
-        self._children = [orchestrator, trainer]
+        self._children = [orchestrator]
+        if not config.trainer.simulate:
+            self._children.append(await spawn("trainer", env, self._run.log("trainer")))
         endings = [asyncio.create_task(process.wait()) for process in self._children]
         try:
             if self._signals:
@@ -55,22 +57,22 @@ class Launcher:
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             if orchestrator.returncode in (None, 0):
                 await asyncio.wait(endings, timeout=NOTICE_SECONDS)
-            is_nudged = orchestrator.returncode is None and trainer.returncode != 0 and not self._signals
+            is_nudged = orchestrator.returncode is None and self._children[-1].returncode != 0 and not self._signals
             if is_nudged:  # it is either cleaning up, or waiting for a trainer that it never met
                 orchestrator.terminate()
             await asyncio.wait(endings[:1], timeout=config.ckpt.grace_period)
-            code, trainer_code = orchestrator.returncode, trainer.returncode
+            code, trainer_code = orchestrator.returncode, self._children[-1].returncode
         finally:
-            await kill(orchestrator)
-            await kill(trainer)
+            for process in self._children:
+                await kill(process)
         if code is not None and code >= 0 and not (is_nudged and code > 128):
             return code  # it has said why
         if self._signals:
             return 128 + self._signals[0]
-        error = TandemError(f"the orchestrator {describe_exit(code or -signal.SIGKILL)}")
         if is_nudged:
-            ending = f"the trainer {describe_exit(trainer_code or 0)}:\n{tail(self._run.log('trainer'))}"
-            error = last_words.read(self._run) or TandemError(ending)
+            error = last_words.explain_exit(self._run, trainer_code or 0)
+        else:
+            error = TandemError(f"the orchestrator {describe_exit(code or -signal.SIGKILL)}")
         log.error(f"error: {error}")
         return error.exit_code
 

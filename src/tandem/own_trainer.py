@@ -3,9 +3,7 @@
 from shared import last_words
 from shared.cli import CONFIG_VARIABLE
 from shared.config import Config
-from shared.errors import TandemError, describe_exit
 from shared.layout import RunFolder
-from shared.logs import tail
 from shared.processes import kill, spawn
 from shared.teardown import Teardown
 
@@ -17,7 +15,7 @@ async def start_own_trainer(config: Config, teardown: Teardown) -> None:
 
     async def watch() -> None:
         if (code := await process.wait()) and not teardown.failure:
-            raise last_words.read(run) or TandemError(f"the trainer {describe_exit(code)}:\n{tail(run.log('trainer'))}")
+            raise last_words.explain_exit(run, code)
 
     async def stop() -> None:
         watching.cancel()

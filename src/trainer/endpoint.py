@@ -14,11 +14,12 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from shared import sockets, wire
-from shared.config import Config, differences
+from shared.config import Config
 from shared.errors import InputError, TandemError
 from shared.files import write_text
 from shared.layout import RunFolder
 from shared.logs import log
+from shared.tables import differences
 
 HEARTBEAT_SECONDS = 0.25
 

@@ -54,15 +54,14 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
 
 
-def fault_of_flex(
-    module: Any, heads: tuple[int, int], head_dim: int, dtype: torch.dtype, device: torch.device
-) -> str | None:
+def fault_of_flex(module: Any, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> str | None:
     """Compare it with the tiles on a tree of two branches. A CPU has no backward pass to compare."""
     nodes = torch.arange(3 * BLOCK, device=device)
     depths = torch.where(nodes < 300, nodes, nodes - 150)
     subtree_end = torch.where((nodes >= 150) & (nodes < 300), 300, len(nodes))
-    shapes = [(1, count, len(nodes), head_dim) for count in (heads[0], heads[1], heads[1])]
-    inputs = [torch.randn(shape, dtype=dtype, device=device, requires_grad=device.type != "cpu") for shape in shapes]
+    num_heads, num_key_heads, head_dim = shape
+    sizes = [(1, count, len(nodes), head_dim) for count in (num_heads, num_key_heads, num_key_heads)]
+    inputs = [torch.randn(size, dtype=dtype, device=device, requires_grad=device.type != "cpu") for size in sizes]
 
     def results(pattern: FlexTreeAttention | TreeAttention) -> Tensor:
         output = pattern.attend(module, inputs[0], inputs[1], inputs[2], None)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from shared.config import Config, LossConfig
 from shared.models import compute_dtype
 from shared.wire import Metrics, Sample
-from trainer.losses import Loss, Scores, kl_estimate
+from trainer.losses import Loss, Scores
 from trainer.packing import Tree, pack, split
 from trainer.policy import build_policy
 from trainer.reference import Reference
@@ -90,22 +90,15 @@ class Learner:
                 self._pass(pack(batch, share_prefixes=share), temperature, loss, sums)
 
     def _pass(self, tree: Tree, temperature: float, loss: Loss | None, sums: Metrics) -> None:
-        needs_reference = self._reference and loss and loss.needs_reference
-        reference = self._reference.logprobs(tree, temperature) if self._reference and needs_reference else None
+        reference = None
+        if self._reference and loss and loss.needs_reference:
+            reference = self._reference.logprobs(tree, temperature)
         logprobs, entropy = self.policy(tree, temperature)
         total = logprobs.sum() * 0
         if tree.samples:
-            lengths = [len(sample.positions) for sample in tree.samples]
-            sampler = logprobs.new_tensor(np.concatenate([sample.logprobs for sample in tree.samples]))
-            advantages = logprobs.new_tensor(np.repeat([sample.advantage for sample in tree.samples], lengths))
-            scores = Scores(logprobs, sampler, advantages, lengths, reference)
+            scores = Scores.of(tree.samples, logprobs, reference)
             total = total + (loss.total(scores) if loss else 0)
-            is_sampled = bool(loss is None or loss is self.loss or loss.config.function != "cross_entropy")
-            kl = kl_estimate(scores).sum() if reference is not None else total * 0
-            totals = torch.stack([total, scores.log_ratio.abs().sum() * is_sampled, entropy.sum(), kl]).tolist()
-            for name, value in zip(
-                _SUMS, [*totals, len(logprobs), len(logprobs) * is_sampled, len(tree.tokens)], strict=True
-            ):
+            for name, value in _measure(tree, scores, total, entropy).items():
                 sums[name] += value
         if total.requires_grad:
             total.backward()
@@ -149,3 +142,15 @@ class Learner:
         self.discard_gradient()
         self.version += 1
         return metrics
+
+
+@torch.no_grad()
+def _measure(tree: Tree, scores: Scores, loss: torch.Tensor, entropy: torch.Tensor) -> Metrics:
+    """One pass's part of each of _SUMS."""
+    is_sampled = np.repeat([len(sample.logprobs) > 0 for sample in tree.samples], scores.lengths)
+    tensors = {"loss": loss, "gap": scores.log_ratio.abs() * entropy.new_tensor(is_sampled), "entropy": entropy}
+    if scores.reference_logprobs is not None:
+        tensors["kl"] = scores.kl
+    totals = torch.stack([tensor.sum() for tensor in tensors.values()]).tolist()  # one wait for the device
+    counts = {"scored": len(is_sampled), "sampled": int(is_sampled.sum()), "computed": len(tree.tokens)}
+    return dict(zip(tensors, totals, strict=True)) | counts

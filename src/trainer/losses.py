@@ -6,7 +6,10 @@ For a token, p is the trainer's probability, q the sampler's, r = p / q, and A i
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +28,20 @@ class Scores:
     advantages: Tensor  # [P]
     lengths: list[int]  # tokens of each rollout
     reference_logprobs: Tensor | None = None  # [P], the starting model's
+
+    @classmethod
+    def of(cls, samples: list[Sample], logprobs: Tensor, reference_logprobs: Tensor | None) -> Self:
+        lengths = [len(sample.positions) for sample in samples]
+        sampler = [each.logprobs if len(each.logprobs) else np.zeros(len(each.positions)) for each in samples]
+        advantages = logprobs.new_tensor(np.repeat([sample.advantage for sample in samples], lengths))
+        return cls(logprobs, logprobs.new_tensor(np.concatenate(sampler)), advantages, lengths, reference_logprobs)
+
+    @cached_property
+    def kl(self) -> Tensor:
+        """x - log x - 1, with x the starting model's probability over p. It is never negative."""
+        assert self.reference_logprobs is not None
+        log_x = (self.reference_logprobs - self.logprobs).clamp(max=20)
+        return log_x.exp() - log_x - 1
 
     @property
     def log_ratio(self) -> Tensor:
@@ -81,11 +98,8 @@ class Loss:
     def total(self, scores: Scores) -> Tensor:
         total = self._function(scores, self.config).sum()
         if self.config.kl_weight:
-            penalty = kl_estimate(scores)
-            total = (
-                total
-                + self.config.kl_weight * (scores.rollout_means(penalty) if self._is_by_rollout else penalty).sum()
-            )
+            penalty = scores.rollout_means(scores.kl) if self._is_by_rollout else scores.kl
+            total = total + self.config.kl_weight * penalty.sum()
         return total
 
     def count(self, sample: Sample) -> int:
@@ -121,10 +135,3 @@ class Loss:
                 f"a gradient. On a rollout of three tokens:\n{describe(error)}"
             ) from None
         return by_rollout
-
-
-def kl_estimate(scores: Scores) -> Tensor:
-    """For each token, x - log x - 1 with x the starting model's probability over p. It is never negative."""
-    assert scores.reference_logprobs is not None
-    log_x = (scores.reference_logprobs - scores.logprobs).clamp(max=20)
-    return log_x.exp() - log_x - 1

@@ -15,7 +15,7 @@ from shared.architecture import load_architecture
 from shared.attention import TreeAttention, attention_modules, tiles_of, use_tree_attention
 from shared.config import Config
 from shared.logs import log
-from shared.models import compute_dtype, load_model
+from shared.models import attention_shape, compute_dtype, load_model
 from trainer.flex import BLOCK, FlexTreeAttention, fault_of_flex
 from trainer.head import target_logprobs
 from trainer.packing import Tree, padded
@@ -35,10 +35,7 @@ class Policy(nn.Module):
             log.warning(f"This model trains one rollout at a time, which is exact but slower: {reason}")
 
     def try_flex(self, dtype: torch.dtype) -> None:
-        config = self.model.config.get_text_config()
-        heads = config.num_attention_heads, getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads[0]
-        fault = fault_of_flex(attention_modules(self.model)[0], heads, head_dim, dtype, self.device)
+        fault = fault_of_flex(attention_modules(self.model)[0], attention_shape(self.model), dtype, self.device)
         self.uses_flex = fault is None
         if fault:
             log.warning(f"Attention runs in SDPA tiles, which is exact but slower, since FlexAttention fails: {fault}")

@@ -119,9 +119,8 @@ class Service:
 
     def _check(self, verb: wire.Verb) -> None:
         needs_model = isinstance(verb, wire.ForwardBackward | wire.MeasureGap | wire.OptimStep | wire.ExportWeights)
-        if (needs_model and not self._placed.model) or (
-            isinstance(verb, wire.OptimStep) and not self._placed.optimizer
-        ):
+        needs_optimizer = isinstance(verb, wire.OptimStep)
+        if (needs_model and not self._placed.model) or (needs_optimizer and not self._placed.optimizer):
             raise ValueError(f"{type(verb).__name__} needs a part that is offloaded")
         match verb:
             case wire.ForwardBackward() | wire.MeasureGap():

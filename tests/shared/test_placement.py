@@ -2,7 +2,7 @@ import pytest
 
 from shared.config import Config
 from shared.errors import InputError
-from shared.placement import Placement, place
+from shared.placement import Placement, place, place_servers_alone
 
 
 def placed(num_gpus, ranks=None, **inference):
@@ -40,3 +40,9 @@ def test_the_gpus_are_divided(num_gpus, settings, ranks, servers, is_colocated):
 def test_a_split_that_does_not_fit_is_refused(num_gpus, settings, message):
     with pytest.raises(InputError, match=message):
         placed(num_gpus, **settings)
+
+
+@pytest.mark.parametrize(("gpus", "servers"), [("", [""]), ("a", ["a"]), ("abcd", ["a", "b", "c", "d"])])
+def test_servers_with_no_trainer_get_every_gpu_and_leave_no_room_for_one(gpus, servers):
+    config = Config(model={"name": "-"}, trainer={"ranks": 8})
+    assert place_servers_alone(config, list(gpus)) == Placement(0, [list(each) for each in servers], False)

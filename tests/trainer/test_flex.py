@@ -65,7 +65,7 @@ def test_compiled_blocks_with_flex_attention_give_the_tiles_log_probabilities(tm
         torch.testing.assert_close(flex(tree, 0.8), tiles(tree, 0.8), atol=1e-3, rtol=0)
     # Two kinds of block and the head; transformers' attention wrapper makes the first block compile twice.
     assert not counters["graph_break"] and 3 <= counters["stats"]["unique_graphs"] <= 4
-    assert fault_of_flex(flex.model.model.layers[1].self_attn, (4, 2), 16, torch.float32, torch.device("cpu")) is None
+    assert fault_of_flex(flex.model.model.layers[1].self_attn, (4, 2, 16), torch.float32, torch.device("cpu")) is None
 
 
 @pytest.mark.parametrize("recompute", [False, True])

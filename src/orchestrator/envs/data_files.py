@@ -135,9 +135,8 @@ def _table(path: Path, lines: Iterator[str], usual: str, prompt_columns: list[st
             if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
                 raise csv.Error("a quote seems to swallow the rows after it")
             names = [*header, *[""] * (len(cells) - len(header))]
-            is_stray = any(
-                cell and not name for name, cell in zip(names[1:], stripped[1:], strict=False)
-            )  # 0: an index
+            # A first column with no name is an index.
+            is_stray = any(cell and not name for name, cell in zip(names[1:], stripped[1:], strict=False))
             if is_stray or any(names[len(cells) :]):
                 raise InputError(
                     f"{path}, line {line}: its {len(cells)} cells do not fit the columns {header}. Either line "

@@ -53,13 +53,8 @@ class Environment:
         except jinja2.TemplateError as error:
             raise InputError(f"env {config.name}: the chat template refuses its tools: {error}") from None
         users_class = await workers.load(config.environment, "environment", *limits) if config.environment else None
-        environment = cls(
-            config,
-            problems,
-            Player(config, prompts, tools.chat if tools else chat, tools, users_class),
-            rewards,
-            advantages,
-        )
+        player = Player(config, prompts, tools.chat if tools else chat, tools, users_class)
+        environment = cls(config, problems, player, rewards, advantages)
         await asyncio.to_thread(environment._check)
         return environment
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from orchestrator.clock import now
 from orchestrator.envs.worker import MAX_RESULT_BYTES
 from shared.cores import num_cores
 from shared.errors import InputError, describe_exit
@@ -77,12 +78,11 @@ class _Worker:
         return json.loads(line) if line.endswith(b"\n") else None
 
     def call(self, episode: int | None, method: str, arguments: dict[str, Any]) -> asyncio.Future[Result]:
-        loop, call_id = asyncio.get_running_loop(), next(self._ids)
-        result: asyncio.Future[Result] = loop.create_future()
+        result, call_id = asyncio.Future[Result](), next(self._ids)
         if self.ending:
             result.set_result(Result(failure=self.ending))
         else:
-            self.calls[call_id] = result, loop.time() + self._timeout
+            self.calls[call_id] = result, now() + self._timeout
             self.send([call_id, episode, method, arguments])
             self._set_limit()
         return result
@@ -100,7 +100,7 @@ class _Worker:
         await kill(self.process)
         self.ending += f", which {describe_exit(self.process.returncode or 0)}"
         for result, deadline in self.calls.values():
-            is_late = asyncio.get_running_loop().time() >= deadline
+            is_late = now() >= deadline
             result.set_result(Result(failure=f"took more than {self._timeout:g} s" if is_late else self.ending))
 
     def _set_limit(self) -> None:

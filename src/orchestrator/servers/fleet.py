@@ -1,13 +1,14 @@
-"""The servers together: which one gets the next request, and keeping each on the current weights."""
+"""The servers together: keeping each on the current weights, and setting aside one that fails."""
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 from orchestrator.changes import Changes
+from orchestrator.clock import now
 from orchestrator.servers.connection import Connection, RequestRefused, ServerError
+from orchestrator.servers.routing import Lease, Router
 from orchestrator.servers.server import Pacer, Server, Weights
 from shared.config import Config
 from shared.errors import InputError, TandemError
@@ -19,23 +20,7 @@ T = TypeVar("T")
 CHECK_SECONDS = 1.0
 STARTUP_CHECK_SECONDS = 0.1
 FIRST_ANSWER_SECONDS = 2
-ROLLOUTS_FOR_A_SERVER = 256
 MAX_LOST_SERVERS = 5  # a request that meets this many failing servers may be what makes them fail
-
-
-class Lease:
-    """Room for `size` rollouts on one server."""
-
-    def __init__(self, server: Server, size: int, changes: Changes) -> None:
-        self.server, self.size, self._changes = server, size, changes
-        self._is_held = True
-        server.usage.add_load(size)
-
-    def release(self) -> None:
-        if self._is_held:
-            self.server.usage.add_load(-self.size)
-            self._is_held = False
-            self._changes.announce()
 
 
 class Fleet:
@@ -45,13 +30,8 @@ class Fleet:
         self.check_seconds = CHECK_SECONDS
         self.target: Weights | None = None
         self._config, self._teardown = config.inference, teardown
-        self._max_inflight = config.inference.max_inflight or ROLLOUTS_FOR_A_SERVER * len(connections)
-        groups_for_a_version = config.groups_per_step * config.inference.sync_interval
-        self._fair_share = math.ceil(groups_for_a_version / len(connections)) * config.group_size
-        self._queue = asyncio.Lock()
+        self.router = Router(self.servers, config, self.changes)
         self._new_target = Changes()
-        self._reachable: set[Server] = set()
-        self._installing: set[Server] = set()
         self._outage_start: float | None = None
         self._has_started = self._is_asleep = False
         self._num_targets = 0
@@ -60,16 +40,17 @@ class Fleet:
         """Returns when a server answers, or all do. The others join as they come up."""
         tasks = [self._teardown.spawn(tend(each)) for each in self.servers for tend in (self._ping, self._supply)]
         self._teardown.push("unpausing the servers", lambda: self._stop(tasks))
+        enough = all if wait_for_all else any
         try:
             async with asyncio.timeout(self._config.startup_timeout):
-                await self.changes.until(lambda: len(self._reachable) >= (len(self.servers) if wait_for_all else 1))
+                await self.changes.until(lambda: enough(each.is_reachable for each in self.servers))
         except TimeoutError:
             raise TandemError(
                 f"the servers did not come up within {self._config.startup_timeout:g} s: {self._errors()}"
             ) from None
         with suppress(TimeoutError):  # or the quickest to answer would get all the first groups
             async with asyncio.timeout(FIRST_ANSWER_SECONDS):
-                await self.changes.until(lambda: all(each in self._reachable or each.error for each in self.servers))
+                await self.changes.until(lambda: all(each.is_reachable or each.error for each in self.servers))
         self._has_started = True
 
     async def install(self, weights: Weights) -> None:
@@ -86,7 +67,7 @@ class Fleet:
 
         def is_settled() -> bool:
             held = {server.weights for server in self.servers} - {None}
-            return not self._installing and (held == {self.target} or (not held and self._is_asleep))
+            return self._is_none_installing() and (held == {self.target} or (not held and self._is_asleep))
 
         await self.changes.until(is_settled)
 
@@ -101,7 +82,7 @@ class Fleet:
     async def sleep(self) -> None:
         """Free the servers' device. Requests are held meanwhile."""
         self._is_asleep = True
-        await self.changes.until(lambda: not self._installing)
+        await self.changes.until(self._is_none_installing)
         await self._on_all(Server.sleep)
 
     async def wake(self, tag: str) -> None:
@@ -117,18 +98,7 @@ class Fleet:
             except (ServerError, InputError) as error:
                 self._set_aside(server, error)
 
-        await asyncio.gather(*(on_one(server) for server in self._reachable if not server.is_torn))
-
-    def least_loaded(self, size: int) -> Server | None:
-        """The server for `size` more rollouts, if there is room. Those who wait in `lease` go first."""
-        return None if self._queue.locked() else self._pick(size)
-
-    async def lease(self, size: int) -> Lease:
-        async with self._queue:
-            while not (server := self._pick(size)):
-                await self.changes.next()
-        self.changes.announce()
-        return Lease(server, size, self.changes)
+        await asyncio.gather(*(on_one(server) for server in self.servers if server.is_reachable and not server.is_torn))
 
     async def use(self, lease: Lease, work: Callable[[Server], Awaitable[T]]) -> T:
         """Run one episode on the leased server. A ServerError means that it should run again elsewhere."""
@@ -153,22 +123,8 @@ class Fleet:
         for _ in range(MAX_LOST_SERVERS - 1):
             with suppress(ServerError):
                 return await self.use(lease, work)
-            lease = await self.lease(lease.size)
+            lease = await self.router.lease(lease.size)
         return await self.use(lease, work)
-
-    def _pick(self, size: int) -> Server | None:
-        inflight = sum(server.usage.load for server in self.servers)
-        if inflight and inflight + size > self._max_inflight:
-            return None
-        # A server that is still on older weights must not keep work from one that is ahead.
-        serving = (
-            (-each.weights.version, each.usage.load, index) for index, each in enumerate(self.servers) if each.weights
-        )
-        if not (best := min(serving, default=None)):
-            return None
-        # Nor may the first one to end its reload take all the work that the new version opens up.
-        reloading = [each.usage.load for each in self._installing if each.weights and each.weights.version < -best[0]]
-        return None if reloading and best[1] >= min(reloading) + self._fair_share else self.servers[best[2]]
 
     async def _ping(self, server: Server) -> None:
         """Apart from `_supply`, so that a server that freezes in the middle of a reload is noticed too."""
@@ -176,18 +132,18 @@ class Fleet:
             try:
                 await server.ask("/health", self._config.outage_timeout / 2)
             except ServerError as error:
-                self._reachable.discard(server)
+                server.is_reachable = False
                 self.lose(server, error)
             else:
-                if server not in self._reachable:
-                    self._reachable.add(server)
+                if not server.is_reachable:
+                    server.is_reachable = True
                     self.changes.announce()
             await asyncio.sleep(self.check_seconds if self._has_started else STARTUP_CHECK_SECONDS)
 
     async def _supply(self, server: Server) -> None:
         while True:
             target = self.target
-            if target and server in self._reachable and (server.weights or not self._is_asleep):
+            if target and server.is_reachable and (server.weights or not self._is_asleep):
                 try:
                     await self._bring_up_to_date(server, target)
                 except (ServerError, InputError) as error:
@@ -201,14 +157,14 @@ class Fleet:
         if server.weights is target:
             await server.check_label()
             return
-        self._installing.add(server)
+        server.is_installing = True
         try:
             is_returning = server.weights is None and server.joined_at is not None
             await server.install(target)
             if is_returning:
                 log.info(f"{server.url} is back, with version {target.version}")
         finally:
-            self._installing.discard(server)
+            server.is_installing = False
             self.changes.announce()
 
     def _set_aside(self, server: Server, error: ServerError | InputError) -> None:
@@ -220,21 +176,21 @@ class Fleet:
         self.lose(server, error)
 
     def lose(self, server: Server, error: ServerError) -> None:
-        now = asyncio.get_running_loop().time()
-        if server.weights and not server.usage.load and now - (server.joined_at or 0) > self._config.outage_timeout:
+        if server.weights and not server.usage.load and now() - (server.joined_at or 0) > self._config.outage_timeout:
             self._outage_start = None  # it has long been back, and only had no request to show it with
         if server.weights or (error.needs_restart and not server.needs_restart):
             log.warning(f"Taking a server out of service: {error}")
-        if server.joined_at is None and not server.needs_restart:
-            server.error = None  # that it was not up yet explains nothing
         server.mark_down(error)
         self.changes.announce()
-        if not self._has_started or any(each.weights or each in self._installing for each in self.servers):
+        if not self._has_started or any(each.weights or each.is_installing for each in self.servers):
             return
-        self._outage_start = self._outage_start or now
+        self._outage_start = self._outage_start or now()
         is_hopeless = all(each.needs_restart for each in self.servers)
-        if is_hopeless or now - self._outage_start > self._config.outage_timeout:
+        if is_hopeless or now() - self._outage_start > self._config.outage_timeout:
             self._teardown.fail(TandemError(f"no server is working: {self._errors()}"))
+
+    def _is_none_installing(self) -> bool:
+        return not any(server.is_installing for server in self.servers)
 
     def _errors(self) -> str:
         return "; ".join(str(server.error or f"{server.url} did not answer") for server in self.servers)
@@ -243,7 +199,7 @@ class Fleet:
         is_simulated = self.target and self.target.simulated_seconds is not None
         self.target, self._has_started = None, False
         if not is_simulated:  # a reload that is cut short leaves a server torn
-            await self.changes.until(lambda: not self._installing)
+            await self.changes.until(self._is_none_installing)
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)

@@ -1,6 +1,7 @@
 """The servers that the orchestrator starts for itself."""
 
 import asyncio
+import os
 import socket
 from contextlib import ExitStack
 from pathlib import Path
@@ -35,8 +36,9 @@ class OwnServers:
             config.inference.colocate, config.trainer.simulate = self._placement.is_colocated, None
             env = {CONFIG_VARIABLE: config.model_dump_json(), "VLLM_API_KEY": ""}  # only our own key counts
             if gpus:
-                threads = max(1, num_cores() // (len(self._ports) + self._placement.ranks))
-                env |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": str(threads)}
+                env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            if (gpus or not self._placement.ranks) and "OMP_NUM_THREADS" not in os.environ:
+                env["OMP_NUM_THREADS"] = str(max(1, num_cores() // (len(self._ports) + self._placement.ranks)))
             log_path = RunFolder(config.output_dir).log(f"inference_{index}" if index else "inference")
             process = await spawn("inference", env, log_path)
             self._watching[process] = self._teardown.spawn(self._watch(process, log_path))

@@ -14,8 +14,8 @@ from shared.errors import InputError
 CHECK = "check"  # the purpose of requests that are no rollouts
 
 # A server's label outlives a run, so it tells the next run what was done to the server.
-# LORA_PREFIX says that its published weights are still in place.
-UNTOUCHED, TORN, LORA_PREFIX = "default", "torn", "lora-"
+# One that starts with ON_PUBLISHED says that the published weights are still in place, as under LoRA.
+UNTOUCHED, TORN, ON_PUBLISHED = "default", "torn", "lora-"
 
 
 async def check_settings(connection: Connection, config: Config, *, needs_published: bool) -> str:
@@ -50,7 +50,7 @@ async def check_settings(connection: Connection, config: Config, *, needs_publis
     label = str((await ask("GET", "/weight_info", "start vLLM with VLLM_SERVER_DEV_MODE=1")).get("weight_version"))
     if label == TORN:  # even a good reload may not repair it
         raise ServerError(f"{url} failed to load weights, and stays paused: restart it.", needs_restart=True)
-    if needs_published and label != UNTOUCHED and not label.startswith(LORA_PREFIX):
+    if needs_published and label != UNTOUCHED and not label.startswith(ON_PUBLISHED):
         need = "LoRA needs" if model.lora else "this evaluation is of"
         raise InputError(f"{url} has another run's weights, and {need} the published ones: restart it.")
     if model.lora:

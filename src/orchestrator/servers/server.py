@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orchestrator.clock import now
 from orchestrator.servers import preflight
 from orchestrator.servers.connection import Completion, Connection, Sampling, ServerError
 from orchestrator.servers.usage import Usage
@@ -30,19 +31,22 @@ class Pacer:
         self._gap, self._next = 1 / per_second if per_second else 0.0, 0.0
 
     async def wait(self) -> None:
-        now = asyncio.get_running_loop().time()
-        turn = max(now, self._next)
+        turn = max(start := now(), self._next)
         self._next = turn + self._gap
-        if turn > now:
-            await asyncio.sleep(turn - now)
+        if turn > start:
+            await asyncio.sleep(turn - start)
 
 
 class Server:
+    """It is in service while `weights` is set: `install` sets that, and `mark_down` clears it."""
+
     def __init__(self, connection: Connection, config: Config, pacer: Pacer) -> None:
         self.connection, self.url, self.usage = connection, connection.url, Usage()
-        self.weights: Weights | None = None  # what it is known to hold; None while it is out of service
-        self.error: ServerError | None = None  # why it is
+        self.weights: Weights | None = None  # what it is known to hold
+        self.error: ServerError | None = None  # why it is out of service
         self.joined_at: float | None = None  # when it last came into service
+        self.is_reachable = False  # it answered the last health check
+        self.is_installing = False
         self.is_torn = False  # a reload began, and is not known to have ended well
         self.adapters: list[Weights] = []  # loaded, so their folders must stay
         self._config, self._pacer = config, pacer
@@ -82,11 +86,11 @@ class Server:
     async def ask(self, route: str, timeout: float) -> Any:
         """A routine check. One broken connection is no reason to give up all that the server is generating."""
         for delay in RETRY_SECONDS[:2]:
-            start = asyncio.get_running_loop().time()
+            start = now()
             try:
                 return await self.connection.control("GET", route, timeout=timeout)
             except ServerError:
-                if self.weights is None or asyncio.get_running_loop().time() - start > timeout / 2:
+                if self.weights is None or now() - start > timeout / 2:
                     raise
             await asyncio.sleep(delay)
         return await self.connection.control("GET", route, timeout=timeout)
@@ -111,7 +115,7 @@ class Server:
         if is_joining and weights.simulated_seconds is None:
             await preflight.check_logprobs(self.connection, self._name_for(weights), weights.label, self._config)
         if self.weights is None:
-            self.joined_at = asyncio.get_running_loop().time()
+            self.joined_at = now()
         self.weights, self.error = weights, None
         await self._unload([each for each in self.adapters if each is not weights and not self._requests[each]])
 
@@ -129,10 +133,10 @@ class Server:
             self.usage.set_paused(self._is_asleep)
 
     def mark_down(self, error: ServerError) -> None:
-        self.weights, self.error = (
-            None,
-            error if error.needs_restart and not self.needs_restart else self.error or error,
-        )
+        """The first error stays, but for one that needs a restart, and that it was not up yet explains nothing."""
+        if not self.needs_restart and (error.needs_restart or self.error is None or self.joined_at is None):
+            self.error = error
+        self.weights = None
         self.connection.drop_calls(str(error))
 
     async def close(self) -> None:
@@ -144,7 +148,7 @@ class Server:
 
     async def _prepare(self, weights: Weights) -> None:
         """Nothing is assumed of a server that joins: it may have restarted, or have served another run."""
-        await self._check_settings(needs_published=weights.label.startswith(preflight.LORA_PREFIX))
+        await self._check_settings(needs_published=weights.label.startswith(preflight.ON_PUBLISHED))
         self._is_asleep = False
         if (await self._call("GET", "/is_sleeping")).get("is_sleeping"):
             await self._call("POST", "/wake_up")

@@ -1,6 +1,6 @@
 """How a server's time is spent."""
 
-import asyncio
+from orchestrator.clock import now
 
 
 class Usage:
@@ -8,7 +8,7 @@ class Usage:
         self.load = 0  # rollouts being generated
         self.is_paused = False
         self._totals = dict.fromkeys(("tokens", "seconds", "idle", "paused", "load"), 0.0)
-        self._time = asyncio.get_running_loop().time()
+        self._time = now()
 
     def add_load(self, size: int) -> None:
         self._tick()
@@ -32,8 +32,8 @@ class Usage:
         return self._time - self._totals["paused"]
 
     def _tick(self) -> None:
-        elapsed = (now := asyncio.get_running_loop().time()) - self._time
-        self._time = now
+        before, self._time = self._time, now()
+        elapsed = self._time - before
         self._totals["seconds"] += elapsed
         self._totals["load"] += elapsed * self.load
         if self.is_paused or not self.load:

@@ -63,9 +63,8 @@ def write_report(folders: list[Path], path: Path) -> None:
     folders = list(dict.fromkeys(folder.resolve() for folder in folders))
     parent, runs = os.path.commonpath([folder.parent for folder in folders]), []
     for folder in folders:
-        runs.append(
-            run := _Run(os.path.relpath(folder, parent), RunFolder(folder), read_metrics(RunFolder(folder).metrics))
-        )
+        run = _Run(os.path.relpath(folder, parent), RunFolder(folder), read_metrics(RunFolder(folder).metrics))
+        runs.append(run)
         if not run.lines:
             raise InputError(f"{folder} has no metrics.jsonl with a step or an evaluation in it")
     figures = {title: _curves(runs, title) for title in _PLOTS} | {"Where the time went": _time_spent(runs)}

@@ -59,10 +59,8 @@ class TerminalView:
             self._rewards.append(metrics["reward/mean"])
             self._recent.append(metrics)
             line = progress_line(step, self._last_step, metrics)
-            is_routine = self._console.is_interactive and not (
-                metrics.get("update_skipped") or metrics["rollouts/failed"]
-            )
-            log.log(logging.DEBUG if is_routine else logging.INFO, line)
+            is_notable = metrics.get("update_skipped") or metrics["rollouts/failed"]
+            log.log(logging.DEBUG if self._console.is_interactive and not is_notable else logging.INFO, line)
         else:
             log.info(line := evaluation_line(step, self._envs, metrics))
             self._evaluation = line.removeprefix("eval ")

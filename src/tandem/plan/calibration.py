@@ -88,7 +88,7 @@ def _measure(folder: Path, config: Config) -> dict[str, Any]:
     return {
         "groups": [_resized(rollouts, config) for rollouts in timed],
         "speed": fit_speed(max(servers.values(), key=len), is_sharp=config.plan.saturation == "sharp"),
-        "step_seconds": each_rollout * config.groups_per_step * config.group_size,
+        "step_seconds": each_rollout * config.rollouts_per_step,
         "is_step_fixed": "tokens/computed" not in lines[0],
         "step_length": sum(line["tokens/trained"] for line in lines) / sum(line["rollouts/trained"] for line in lines),
         "sync_seconds": sync_seconds,
@@ -115,9 +115,8 @@ def fit_speed(requests: list[Request], *, is_sharp: bool = False) -> Speed:
     slowest = min(max(each.lengths) / each.seconds for each in requests)
 
     def errors(speed: Speed) -> list[float]:
-        return [math.log(max(a, 1e-9) / b.seconds) for a, b in zip(_replay(requests, speed), requests, strict=True)][
-            -NUM_REPLAYED:
-        ]
+        pairs = list(zip(_replay(requests, speed), requests, strict=True))[-NUM_REPLAYED:]
+        return [math.log(max(modelled, 1e-9) / request.seconds) for modelled, request in pairs]
 
     def best_with(knee: float) -> Speed:
         """`knee` is the server's speed over a rollout's."""
@@ -130,19 +129,14 @@ def fit_speed(requests: list[Request], *, is_sharp: bool = False) -> Speed:
     # A run whose load hardly varied fits many curves. Of those, take the one that it had half saturated.
     misfits = {speed: fmean(map(abs, errors(speed))) for speed in (best_with(2 ** (power / 2)) for power in range(23))}
     plausible = [speed for speed, misfit in misfits.items() if misfit <= NOISE * min(misfits.values())]
-    load = fmean(
-        sum(
-            fmean(other.lengths) / max(other.lengths) * len(other.lengths)
-            for other in requests
-            if _runs_at(other, each.start + each.seconds / 2)
-        )
-        for each in requests
-    )
+    load = fmean(_load_at(each.start + each.seconds / 2, requests) for each in requests)
     return min(plausible, key=lambda speed: abs(math.log(speed.server / speed.rollout / load)))
 
 
-def _runs_at(request: Request, moment: float) -> bool:
-    return request.start <= moment <= request.start + request.seconds
+def _load_at(moment: float, requests: list[Request]) -> float:
+    """Rollouts in flight, with each request at its mean."""
+    running = (each for each in requests if each.start <= moment <= each.start + each.seconds)
+    return sum(sum(each.lengths) / max(each.lengths) for each in running)
 
 
 def _replay(requests: list[Request], speed: Speed) -> list[float]:

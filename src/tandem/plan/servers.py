@@ -5,8 +5,8 @@ import itertools
 import math
 from typing import Any
 
+from orchestrator.clock import now
 from orchestrator.servers.connection import Completion, Connection, Sampling
-from orchestrator.timing import now
 from tandem.plan.decoding import Decoder
 from tandem.plan.workload import Workload
 

@@ -11,7 +11,8 @@ from orchestrator.decks import Deck
 from orchestrator.evaluation import Evaluator
 from orchestrator.groups import Group
 from orchestrator.loop import Loop, Record
-from orchestrator.servers.fleet import ROLLOUTS_FOR_A_SERVER, Fleet
+from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.routing import max_inflight
 from orchestrator.simulated import SimulatedTrainer
 from orchestrator.stream import Stream
 from orchestrator.throughput import Throughput
@@ -45,10 +46,10 @@ class _Memory:
 
 
 def modelled_trainer(config: Config, workload: Workload, fleet: Fleet) -> SimulatedTrainer:
-    each = workload.step_seconds / (config.groups_per_step * config.group_size)
+    each = workload.step_seconds / config.rollouts_per_step
 
     def seconds_for(samples: list[Sample]) -> float:
-        by_length = sum(sample.advantage for sample in samples) / (workload.step_length or workload.mean_length)
+        by_length = sum(len(sample.positions) for sample in samples) / (workload.step_length or workload.mean_length)
         return each * (len(samples) if workload.is_step_fixed else by_length)
 
     return SimulatedTrainer(fleet, "plan", seconds_for, 0, workload.sync_seconds, workload.export_seconds)
@@ -63,18 +64,16 @@ async def run_loop(
     check_seconds: float,
 ) -> None:
     """The production loop, with no data, evaluation or checkpoint."""
-    config = config.model_copy(
-        update={"env": [_ENV], "eval": config.eval.model_copy(update={"env": []}), "epochs": None}
-    )
+    config = config.model_copy(deep=True)
+    config.env, config.eval.env, config.epochs = [_ENV], [], None
     buffer = Buffer(config, Contents({_ENV.name: Deck.new(len(workload.groups), _ENV.name, config.seed)}))
     async with Teardown() as teardown:
         fleet = Fleet(servers, config, teardown)
         fleet.check_seconds = check_seconds
         await fleet.start(wait_for_all=False)
         stream, evaluator = Stream(config, buffer, fleet, {_ENV.name: workload}), Evaluator(config, fleet, {})
-        await Loop(
-            config, buffer, stream, make_trainer(fleet), fleet, evaluator, record, partial(asyncio.sleep, 0)
-        ).run()
+        no_checkpoint = partial(asyncio.sleep, 0)
+        await Loop(config, buffer, stream, make_trainer(fleet), fleet, evaluator, record, no_checkpoint).run()
 
 
 def plan_steps(config: Config, workload: Workload, num_servers: int) -> list[dict[str, float]]:
@@ -116,6 +115,6 @@ def sweep(config: Config) -> Iterator[str]:
             cells = [f"{num_servers}", f"{bound}", f"{found.step_seconds:.2f}", f"{found.trained:,.0f}"]
             cells += [f"{found.trainer_idle:.0%}", f"{found.servers_idle + found.servers_paused:.0%}"]
             cells += [f"{found.mean_staleness:.2f}", f"{found.max_staleness:.0f}", f"{found.wasted:.0%}"]
-            cap = config.inference.max_inflight or ROLLOUTS_FOR_A_SERVER * num_servers
+            cap = max_inflight(config, num_servers)
             note = f"  at inference.max_inflight = {cap}" if found.load * num_servers > 0.9 * cap else ""
             yield "".join(f" {cell}".rjust(width) for cell, width in zip(cells, widths, strict=True)) + note

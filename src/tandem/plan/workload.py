@@ -20,7 +20,7 @@ class _Blank(Rollout):
     """Its tokens take no memory, and no time to copy."""
 
     def to_sample(self) -> Sample:
-        return Sample(b"", b"", b"", len(self.completion_ids))  # the modelled trainer reads the length from here
+        return Sample(b"", bytes(self.completion_ids.nbytes), b"", 0.0)  # only as many positions as it has tokens
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.clock import now
 from orchestrator.groups import State
 from orchestrator.servers.connection import RequestRefused, ServerError
 from orchestrator.servers.server import Weights
 from orchestrator.simulated import SimulatedTrainer
-from orchestrator.timing import now
 from shared.config import Config
 from shared.errors import TandemError
 from tandem.plan.clock import run_virtually
