@@ -109,7 +109,7 @@ def compare(shape, args, scratch):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--steps", type=int, help="by default 20 for the quickstart, and 3 for the long shape")
+    parser.add_argument("--steps", type=int, help="by default 20 for the quickstart, and 6 for the long shape")
     parser.add_argument("--tuned-steps", type=int, default=2)
     args = parser.parse_args(namespace=argparse.Namespace(way=None))
     for shape in args.shapes:
