@@ -70,7 +70,9 @@ def init(args: argparse.Namespace) -> int:
     from tandem.starter import write_starter
 
     names = write_starter(args.folder)
-    print(printable(f"Wrote {', '.join(names)}. To train:\n  cd {shlex.quote(str(args.folder))}\n  rl @ config.toml"))
+    config = shlex.quote(str(args.folder / "config.toml"))
+    print(printable(f"Wrote {', '.join(names)}. To train, run this with the same `uv run` or `uvx`, if any:"))
+    print(printable(f"  rl @ {config}"))
     return 0
 
 

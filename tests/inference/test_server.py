@@ -1,7 +1,11 @@
 import asyncio
 
+import peft
 import pytest
+import torch
 from aiohttp import ClientSession
+
+from tests.support.models import load_reference, reference_logprobs
 
 
 def talk(server, conversation):
@@ -12,7 +16,7 @@ def talk(server, conversation):
                 if route == "/v1/completions":
                     body = {"model": server.config.model.name, "prompt": [0, 5, 6], "ignore_eos": True} | body
                 async with session.post(route, json=body) as response:
-                    return response.status, await response.json()
+                    return response.status, await (response.json() if "lora" not in route else response.text())
 
             return await conversation(post)
 
@@ -56,3 +60,21 @@ def test_a_pause_holds_requests_until_the_resume(server):
         return bool(done), (await request)[0]
 
     assert talk(server, conversation) == (False, 200)
+
+
+def test_a_name_that_is_loaded_again_uses_nothing_cached_from_its_former_adapter(server, tmp_path):
+    settings = peft.LoraConfig(target_modules="all-linear", lora_alpha=32, init_lora_weights=False)
+    for folder in ("former", "latter"):
+        model = peft.get_peft_model(load_reference(server.config.model.name), settings)
+        model.save_pretrained(tmp_path / folder)
+
+    async def conversation(post):
+        for folder in ("former", "latter"):
+            await post("/v1/load_lora_adapter", lora_name="same", lora_path=str(tmp_path / folder))
+            _, reply = await post("/v1/completions", model="same")
+            await post("/v1/unload_lora_adapter", lora_name="same")
+        return reply["choices"][0]
+
+    reply = talk(server, conversation)
+    expected = reference_logprobs(model, [0, 5, 6], reply["token_ids"], 1.0)
+    torch.testing.assert_close(torch.tensor(reply["logprobs"]["token_logprobs"]), expected, atol=1e-3, rtol=0)

@@ -2,10 +2,13 @@
 
 import asyncio
 import threading
+from itertools import pairwise
 
 import pytest
 import torch
 
+from orchestrator.trainer_link import TrainerLink
+from shared import wire
 from shared.errors import InputError
 from shared.layout import steps_in
 from tandem.audit import audit
@@ -59,6 +62,13 @@ def test_an_on_policy_run_trains_while_it_generates(server, train, monkeypatch):
     server.hook = hold_the_first_group
     train("--max-steps 1 --buffer.max-staleness 0")
     assert held == [False, True]
+
+
+def test_an_export_goes_before_the_next_steps_gradient_though_its_groups_are_ready(train, monkeypatch):
+    verbs, original = [], TrainerLink._request
+    monkeypatch.setattr(TrainerLink, "_request", lambda link, verb: (verbs.append(type(verb)), original(link, verb))[1])
+    train("--buffer.max-staleness 4 --eval.env [] --ckpt.interval 9")
+    assert [after for before, after in pairwise(verbs) if before is wire.OptimStep] == [wire.ExportWeights] * 4
 
 
 def test_an_evaluation_sees_one_version_and_a_sync_waits_for_it(server, train):

@@ -18,7 +18,7 @@ def listening_hosts(command):
     return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_rl_raises_the_reward(project, command, ranks):
     (project.folder / "trainer.py").write_text("raise SystemExit('the working directory must not shadow a package')")
     flags = "--max-steps 30 --trainer.optim.lr 5e-3 --group-size 8 --eval.interval 30 --eval.temperature 1"
@@ -47,6 +47,7 @@ def test_trainer_and_orchestrator_start_in_either_order(project, server, command
     assert project.checkpoints() == [2, 4]
 
 
+@pytest.mark.slow
 def test_a_trainer_of_two_torchrun_nodes_with_a_secret_and_a_server_by_itself(project, command):
     port, env = free_port(), {"GLOO_SOCKET_IFNAME": "lo", "TANDEM_SECRET": "shared by the nodes of this run"}
     flags = (

@@ -30,7 +30,7 @@ def inject(project, source):
     ("signum", "to_all", "ranks"),
     [
         (signal.SIGINT, False, 1),
-        (signal.SIGTERM, True, 2),
+        pytest.param(signal.SIGTERM, True, 2, marks=slow),
         pytest.param(signal.SIGTERM, False, 1, marks=slow),
         pytest.param(signal.SIGINT, True, 2, marks=slow),
     ],
@@ -49,6 +49,7 @@ def test_a_signal_leaves_a_whole_checkpoint_and_its_own_exit_code(project, comma
     assert not audit(project.run.root).breaches
 
 
+@slow
 def test_sigkill_to_rl_leaves_no_process(project, command, train):
     rl = command("rl", "--max-steps 100000 --trainer.ranks 2")
     rl.wait_for("Saved")
@@ -204,6 +205,7 @@ def test_one_epoch_with_slow_problems_and_two_kills_trains_each_problem_once(pro
     assert sorted(group["problem_id"] for group in project.groups()) == list(range(40))
 
 
+@slow
 def test_kills_in_the_middle_of_saves_leave_nothing_behind(project, server, command):
     rng = random.Random(0)
 

@@ -61,11 +61,12 @@ def test_replies_are_trained_at_the_temperature_they_were_sampled_at(use, model_
             return replies[0]
 
         replies = await asyncio.gather(group(0.5), group(1.5))
+        await client.forward_backward([client.supervised_sample("1", "abc")])  # it has no gap, and adds none
         _, metrics = await asyncio.gather(client.sample("3"), client.optim_step())
         return replies[0], metrics
 
     reply, metrics = use(work, flags)
-    assert metrics["logprob_gap/mean"] < 1e-4 and not metrics["update_skipped"]
+    assert 0 < metrics["logprob_gap/mean"] < 1e-4 and not metrics["update_skipped"]
     expected = reference_logprobs(load_reference(model_of("llama")), reply.prompt_ids, reply.ids, 0.5)
     torch.testing.assert_close(torch.tensor(reply.logprobs), expected, atol=1e-4, rtol=0)
 

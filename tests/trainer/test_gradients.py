@@ -80,7 +80,9 @@ def plain_gradient(folder):
     return {name: parameter.grad / count for name, parameter in model.named_parameters()}
 
 
-@pytest.fixture(scope="module", params=[1, 2, 3], ids=lambda size: f"{size} ranks")
+@pytest.fixture(
+    scope="module", params=[1, 2, pytest.param(3, marks=pytest.mark.slow)], ids=lambda size: f"{size} ranks"
+)
 def gradients(request, model_of, tmp_path_factory):
     folders = {kind: str(model_of(kind)) for kind in KINDS}
     if request.param == 1:

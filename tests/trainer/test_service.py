@@ -74,6 +74,7 @@ def test_a_sample_that_makes_no_sense_gets_an_error(client):
         wire.Sample.of([3, 4], [], [], 1),
         wire.Sample.of([3, 4], [1], [float("nan")], 1),
         wire.Sample.of([3, 4], [1], [-1, -1], 1),
+        wire.Sample.of([3, 4], [1], [], 1),
         wire.Sample(b"odd", b"", b"", 1),
     ):
         assert isinstance(client.ask(wire.ForwardBackward([GOOD, sample], 1.0)), wire.Refusal)

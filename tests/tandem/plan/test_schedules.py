@@ -146,7 +146,7 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "tandem")
 
 
-@pytest.mark.parametrize("first", range(0, 2000, 500))
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (500, 1000, 1500))])
 def test_every_schedule_ends_with_full_batches_within_the_bound_and_nothing_lost_or_repeated(first):
     outcomes = Counter()
     for seed in range(first, first + 500):
