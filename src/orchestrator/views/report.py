@@ -89,14 +89,16 @@ def _label(text: str) -> str:
     return html.escape(printable(text), quote=False)  # plotly reads some HTML in its labels
 
 
-def _figure(**layout: Any) -> go.Figure:
-    legend = {"orientation": "h", "y": -0.25, "yanchor": "top"}
-    margin = {"l": 50, "r": 10, "t": 10, "b": 40}
-    return go.Figure(layout={"template": "none", "height": 280, "margin": margin, "legend": legend} | layout)
+def _figure(x_title: str, **layout: Any) -> go.Figure:
+    legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "traceorder": "normal"}
+    margin = {"l": 50, "r": 10, "t": 28, "b": 40}  # the toolbar sits in the top one
+    xaxis = {"title": {"text": x_title, "standoff": 4}, "automargin": True}
+    frame = {"template": "none", "height": 300, "margin": margin, "legend": legend, "xaxis": xaxis}
+    return go.Figure(layout=frame | layout)
 
 
 def _curves(runs: list[_Run], title: str) -> go.Figure:
-    figure = _figure(xaxis={"title": {"text": "step"}}, hovermode="x unified", showlegend=title == "Evaluation" or None)
+    figure = _figure("step", hovermode="x unified", showlegend=title == "Evaluation" or len(runs) > 1 or None)
     for index, run in enumerate(runs):
         keys = run.keys(_PLOTS[title])
         for number, key in enumerate(keys if len(keys) > (title in _ONLY_IF_SEVERAL) else []):
@@ -128,8 +130,7 @@ def _time_spent(runs: list[_Run]) -> go.Figure:
             seconds = {part: total.get(f"time/{key}", 0) for part, key in parts.items()}
             for part, value in (seconds | {rest: max(0, total["time/step"] - sum(seconds.values()))}).items():
                 bars[part][_label(f"{run.name}: {side}" if len(runs) > 1 else side)] = value
-    axes = {"xaxis": {"title": {"text": "seconds"}}, "yaxis": {"automargin": True, "autorange": "reversed"}}
-    figure = _figure(barmode="stack", **axes)
+    figure = _figure("seconds", barmode="stack", yaxis={"automargin": True, "autorange": "reversed"})
     for (part, sides), colour in zip(bars.items(), ("#009e73", "#e69f00", "#56b4e9", "#999999"), strict=False):
         figure.add_bar(y=list(sides), x=list(sides.values()), name=part, orientation="h", marker_color=colour)
     return figure
