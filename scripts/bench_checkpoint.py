@@ -62,7 +62,7 @@ async def measure(problems):
                 await asyncio.sleep(0.001)
 
         async with Teardown() as teardown:
-            origin, journal = Origin.of(config, {}), Journal(run, teardown)
+            origin, journal = Origin.of(config, {}), Journal(config, buffer, teardown)
             parts = config, Identity("bench"), origin, {"default": problems}, buffer, trainer, journal, teardown
             checkpoints = Checkpointer(*parts)
             teardown.spawn(tick())

@@ -84,7 +84,8 @@ def play_the_rest(config, listeners, delay):
 
 
 async def measure(config, others):
-    from orchestrator.history import claim, read_metrics
+    from orchestrator.history import claim
+    from orchestrator.metric_lines import read_metrics
     from orchestrator.run import orchestrate
     from shared.teardown import Teardown
 

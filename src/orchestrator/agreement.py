@@ -28,7 +28,7 @@ class Agreement:
         self._prompt = prompt[: min(MAX_PROMPT, (len(prompt) + 1) // 2)]  # in mid-text, no token is certain
         self._max_tokens = min(NUM_TOKENS, config.model.seq_len - len(self._prompt))
         self._temperature, self._default_limit = config.sampling.temperature, config.inference.max_logprob_gap
-        self._timeout = config.inference.episode_timeout
+        self._timeout = config.inference.group_timeout
         self._limits: dict[Server, float] = {}
         self._num_syncs = 0
 

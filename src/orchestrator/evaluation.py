@@ -27,7 +27,7 @@ class Evaluator:
             async with asyncio.TaskGroup() as tasks:
                 groups = []
                 for problem_id in range(len(env.problems)):
-                    lease = await self._fleet.router.lease(self._config.eval.samples)
+                    lease = await self._fleet.router.lease(self._config.eval.group_size)
                     groups.append(tasks.create_task(self._group(env, problem_id, lease, progress)))
             summary = summarise(name, [task.result() for task in groups], self._config.eval)
             metrics |= {f"eval/{name}/{key}": value for key, value in summary.items()}
@@ -37,11 +37,11 @@ class Evaluator:
         config, own = self._config, self._config.eval
         seed = seed_for(config.seed, env.config.name, problem_id)
         max_tokens = own.max_tokens or config.sampling.max_tokens
-        sampling = Sampling(own.samples, own.temperature, max_tokens, seed, top_p=own.top_p, top_k=own.top_k or 0)
+        sampling = Sampling(own.group_size, own.temperature, max_tokens, seed, top_p=own.top_p, top_k=own.top_k or 0)
         try:
             episodes = await self._fleet.use_any(lease, lambda server: env.generate(problem_id, server, sampling))
         except (ServerError, RequestRefused) as error:
-            return [Rollout.opened("", [], failure=str(error))] * own.samples
+            return [Rollout.opened("", [], failure=str(error))] * own.group_size
         return await env.score(problem_id, episodes, progress)
 
 
@@ -53,12 +53,12 @@ def pass_at(k: int, num_passed: int, num_samples: int) -> float:
 def summarise(env: str, groups: list[list[Rollout]], config: EvalConfig) -> dict[str, float]:
     failures = Counter(rollout.failure for group in groups for rollout in group if rollout.failure)
     for reason, count in failures.most_common(3):
-        log.warning(f"Evaluation {env} leaves out {count} of {len(groups) * config.samples} rollouts: {reason}")
+        log.warning(f"Evaluation {env} leaves out {count} of {len(groups) * config.group_size} rollouts: {reason}")
     scored = [rollout for group in groups for rollout in group if not rollout.failure]
     summary = (rollout_metrics(scored) if scored else {"reward": math.nan}) | {"failed": failures.total()}
     rewards = [[each.reward for each in group if each.reward is not None] for group in groups]
     counts = [(sum(reward >= config.pass_reward for reward in group), len(group)) for group in rewards]
-    for k in sorted({config.samples, *(2**power for power in range(config.samples.bit_length()))}):
+    for k in sorted({config.group_size, *(2**power for power in range(config.group_size.bit_length()))}):
         if chances := [pass_at(k, *count) for count in counts if count[1] >= k]:
             summary[f"pass@{k}"] = fmean(chances)
     return summary

@@ -1,17 +1,16 @@
 """Owning a run folder: locking it, choosing the step to start from, and setting aside all that came after."""
 
-import json
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import filelock
 import msgspec
 
 from orchestrator.manifest import BrokenCheckpoint, Manifest, read_manifest
+from orchestrator.metric_lines import move_later_lines
 from shared.config import Config
 from shared.errors import InputError
 from shared.files import discard, recover, write_text
@@ -136,28 +135,6 @@ def rewind(run: RunFolder, checkpoint: Manifest | None, attempt: int) -> None:
             elif later > step:
                 target.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, target / path.name)  # a rename, unless the source is a link to another disk
-    lines = _lines_of(run.metrics)
-    kept = [line for line in lines if (entry := _parse(line)) and entry["step"] <= step]
-    if len(kept) < len(lines):
-        surviving = set(kept)
-        write_text(aside.metrics, "".join(line for line in lines if line not in surviving))
-        write_text(run.metrics, "".join(kept))
+    move_later_lines(run.metrics, step, aside.metrics)
     if aside.root.exists():
         log.info(f"Moved what came after step {max(step, 0)} to {aside.root}")
-
-
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """Leaves out a line that a kill cut short."""
-    return [entry for line in _lines_of(path) if (entry := _parse(line))]
-
-
-def _lines_of(path: Path) -> list[str]:
-    return path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True) if path.exists() else []
-
-
-def _parse(line: str) -> dict[str, Any] | None:
-    try:
-        entry = json.loads(line)
-    except json.JSONDecodeError:
-        return None
-    return entry if line.endswith("\n") and isinstance(entry, dict) and "step" in entry else None

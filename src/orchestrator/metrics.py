@@ -30,7 +30,7 @@ def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
         "staleness/mean": fmean(staleness),
         "staleness/max": max(staleness),
         "length/mean": means["length"],
-        "length/truncated": means["truncated"],
+        "truncated/mean": means["truncated"],
         "tokens/trained": num_trained,
         "tokens/wasted": sum(rollout.num_sampled for group in groups for rollout in group.rollouts) - num_trained,
         "rollouts/trained": sum(len(group.trainable) for group in trained),

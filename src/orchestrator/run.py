@@ -13,6 +13,7 @@ from orchestrator.evaluation import Evaluator
 from orchestrator.journal import Journal
 from orchestrator.loop import Loop
 from orchestrator.manifest import Manifest, Origin, check_same_origin
+from orchestrator.metric_lines import is_evaluation, is_step, read_metrics
 from orchestrator.servers.fleet import Fleet
 from orchestrator.simulated import SimulatedTrainer
 from orchestrator.stream import Stream
@@ -44,8 +45,8 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
     history.write_identity(run, identity)
     history.rewind(run, checkpoint, identity.attempt)
     write_text(run.config, to_toml(config.resuming(None)))  # read back, the resume keys would rewind the run again
-    lines = history.read_metrics(run.metrics)
-    evaluated = max((line["step"] for line in lines if "time/eval" in line), default=None)
+    lines = read_metrics(run.metrics)
+    evaluated = max((line["step"] for line in lines if is_evaluation(line)), default=None)
     trackers = start_trackers(config, identity.run, buffer.step + bool(checkpoint), teardown)
 
     journal = Journal(config, buffer, teardown)
@@ -88,7 +89,7 @@ def _summarise_at_the_end(journal: Journal, fleet: Fleet, teardown: Teardown) ->
         if steps:
             log.info(throughput.describe(steps, fleet.servers))
 
-    journal.listeners.append(lambda step, metrics: steps.append(metrics) if "time/step" in metrics else None)
+    journal.listeners.append(lambda step, metrics: steps.append(metrics) if is_step(metrics) else None)
     teardown.push("summing up", summarise)
 
 

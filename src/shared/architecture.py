@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
@@ -29,6 +30,8 @@ def changed_fields(model: ModelConfig) -> dict[str, Any]:
 
 
 def _published(model: ModelConfig) -> PreTrainedConfig:
+    if Path(model.name).is_absolute() and not Path(model.name).exists():
+        raise InputError(f"model.name: the folder {model.name} does not exist")
     try:
         published: PreTrainedConfig = AutoConfig.from_pretrained(model.name)
     except (OSError, ValueError) as error:

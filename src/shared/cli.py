@@ -1,6 +1,7 @@
 """From a command line to a Config. Flags beat files, later files beat earlier ones, files beat variables."""
 
 import copy
+import importlib.metadata
 import os
 import re
 import sys
@@ -20,6 +21,7 @@ CONFIG_VARIABLE = "_TANDEM_CONFIG"  # how a parent hands its resolved config to 
 SECRET_VARIABLE = "TANDEM_SECRET"
 API_KEY_VARIABLE = "TANDEM_API_KEY"
 
+_OPTIONAL_TABLES = ("model.lora", "buffer.pools", "trainer.simulate", "log.wandb")
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|gz)$", re.IGNORECASE)
 
 USAGE = """\
@@ -40,11 +42,18 @@ def read_config(program: str, summary: str, args: list[str] | None = None) -> Co
     if "--help" in args or "-h" in args:
         print(USAGE.format(program=program, summary=summary), *help_lines(), sep="\n")
         raise SystemExit(0)
+    if "--version" in args:
+        print(version_line())
+        raise SystemExit(0)
     config = parse([arg for arg in args if arg not in ("--dry-run", "--dry_run")], os.environ)
     if "--dry-run" in args or "--dry_run" in args:
         print(to_toml(config), end="")
         raise SystemExit(0)
     return config
+
+
+def version_line() -> str:
+    return f"Tandem {importlib.metadata.version('tandem-rl')}"
 
 
 def parse(args: list[str], environ: Mapping[str, str]) -> Config:
@@ -145,6 +154,8 @@ def _assign(tree: dict[str, Any], key: str, text: str) -> None:
             node = None
     if not isinstance(node, dict):
         raise InputError(f"{key}: there is no such table. A table in a list goes by its place, as in --env.0.data")
+    if key in _OPTIONAL_TABLES and text.lower() in ("true", "false"):
+        value = (node.get(leaf) or {}) if text.lower() == "true" else None
     node[leaf] = value
 
 

@@ -35,6 +35,10 @@ def _built_in_or_file(function: str, built_in: tuple[str, ...]) -> str:
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
+    def first_changed(self, *keys: str) -> str | None:
+        """The first of these that is not at its default."""
+        return next((key for key in keys if getattr(self, key) != type(self).model_fields[key].default), None)
+
 
 class LoraConfig(Section):
     rank: int = Field(default=16, ge=1, le=512)
@@ -127,7 +131,7 @@ class EnvConfig(Section):
     max_turns: PositiveInt = 8
     """The most replies in an episode with an environment class or tools."""
     reward_timeout: PositiveFloat = 30
-    """Seconds after which a reward call counts as failed."""
+    """Seconds after which a reward call counts as failed. The first env's also holds for advantage.function."""
     turn_timeout: PositiveFloat = 60
     """The same for a tool, `reset` or `step`."""
     max_concurrent_calls: PositiveInt = 64
@@ -148,7 +152,7 @@ class EnvConfig(Section):
 class EvalConfig(Section):
     interval: PositiveInt = 50
     """Steps between evaluations. There is also one before the first step and one after the last."""
-    samples: PositiveInt = 1
+    group_size: PositiveInt = 1
     """Rollouts of each problem. pass@k is reported for this k and the powers of two below it."""
     pass_reward: float = 1
     """A rollout passes with at least this reward."""
@@ -161,12 +165,14 @@ class EvalConfig(Section):
     max_tokens: PositiveInt | None = None
     """By default sampling.max_tokens."""
     env: list[EnvConfig] = []
-    """Held-out data, with the same keys as [[env]]."""
+    """Held-out data, with the same keys as [[env]] but for weight."""
 
     @model_validator(mode="after")
-    def _check_samples(self) -> Self:
-        if self.samples > 1 and not self.temperature:
-            raise ValueError("greedy samples are all the same, so eval.samples above 1 needs an eval.temperature")
+    def _check_keys_apply(self) -> Self:
+        if not self.temperature and (key := self.first_changed("group_size", "top_p", "top_k")):
+            raise ValueError(f"greedy rollouts are all the same, so eval.{key} needs an eval.temperature")
+        if any(env.first_changed("weight") for env in self.env):
+            raise ValueError("weight has no effect in [[eval.env]], where each is evaluated whole")
         return self
 
 
@@ -256,7 +262,7 @@ class InferenceConfig(Section):
     """Rollouts generated at once. By default all that the staleness bound allows, up to 256 a server."""
     kv_cache_gb: PositiveFloat = 2
     """The most memory for the KV cache of the embedded server, or of vLLM on a CPU."""
-    episode_timeout: PositiveFloat = 3600
+    group_timeout: PositiveFloat = 3600
     """Seconds after which a group that is still being generated counts as failed."""
     startup_timeout: PositiveFloat = 1200
     """Seconds to wait for the servers to come up, or to load weights."""
@@ -281,6 +287,12 @@ class OptimConfig(Section):
     """How the rate falls between the warm-up and the end of the run."""
     min_lr_ratio: Share = 0
     """The share of the peak rate that the decay ends at."""
+
+    @model_validator(mode="after")
+    def _check_keys_apply(self) -> Self:
+        if self.min_lr_ratio and self.decay == "constant":
+            raise ValueError("min_lr_ratio has no effect unless decay is linear or cosine")
+        return self
 
 
 class LossConfig(Section):
@@ -312,9 +324,9 @@ class LossConfig(Section):
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
         unused = [] if self.function in _CLIPS else ["clip_low", "clip_high"]
-        for key in unused + ([] if self.function == "masked_ratio" else ["max_shift", "max_ratio"]):
-            if getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key} has no effect on the loss {self.function}")
+        unused += [] if self.function == "masked_ratio" else ["max_shift", "max_ratio"]
+        if key := self.first_changed(*unused):
+            raise ValueError(f"{key} has no effect on the loss {self.function}")
         return self
 
 
@@ -349,7 +361,7 @@ class TrainerConfig(Section):
 
 class CheckpointConfig(Section):
     interval: PositiveInt = 50
-    """Steps between checkpoints. There is also one after the last step, and on SIGINT or SIGTERM."""
+    """Steps between checkpoints. There is also one after the last step, and on SIGINT, SIGTERM or SIGHUP."""
     keep: PositiveInt = 3
     """How many checkpoints to keep."""
     keep_weights_every: PositiveInt | None = None
@@ -387,7 +399,7 @@ class LogConfig(Section):
 class PlanConfig(Section):
     run: Path | None = None
     """For `tandem plan`: an earlier run's folder, for the lengths and speeds that this table leaves out."""
-    staleness: list[NonNegativeInt] = Field(default=[0, 1, 2, 4, 8], min_length=1)
+    max_staleness: list[NonNegativeInt] = Field(default=[0, 1, 2, 4, 8], min_length=1)
     """The bounds to try."""
     servers: list[PositiveInt] = []
     """The numbers of servers to try. By default 1, 2 and 4 times that of the run, or of inference.urls."""

@@ -24,11 +24,14 @@ def explain(detail: Mapping[str, Any]) -> str:
             nearest = difflib.get_close_matches(pattern, same_leaf or [*FIELDS, *tables], n=1, cutoff=0)
             return f"{key}: unknown key. Did you mean {nearest[0]}?"
         case "missing":
-            return f"{'model.name' if key == 'model' else key}: required, but not set"
+            hint = ". Name a config as `@ config.toml`, or write one with `tandem init DIR`" if key == "model" else ""
+            return f"{'model.name' if key == 'model' else key}: required, but not set{hint}"
         case "value_error":
             return f"{key}: {detail['ctx']['error']}" if key else str(detail["ctx"]["error"])
         case "list_type" if isinstance(detail["input"], dict):
             return f"{key}: is a list of tables. Write [[{key}]] in a file, or --{key}.0.KEY as a flag"
+        case "list_type" if isinstance(detail["input"], str):
+            return f"{key}: is a list, so write it as {json.dumps([detail['input']])}"
     return f"{key}: {detail['msg']}, but it is {detail['input']!r}"
 
 

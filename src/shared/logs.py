@@ -1,5 +1,6 @@
 """Tandem's own messages go to the terminal and the log; its libraries' messages go to the log alone."""
 
+import io
 import logging
 import os
 import re
@@ -19,6 +20,12 @@ def printable(text: str) -> str:
     )
 
 
+class PrintableStream(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        super().write(printable(text))
+        return len(text)
+
+
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
@@ -31,6 +38,7 @@ def log_to_terminal() -> None:
     handler = logging.StreamHandler(sys.stdout)
     handler.setLevel(logging.INFO)
     handler.setFormatter(_Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logging.raiseExceptions = False  # a terminal or pipe that has closed would cost a traceback for each line
     log.setLevel(logging.DEBUG)
     log.addHandler(handler)
 

@@ -53,6 +53,12 @@ def is_child() -> bool:
     return _PARENT is not None
 
 
+def stop_signals() -> list[signal.Signals]:
+    """Those that ask for an orderly stop. Under nohup, a terminal that closes does not."""
+    is_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if is_nohup else [signal.SIGHUP])]
+
+
 def without_torch() -> None:
     """transformers would load torch just for a tokenizer, which costs seconds and half a gigabyte."""
     sys.modules["torch"] = None  # type: ignore[assignment]
@@ -83,8 +89,8 @@ def run_program(main: Callable[[], int | None], *, outlive_sigterm_as_child: boo
 
     if is_child():
         threading.Thread(target=_follow_parent, name="follow-parent", daemon=True).start()
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
+    for signum in stop_signals():
+        signal.signal(signum, stop)
     log_to_terminal()
     with suppress(ValueError, OSError):  # each request in flight holds a socket
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -95,7 +101,8 @@ def run_program(main: Callable[[], int | None], *, outlive_sigterm_as_child: boo
         code = 128 + signal.SIGPIPE
     except (Exception, KeyboardInterrupt) as caught:
         error = Stopped(caught.args[0] if caught.args else 2) if isinstance(caught, KeyboardInterrupt) else caught
-        print(printable(f"{'' if isinstance(error, Stopped) else 'error: '}{describe(error)}"), file=sys.stderr)
+        with suppress(OSError):  # the terminal may be gone
+            print(printable(f"{'' if isinstance(error, Stopped) else 'error: '}{describe(error)}"), file=sys.stderr)
         code = exit_code_of(error)
     with suppress(OSError):
         sys.stdout.flush()

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from shared.errors import Stopped, describe
 from shared.logs import log
-from shared.processes import is_child
+from shared.processes import is_child, stop_signals
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class Teardown:
             self._body.cancel()
 
     def handle_signals(self) -> None:
-        """Turn SIGINT and SIGTERM into an orderly stop. A second Ctrl-C exits at once, even with the loop blocked."""
+        """Turn a signal into an orderly stop. A second Ctrl-C exits at once, even with the loop blocked."""
         loop = asyncio.get_running_loop()
 
         def stop(signum: int) -> None:
@@ -70,8 +70,8 @@ class Teardown:
             if not loop.is_closed():
                 loop.call_soon_threadsafe(stop, signum)
 
-        signal.signal(signal.SIGINT, on_signal)
-        signal.signal(signal.SIGTERM, on_signal)
+        for signum in stop_signals():
+            signal.signal(signum, on_signal)
 
     def _reap(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

@@ -8,6 +8,8 @@ from typing import Any
 
 from shared.errors import InputError, describe
 
+_OUR_PACKAGES = ("shared", "orchestrator", "trainer", "inference", "tandem")
+
 
 def load_callable(spec: str) -> Any:
     """`spec` is "path/to/file.py:name". The file can import its neighbours, but they never shadow a package."""
@@ -31,7 +33,9 @@ def load_callable(spec: str) -> Any:
             module_spec.loader.exec_module(sys.modules[module_name])
         except Exception as error:
             del sys.modules[module_name]
-            raise InputError(f"{path} failed to load:\n{describe(error)}") from None
+            hidden = [name for name in _OUR_PACKAGES if path.with_stem(name).exists()]
+            hint = f"\nTandem's own package hides the {hidden[0]}.py beside it, so rename that." if hidden else ""
+            raise InputError(f"{path} failed to load:\n{describe(error)}{hint}") from None
     members = vars(sys.modules[module_name])
     if not callable(members.get(name)):
         own = [key for key, value in members.items() if getattr(value, "__module__", None) == module_name]

@@ -7,7 +7,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from shared.cli import read_config
+from shared.cli import read_config, version_line
 from shared.errors import InputError
 from shared.layout import RunFolder
 from shared.logs import printable, redirect_terminal
@@ -78,6 +78,7 @@ def init(args: argparse.Namespace) -> int:
 
 def dispatch() -> int:
     parser = argparse.ArgumentParser(prog="tandem", description="Tools around a run. To train, use `rl`.")
+    parser.add_argument("--version", action="version", version=version_line())
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add(name: str, function: object, *, takes_config: bool = False) -> argparse.ArgumentParser:

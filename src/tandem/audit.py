@@ -12,8 +12,9 @@ import pyarrow.parquet as pq
 from orchestrator import saved_buffer
 from orchestrator.buffer import Contents
 from orchestrator.groups import Draw, State
-from orchestrator.history import read_identity, read_metrics
+from orchestrator.history import read_identity
 from orchestrator.manifest import BrokenCheckpoint, read_manifest
+from orchestrator.metric_lines import is_step, read_metrics
 from shared.errors import InputError
 from shared.layout import RunFolder, steps_in
 
@@ -59,7 +60,7 @@ def audit(run_dir: Path) -> Audit:
     if contents is None and read_identity(run).has_checkpointed:
         result.breaches.append("a checkpoint was committed, but no whole one is left")
 
-    lines = [line for line in read_metrics(run.metrics) if "time/step" in line]
+    lines = [line for line in read_metrics(run.metrics) if is_step(line)]
     files = steps_in(run.rollouts)  # read in this order, the files of a live run agree
     result.num_steps = max([*files, *(line["step"] for line in lines), result.checkpoint or 0])
     logged, by_step, records = Counter(line["step"] for line in lines), {line["step"]: line for line in lines}, []

@@ -27,18 +27,24 @@ async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
     config = config.model_copy(deep=True)
     config.model.lora = _adapter_in(weights) if weights else None
     config.output_dir = Path(tempfile.mkdtemp(prefix="tandem-eval-"))
+    metrics: dict[str, float] = {}
+
+    async def clear_up() -> None:
+        has_failed = teardown.failure or any(metrics[f"eval/{env.name}/failed"] for env in config.eval.env)
+        if has_failed and any(path.stat().st_size for path in config.output_dir.rglob("*.log")):
+            log.warning(f"The logs are in {config.output_dir}")
+        else:
+            shutil.rmtree(config.output_dir)
+
     async with Teardown() as teardown:
         teardown.handle_signals()
+        teardown.push("clearing up", clear_up)
         workers = Workers(RunFolder(config.output_dir).log("rewards"), teardown)
         _, envs = await open_environments(config, [], workers)
         fleet = await connect_servers(config, teardown)
         prefix = preflight.ON_PUBLISHED if config.model.lora or not weights else ""
         await fleet.install(Weights(0, f"{prefix}eval{secrets.token_hex(4)}-v0", weights and weights.resolve()))
-        metrics = await Evaluator(config, fleet, envs).evaluate(Progress(0, 0))
-    if any(metrics[f"eval/{name}/failed"] for name in envs):
-        log.warning(f"The logs are in {config.output_dir}")
-    else:
-        shutil.rmtree(config.output_dir)
+        metrics |= await Evaluator(config, fleet, envs).evaluate(Progress(0, 0))
     return metrics
 
 

@@ -15,7 +15,7 @@ from shared.errors import TandemError, describe_exit
 from shared.layout import RunFolder
 from shared.logs import log
 from shared.placement import place, visible_gpus
-from shared.processes import kill, run_program, spawn
+from shared.processes import kill, run_program, spawn, stop_signals
 
 NOTICE_SECONDS = 5  # for either process to end by itself once the other has
 
@@ -23,13 +23,11 @@ NOTICE_SECONDS = 5  # for either process to end by itself once the other has
 class Launcher:
     def __init__(self, config: Config) -> None:
         self._config, self._run = config, RunFolder(config.output_dir)
-        self._children: list[
-            asyncio.subprocess.Process
-        ] = []  # the orchestrator, then the trainer unless it is simulated
+        self._children: list[asyncio.subprocess.Process] = []  # the orchestrator, then any trainer
         self._signals: list[int] = []
 
     async def launch(self) -> int:
-        for signum in (signal.SIGINT, signal.SIGTERM):
+        for signum in stop_signals():
             asyncio.get_running_loop().add_signal_handler(signum, self._on_signal, signum)
         config, max_restarts, before = self._config, self._config.ckpt.max_restarts, newest_attempt(self._run)
         for restart in range(max_restarts + 1):

@@ -8,6 +8,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet as pq
 from rich.console import Console
 from rich.text import Text
 
@@ -45,9 +46,10 @@ def show_rollouts(folder: Path, filters: Filters, limit: int) -> None:
         console.print(_as_text(rows))
         num_shown += 1
     if not num_shown:
-        console.print("No rollout matches.")
+        envs = f" The environments are {', '.join(_envs_in(RunFolder(folder)))}." if filters.env else ""
+        console.print(Text(printable(f"No rollout matches.{envs}")))
     elif next(groups, None):
-        console.print(f"There are more than these {limit} groups. --limit 0 shows all.")
+        console.print("There are more groups. --limit 0 shows all.")
 
 
 def _groups(folder: Path, filters: Filters) -> Iterator[list[Row]]:
@@ -60,6 +62,11 @@ def _groups(folder: Path, filters: Filters) -> Iterator[list[Row]]:
     for step in steps:
         for _, rows in groupby(filter(filters.keeps, read_rollouts(files[step])), itemgetter("group_id")):
             yield list(rows)
+
+
+def _envs_in(run: RunFolder) -> list[str]:
+    names = (pq.read_table(path, columns=["env"])["env"].unique() for path in steps_in(run.rollouts).values())
+    return sorted({name for each in names for name in each.to_pylist()})
 
 
 def _as_text(rows: list[Row]) -> Text:

@@ -13,7 +13,7 @@ from shared.errors import InputError
 from shared.layout import RunFolder
 from shared.logs import capture_libraries, log, log_to_file
 from shared.placement import place, visible_gpus
-from shared.processes import is_child, run_program
+from shared.processes import is_child, run_program, stop_signals
 from trainer.endpoint import Endpoint
 
 
@@ -68,8 +68,8 @@ def _outlive_signals(config: Config, endpoint: Endpoint | None) -> None:
         timer.daemon = True
         timer.start()
 
-    signal.signal(signal.SIGINT, on_signal)
-    signal.signal(signal.SIGTERM, on_signal)
+    for signum in stop_signals():
+        signal.signal(signum, on_signal)
 
 
 def main() -> None:

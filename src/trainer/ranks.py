@@ -12,10 +12,10 @@ from shared.cli import CONFIG_VARIABLE
 from shared.config import Config
 from shared.errors import TandemError, describe_exit
 from shared.layout import RunFolder
-from shared.processes import PARENT_VARIABLE, is_child, module_command
+from shared.processes import PARENT_VARIABLE, is_child, module_command, stop_signals
 from trainer.world import STORE_VARIABLE
 
-LAST_WORDS_SECONDS = 3
+FOLLOW_SECONDS = 3  # for the other ranks to end once one has failed
 
 
 def run_ranks(config: Config, num_ranks: int) -> int:
@@ -53,8 +53,8 @@ def _watch(context: SubprocessContext, run: RunFolder) -> int:
             signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C ends the ranks at once
         processes[0].send_signal(signum)
 
-    signal.signal(signal.SIGINT, forward)
-    signal.signal(signal.SIGTERM, forward)
+    for signum in stop_signals():
+        signal.signal(signum, forward)
     deadline = float("inf")
     while True:
         codes = [process.poll() for process in processes]
@@ -64,7 +64,7 @@ def _watch(context: SubprocessContext, run: RunFolder) -> int:
                 last_words.leave(run, error, overrule=True)
                 raise error
         if any(codes):
-            deadline = min(deadline, time.monotonic() + LAST_WORDS_SECONDS)
+            deadline = min(deadline, time.monotonic() + FOLLOW_SECONDS)
         if None not in codes or time.monotonic() > deadline:
             return next((code for code in codes if code), 0)
         time.sleep(0.05)

@@ -7,7 +7,8 @@ import torch
 
 from orchestrator.servers.connection import RequestRefused, Sampling
 from orchestrator.servers.http import HttpConnection
-from orchestrator.servers.server import Pacer, Server, Weights
+from orchestrator.servers.pacer import Pacer
+from orchestrator.servers.server import Server, Weights
 from shared.config import ModelConfig
 from tests.contract.conftest import LONG, SHAPE
 from tests.support.models import EOS, SECOND_EOS, load_reference, make_model, reference_logprobs

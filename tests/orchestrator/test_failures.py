@@ -99,8 +99,8 @@ def test_an_episode_has_a_time_limit(project, server, train):
         return await handler(request)
 
     server.hook = hang_once
-    train("--inference.episode-timeout 2")
-    assert [group["reason"] for group in project.groups("failed")] == ["it took over inference.episode_timeout = 2 s"]
+    train("--inference.group-timeout 2")
+    assert [group["reason"] for group in project.groups("failed")] == ["it took over inference.group_timeout = 2 s"]
 
 
 @pytest.mark.parametrize("where", ["resume", "first evaluation"])

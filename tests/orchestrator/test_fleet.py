@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import FileSystemReader
 
 from orchestrator import saved_buffer
 from orchestrator.servers import fleet
-from orchestrator.servers.server import Pacer
+from orchestrator.servers.pacer import Pacer
 from shared.errors import InputError, TandemError
 from shared.layout import steps_in
 from tandem.audit import audit
@@ -316,7 +316,7 @@ def test_a_server_that_holds_the_check_for_ever_does_not_stall_training(project,
         return await handler(request)
 
     server.hook, server.sees_checks = hold, True
-    train("--inference.episode-timeout 3")
+    train("--inference.group-timeout 3")
     assert "generated nothing in 3 s" in caplog.text and len(project.steps()) == 4
 
 

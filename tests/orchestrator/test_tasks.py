@@ -62,7 +62,7 @@ def test_a_sustained_rate_of_bad_logprobs_stops_the_run(server, train):
 
 
 def test_an_evaluation_has_its_own_sampling_and_records_its_version(project, server, train):
-    flags = "--eval.samples 3 --eval.temperature 0.5 --eval.top-p 0.9 --eval.max-tokens 2 --eval.pass-reward 0.001"
+    flags = "--eval.group_size 3 --eval.temperature 0.5 --eval.top-p 0.9 --eval.max-tokens 2 --eval.pass-reward 0.001"
     train(f"{flags} --inference.sync-interval 2 --eval.interval 3")
     own = [body for body in server.bodies("/v1/completions") if body["n"] == 3]
     assert {(body["temperature"], body["top_p"], body["max_tokens"]) for body in own} == {(0.5, 0.9, 2)}
@@ -73,7 +73,7 @@ def test_an_evaluation_has_its_own_sampling_and_records_its_version(project, ser
 
 
 def test_pass_at_k_on_a_worked_example():
-    summary = summarise("env", [rollouts(1, 0, 0, 0), rollouts(0, 0, 0, 0.5)], EvalConfig(samples=4, temperature=1))
+    summary = summarise("env", [rollouts(1, 0, 0, 0), rollouts(0, 0, 0, 0.5)], EvalConfig(group_size=4, temperature=1))
     assert [summary[f"pass@{k}"] for k in (1, 2, 4)] == [0.125, 0.25, 0.5]
 
 

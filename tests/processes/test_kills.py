@@ -1,9 +1,13 @@
 """Signals and deaths among real processes."""
 
 import asyncio
+import os
 import random
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +51,31 @@ def test_a_signal_leaves_a_whole_checkpoint_and_its_own_exit_code(project, comma
     train(f"--ckpt.resume-step latest --max-steps {step + 2}")
     rl.assert_all_gone()
     assert not audit(project.run.root).breaches
+
+
+@slow
+@pytest.mark.parametrize("closed", ["terminal", "pipe"])
+def test_an_output_that_closes_costs_neither_the_checkpoint_nor_a_traceback(project, server, closed):
+    ours, theirs = os.openpty() if closed == "terminal" else os.pipe()
+    rl = subprocess.Popen(
+        [Path(sys.executable).with_name("rl"), *project.args(f"{ENDLESS} {urls_flag(server)} --eval.env []")],
+        stdout=theirs,
+        stderr=theirs if closed == "terminal" else subprocess.PIPE,
+        env=os.environ | {"TERM": "xterm"},
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # the tests may run under nohup
+    )
+    os.close(theirs)
+    try:
+        while len(project.steps()) < 2:
+            assert os.read(ours, 1 << 16)
+        os.close(ours)
+        wait_until(lambda: len(project.steps()) > 8)
+        rl.send_signal(signum := signal.SIGHUP if closed == "terminal" else signal.SIGINT)
+        _, errors = rl.communicate(timeout=90)
+    finally:
+        rl.kill()
+    assert rl.returncode == 128 + signum and errors in (None, b"stopped by SIGINT\n")
+    assert project.checkpoints() == [project.steps()[-1]["step"]] and project.run.report.exists()
 
 
 @slow

@@ -59,3 +59,8 @@ def test_an_override_beats_the_older_spelling_in_a_published_config(model_of, tm
     (tmp_path / "config.json").write_text(json.dumps(fields | older))
     rope = architecture(tmp_path, rope_parameters={"rope_theta": 50.0}).rope_parameters
     assert (rope["rope_theta"], rope["factor"]) == (50, 2)
+
+
+def test_a_folder_that_is_not_there_is_not_taken_for_a_hub_id(tmp_path):
+    with pytest.raises(InputError, match="absent does not exist"):
+        load_architecture(ModelConfig(name=str(tmp_path / "absent")))

@@ -31,6 +31,12 @@ def test_every_form_of_flag(base):
     assert config.model.overrides == {"n_layer": 2}
 
 
+def test_a_flag_turns_an_optional_table_on_or_off(base, tmp_path):
+    (tmp_path / "more.toml").write_text("[model.lora]\nrank = 4\n[log.wandb]")
+    config = parse([base, f"@{tmp_path}/more.toml", "--model.lora", "--log.wandb", "false", "--buffer.pools"], {})
+    assert (config.model.lora.rank, config.log.wandb, config.buffer.pools.normal) == (4, None, 0.8)
+
+
 def test_paths_are_relative_to_the_file_that_names_them(base, tmp_path, monkeypatch):
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
@@ -55,6 +61,10 @@ def test_paths_are_relative_to_the_file_that_names_them(base, tmp_path, monkeypa
         ("--buffer.from-scratch", "only has a meaning with ckpt.resume_step"),
         ("--inference.max-inflight 2", "inference.max_inflight"),
         ("--inference.sync-interval 6", "need buffer.max_staleness of at least 5"),
+        ("--inference.urls http://a:1", 'write it as ["http://a:1"]'),
+        ("--eval.top-p 0.5", "eval.top_p needs an eval.temperature"),
+        ("--eval.env.0.data x --eval.env.0.reward math --eval.env.0.weight 2", "weight has no effect"),
+        ("--trainer.optim.min-lr-ratio 0.1", "min_lr_ratio has no effect"),
         ("config.toml", "`@ config.toml`"),
         ("@missing.toml", "cannot read the config missing.toml"),
     ],

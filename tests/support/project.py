@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import tomli
 import tomli_w
 
-from orchestrator.history import read_metrics
+from orchestrator.metric_lines import read_metrics
 from shared.cli import parse
 from shared.layout import RunFolder, steps_in
 

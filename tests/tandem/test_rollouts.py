@@ -27,7 +27,8 @@ def test_filters_choose_the_groups_and_text_stays_text(project, train, capsys, c
     assert groups(step=1, outcome="trained") == expected(lambda row: (row["step"], row["outcome"]) == (1, "trained"))
     assert groups(outcome="failed") == expected(lambda row: row["problem_id"] == 0)
     assert groups(env="letters", min_reward=6) == expected(lambda row: (row["reward"] or 0) >= 6)
-    assert shown(env="other") == "No rollout matches.\n" and "more than these 1 groups" in shown(1)
+    assert shown(env="other") == "No rollout matches. The environments are letters.\n"
+    assert "There are more groups" in shown(1)
     assert "failed, " in shown(outcome="failed") and "the reward returned None" in shown(outcome="failed")
     output = command("tandem", args=["rollouts", "run"]).succeeds().output
     assert SHOWN in output and "\x1b" not in output

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from orchestrator.envs.prompts import Messages
-from shared.architecture import stop_token_ids
+from shared.architecture import load_architecture, stop_token_ids
 from shared.config import ModelConfig
 from shared.errors import InputError
 
@@ -16,6 +16,7 @@ _MAX_CHARACTERS_IN_A_TOKEN = 256
 
 class Tokenizer:
     def __init__(self, model: ModelConfig) -> None:
+        load_architecture(model)  # for its checks
         try:
             self.own: Any = AutoTokenizer.from_pretrained(model.name)
         except (OSError, ValueError) as error:

@@ -19,7 +19,6 @@ from orchestrator.envs.workers import Workers
 from orchestrator.groups import Rollout
 from orchestrator.servers.connection import Sampling
 from orchestrator.servers.server import Server
-from shared.architecture import load_architecture
 from shared.config import Config, EnvConfig
 from shared.errors import InputError
 from shared.teardown import together
@@ -106,7 +105,6 @@ class Environment:
 
 async def open_environments(config: Config, train: list[EnvConfig], workers: Workers) -> list[dict[str, Environment]]:
     """Those of `train`, and those for evaluation."""
-    await asyncio.to_thread(load_architecture, config.model)
     tokenizer = await asyncio.to_thread(Tokenizer, config.model)
     advantages = await Advantages.open(config, workers) if train else None
     return [

@@ -20,6 +20,7 @@ import pydantic
 
 from orchestrator.envs.builtin_rewards import BUILT_IN
 from shared.errors import InputError
+from shared.logs import PrintableStream
 from shared.processes import run_program
 from shared.usercode import load_callable
 
@@ -78,6 +79,7 @@ def work() -> None:
     calls, results = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what the user's code prints goes to the log
+    sys.stdout = sys.stderr = PrintableStream(os.fdopen(os.dup(2), "wb", buffering=0), "utf-8", write_through=True)
     spec, kind, timeout = json.loads(calls.readline())
     try:
         host = _Host(spec, kind)

@@ -8,8 +8,9 @@ from typing import TypeVar
 from orchestrator.changes import Changes
 from orchestrator.clock import now
 from orchestrator.servers.connection import Connection, RequestRefused, ServerError
+from orchestrator.servers.pacer import Pacer
 from orchestrator.servers.routing import Lease, Router
-from orchestrator.servers.server import Pacer, Server, Weights
+from orchestrator.servers.server import Server, Weights
 from shared.config import Config
 from shared.errors import InputError, TandemError
 from shared.logs import log
@@ -101,14 +102,12 @@ class Fleet:
         await asyncio.gather(*(on_one(server) for server in self.servers if server.is_reachable and not server.is_torn))
 
     async def use(self, lease: Lease, work: Callable[[Server], Awaitable[T]]) -> T:
-        """Run one episode on the leased server. A ServerError means that it should run again elsewhere."""
+        """Generate one group on the leased server. A ServerError means that it should run again elsewhere."""
         try:
-            async with asyncio.timeout(self._config.episode_timeout):
+            async with asyncio.timeout(self._config.group_timeout):
                 result = await work(lease.server)
         except TimeoutError:
-            raise RequestRefused(
-                f"it took over inference.episode_timeout = {self._config.episode_timeout:g} s"
-            ) from None
+            raise RequestRefused(f"it took over inference.group_timeout = {self._config.group_timeout:g} s") from None
         except ServerError as error:
             if lease.server.weights:
                 self.lose(lease.server, error)

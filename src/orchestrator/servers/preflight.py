@@ -65,7 +65,7 @@ async def check_logprobs(connection: Connection, model: str, salt: str, config: 
         return
     for token in range(3, 11):  # a prompt can have two tokens in a tie
         try:
-            async with asyncio.timeout(config.inference.episode_timeout):
+            async with asyncio.timeout(config.inference.group_timeout):
                 [reply] = await connection.complete(model, salt, [token], Sampling(1, 0.01, 1, 0, purpose=CHECK))
         except (TimeoutError, RequestRefused) as error:
             raise ServerError(f"{connection.url} does not generate: {error!r}") from None

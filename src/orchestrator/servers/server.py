@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.clock import now
 from orchestrator.servers import preflight
 from orchestrator.servers.connection import Completion, Connection, Sampling, ServerError
+from orchestrator.servers.pacer import Pacer
 from orchestrator.servers.usage import Usage
 from shared.config import Config
 
@@ -22,19 +23,6 @@ class Weights:
     label: str  # a version alone names no weights, since rewinds and other runs reuse it
     path: Path | None  # None for the model that a server of our own started with
     simulated_seconds: float | None = None  # if set, nothing is loaded or labelled: a sync only pauses for this long
-
-
-class Pacer:
-    """Spaces out the requests of all servers."""
-
-    def __init__(self, per_second: float | None) -> None:
-        self._gap, self._next = 1 / per_second if per_second else 0.0, 0.0
-
-    async def wait(self) -> None:
-        turn = max(start := now(), self._next)
-        self._next = turn + self._gap
-        if turn > start:
-            await asyncio.sleep(turn - start)
 
 
 class Server:

@@ -1,6 +1,7 @@
 """The report, and the last lines of a run: where the model is, and how to go on."""
 
-from orchestrator.history import newest_attempt, read_metrics
+from orchestrator.history import newest_attempt
+from orchestrator.metric_lines import read_metrics
 from orchestrator.views.report import write_report
 from shared.config import Config
 from shared.errors import InputError, describe
@@ -24,11 +25,11 @@ async def sign_off(config: Config, run: RunFolder, teardown: Teardown, attempt_b
     kept, saved = [path for path in steps_in(run.weights).values() if is_kept(path)], list(steps_in(run.checkpoints))
     if kept and not teardown.failure:
         log.info(f"The trained model is in {kept[-1]}")
+    without = ", and without --buffer.from-scratch" if config.buffer.from_scratch else ""
     if saved and not teardown.failure:
-        end = "--epochs" if config.max_epochs else "--max-steps"
-        log.info(f"To train on, add --ckpt.resume-step latest and a higher {end}")
+        end = "--max-steps" if config.max_steps and saved[-1] >= config.max_steps else "--epochs"
+        log.info(f"To train on, run with --ckpt.resume-step latest and a higher {end}{without}")
     elif saved and config.buffer.from_scratch and newest_attempt(run) <= attempt_before:
         log.info("Continue this run with the same command")
     elif saved:
-        without = ", and without --buffer.from-scratch" if config.buffer.from_scratch else ""
         log.info(f"Continue this run from step {saved[-1]} with --ckpt.resume-step latest{without}")

@@ -10,9 +10,9 @@ def progress_line(step: int, last_step: int, metrics: dict[str, float]) -> str:
         "grad": ("grad_norm", ".2f"),
     }
     parts = [f"{name} {metrics[key]:{form}}" for name, (key, form) in shown.items() if key in metrics]
-    parts += [f"{count} {name}" for name in ("filtered", "failed", "expired") if (count := metrics[f"groups/{name}"])]
-    if metrics["rollouts/failed"]:
-        parts.append(f"{metrics['rollouts/failed']} rollouts unscored")
+    losses = {f"groups {name}": f"groups/{name}" for name in ("filtered", "failed", "expired")}
+    losses["rollouts failed"] = "rollouts/failed"
+    parts += [f"{name} {metrics[key]}" for name, key in losses.items() if metrics[key]]
     if metrics.get("update_skipped"):
         parts.append("no update: the gradient is " + ("zero" if metrics["grad_norm"] == 0 else "not finite"))
     return "  ".join([f"step {step}/{last_step}", *parts, f"{metrics['time/step']:.1f} s"])

@@ -14,7 +14,7 @@ import jinja2
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from orchestrator.history import read_metrics
+from orchestrator.metric_lines import is_evaluation, is_step, read_metrics
 from orchestrator.records import read_rollouts
 from shared.errors import InputError
 from shared.files import write_text
@@ -48,7 +48,7 @@ class _Run:
 
     @property
     def steps(self) -> list[dict[str, Any]]:
-        return [line for line in self.lines if "time/step" in line]
+        return [line for line in self.lines if is_step(line)]
 
     def keys(self, patterns: tuple[str, ...]) -> list[str]:
         def fits(key: str, pattern: str) -> bool:
@@ -143,7 +143,7 @@ def _section(run: _Run, colour: str) -> dict[str, Any]:
             (row for row in read_rollouts(files[step]) if row["reward"] is not None), key=lambda row: row["reward"]
         )
         examples.append({"step": step, "best": rows[::-1][:NUM_EXAMPLES], "worst": rows[:NUM_EXAMPLES]})
-    evaluations = [line for line in run.lines if "time/eval" in line]
+    evaluations = [line for line in run.lines if is_evaluation(line)]
     ends = {"reward": (run.steps, "reward/mean")} | {key: (evaluations, key) for key in run.keys(("eval/*/reward",))}
     values = {name: [line[key] for line in lines if line.get(key) is not None] for name, (lines, key) in ends.items()}
     facts = [f"{len(run.steps)} steps in {sum(line['time/step'] for line in run.steps):,.0f} s"]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import deque
+from contextlib import suppress
 from datetime import timedelta
 from statistics import fmean
 
@@ -14,6 +15,7 @@ from rich.text import Text
 
 from orchestrator.groups import State
 from orchestrator.loop import Loop
+from orchestrator.metric_lines import is_evaluation, is_step
 from orchestrator.schedule import last_step
 from orchestrator.servers.server import Server
 from orchestrator.views.lines import evaluation_line, progress_line
@@ -29,9 +31,12 @@ class TerminalView:
     def __init__(self, loop: Loop, history: list[dict[str, float]], console: Console) -> None:
         self._loop, self._console = loop, console
         self._envs = [env.name for env in loop.config.eval.env]
-        self._rewards = [line["reward/mean"] for line in history if "time/step" in line]
+        self._rewards = [line["reward/mean"] for line in history if is_step(line)]
         self._recent: deque[dict[str, float]] = deque(maxlen=20)
         self._evaluation = ""
+        for line in filter(is_evaluation, history):
+            envs = [env for env in self._envs if line.get(f"eval/{env}/reward") is not None]
+            self._evaluation = evaluation_line(int(line["step"]), envs, line).removeprefix("eval ") if envs else ""
 
     def show(self, teardown: Teardown) -> None:
         if not self._console.is_interactive:
@@ -42,20 +47,22 @@ class TerminalView:
         redirect_terminal()  # rich has replaced sys.stdout with one that writes above the view
 
         async def refresh() -> None:
-            while True:
-                live.refresh()
-                await asyncio.sleep(REFRESH_SECONDS)
+            with suppress(OSError):  # the terminal has closed
+                while True:
+                    live.refresh()
+                    await asyncio.sleep(REFRESH_SECONDS)
 
         async def stop() -> None:
             refreshing.cancel()
-            live.stop()
+            with suppress(OSError):
+                live.stop()
             redirect_terminal()
 
         refreshing = teardown.spawn(refresh())
         teardown.push("closing the live view", stop)
 
     def hear(self, step: int, metrics: dict[str, float]) -> None:
-        if "time/step" in metrics:
+        if is_step(metrics):
             self._rewards.append(metrics["reward/mean"])
             self._recent.append(metrics)
             line = progress_line(step, self._last_step, metrics)

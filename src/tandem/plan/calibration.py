@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from orchestrator.history import read_metrics
+from orchestrator.metric_lines import is_step, read_metrics
 from orchestrator.records import read_rollouts
 from shared.config import Config
 from shared.errors import InputError
@@ -63,7 +63,7 @@ def workload_of(config: Config) -> Workload:
 
 def _measure(folder: Path, config: Config) -> dict[str, Any]:
     run, rows = RunFolder(folder), list[dict[str, Any]]()
-    steps = {line["step"]: line for line in read_metrics(run.metrics) if "time/step" in line}
+    steps = {line["step"]: line for line in read_metrics(run.metrics) if is_step(line)}
     for step, path in reversed(steps_in(run.rollouts).items()):
         if step in steps and len(rows) < NUM_GROUPS * config.group_size:
             rows += [

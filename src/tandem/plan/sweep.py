@@ -110,7 +110,7 @@ def sweep(config: Config) -> Iterator[str]:
     widths = [max(len(title), 5) + 2 for title in titles]
     yield "\n" + "".join(map(str.rjust, titles, widths))
     for num_servers in config.plan.servers or [workload.num_servers * factor for factor in (1, 2, 4)]:
-        for bound in config.plan.staleness:
+        for bound in config.plan.max_staleness:
             found = predict(config, workload, bound, num_servers)
             cells = [f"{num_servers}", f"{bound}", f"{found.step_seconds:.2f}", f"{found.trained:,.0f}"]
             cells += [f"{found.trainer_idle:.0%}", f"{found.servers_idle + found.servers_paused:.0%}"]

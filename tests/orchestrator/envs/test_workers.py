@@ -32,6 +32,17 @@ def f(completion, scale=3):
     assert score_all(tmp_path, source, ["a", "bb"]) == [Result(6), Result(12)]
 
 
+def test_what_a_reward_prints_or_raises_reaches_the_log_as_text(tmp_path):
+    score_all(tmp_path, "def f(completion): print(completion); raise ValueError(completion)", ["\x1b[2J\u202e"])
+    assert (tmp_path / "log").read_text().count("\\x1b[2J\\u202e") == 2
+
+
+def test_a_neighbour_that_a_package_of_ours_hides_is_named(tmp_path):
+    (tmp_path / "shared.py").write_text("def f(completion): return 1")
+    with pytest.raises(InputError, match=r"hides the shared\.py beside it"):
+        score_all(tmp_path, "from shared import f", [])
+
+
 @pytest.mark.parametrize("kind", ["def", "async def"])
 def test_what_is_no_number_is_a_failure_and_never_zero(tmp_path, kind):
     values = ["None", "float('nan')", "1 / 0", "'1'", "{1}", "10 ** 400", "True", "numpy.float32(0.5)"]

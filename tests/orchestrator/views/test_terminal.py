@@ -32,3 +32,8 @@ def test_the_live_view_tells_who_waits_and_shows_a_servers_words_as_text(
     assert f"at step 4: letters {project.evals()[-1]['eval/letters/reward']:.3f}" in last and "bound 1" in last
     assert "Evaluation" in last and "joining: " in last
     assert f"{server.url}  version 4, idle" in last and "500: [red]dead[/bold]\\x1b]0;title\\x07" in last
+
+    screen.truncate(0)
+    server.hook = None
+    train("--ckpt.resume-step latest --max-steps 5")
+    assert "at step 4: letters" in screen.getvalue().split("Now")[0]

@@ -62,7 +62,7 @@ def test_a_row_names_the_cap_that_limits_it_and_made_up_rewards_are_not_filtered
         "server_speed": 5000,
         "step_seconds": 0,
         "servers": [1],
-        "staleness": [2],
+        "max_staleness": [2],
     }
     rows = [
         list(sweep(config_for(plan=plan, buffer={"reward_band": [2, 3]}, inference={"max_inflight": cap})))[-1]
@@ -92,7 +92,7 @@ def test_what_is_missing_is_named(tmp_path):
 
 def test_an_earlier_run_gives_lengths_and_speeds(project, server, command):
     orchestrate_here(project.config(f"{urls_flag(server)} --trainer.simulate {{step_seconds=0.2,sync_seconds=0}}"))
-    flags = f"--plan.run {project.run.root} --plan.steps 5 --plan.staleness [0,2]"
+    flags = f"--plan.run {project.run.root} --plan.steps 5 --plan.max_staleness [0,2]"
     workload = workload_of(project.config(flags))
     lengths = [len(row["completion_ids"]) for row in project.rollouts()]
     assert sorted(length for group in workload.groups for length in group.lengths) == sorted(lengths)

@@ -108,7 +108,7 @@ def play(seed, *, all_die=False):
         inference={
             "sync_interval": rng.randint(1, bound + 1),
             "max_inflight": rng.choice([2, 6, None]),
-            "episode_timeout": rng.choice([4, 3600]),
+            "group_timeout": rng.choice([4, 3600]),
         },
     )
     workload, checker = Workload(GROUPS, Speed(40, 100), 0, reward_seconds=rng.choice([0, 0.3])), Checker(config)
