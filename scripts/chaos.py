@@ -41,7 +41,7 @@ def kill_one(project, rng):
             raise SystemExit(f"the run ended by itself:\n{rl.output}")
         name = None
         while not name:
-            with suppress(psutil.NoSuchProcess):
+            with suppress(psutil.NoSuchProcess, IndexError):  # a process that is ending has no command line
                 victim = rng.choice(rl.family())
                 called = "rl" if victim.pid == rl.process.pid else victim.cmdline()[-1]
                 victim.kill()

@@ -46,7 +46,7 @@ class Command:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("TEST_MARK") == self._mark and module in (None, process.cmdline()[-1]):
+                if process.environ().get("TEST_MARK") == self._mark and module in (None, *process.cmdline()[-1:]):
                     found.append(process)
         return found
 
