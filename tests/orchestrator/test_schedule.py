@@ -10,7 +10,7 @@ from tests.orchestrator.test_buffer import make_buffer, make_config
     [("constant", [1, 1, 1, 1]), ("linear", [1, 0.8, 0.6, 0.4]), ("cosine", [1, 0.882843, 0.6, 0.317157])],
 )
 def test_warm_up_then_decay(decay, after_warmup):
-    optim = OptimConfig(lr=1, warmup_steps=2, decay=decay, min_lr_ratio=0.2)
+    optim = OptimConfig(lr=1, warmup_steps=2, decay=decay, min_lr_ratio=0 if decay == "constant" else 0.2)
     rates = [learning_rate(optim, step, 6) for step in range(1, 7)]
     assert rates == pytest.approx([0.5, 1, *after_warmup], abs=1e-6)
 

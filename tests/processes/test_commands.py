@@ -28,7 +28,7 @@ def test_rl_raises_the_reward(project, command, ranks):
     rl.succeeds().assert_all_gone()
 
     rewards = [line["reward/mean"] for line in project.steps()]
-    assert fmean(rewards[:3]) < 0.25 and fmean(rewards[-3:]) > 0.7
+    assert rewards[0] < 0.25 and fmean(rewards[-3:]) > 0.7  # only step 1 is sure to be sampled before any update
     before, after = (line["eval/letters/reward"] for line in project.evals())
     assert after > before + 0.3
     assert rl.output.count(" reward ") == 30 and "weights/step_30" in rl.output
