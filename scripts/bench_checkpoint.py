@@ -17,17 +17,17 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from orchestrator import saved_buffer
-from orchestrator.buffer import Buffer, Contents
-from orchestrator.checkpoints import Checkpointer
-from orchestrator.decks import Deck
-from orchestrator.groups import Rollout
-from orchestrator.history import Identity
-from orchestrator.journal import Journal
-from orchestrator.manifest import Origin
+from orchestrator.buffer import dataset as buffer_dataset
+from orchestrator.buffer.buffer import Buffer, BufferState
+from orchestrator.buffer.groups import Rollout
+from orchestrator.buffer.sampler import ProblemSampler
+from orchestrator.checkpoint.checkpointer import Checkpointer
+from orchestrator.checkpoint.history import Identity
+from orchestrator.checkpoint.manifest import Origin
+from orchestrator.monitor.run_log import RunLog
 from shared.config import Config
-from shared.layout import RunFolder
-from shared.teardown import Teardown
+from shared.runtime.layout import RunFolder
+from shared.runtime.teardown import Teardown
 
 SIZES = (100_000, 300_000, 1_000_000)
 REPEATS = 3
@@ -35,7 +35,7 @@ REPEATS = 3
 
 def full_buffer(config, size):
     rng = np.random.default_rng(0)
-    buffer = Buffer(config, Contents({"default": Deck.new(size, "default", 0)}))
+    buffer = Buffer(config, BufferState({"default": ProblemSampler.new(size, "default", 0)}))
     while group := buffer.admit(0):
         prompt, completions = rng.integers(50_000, size=200, dtype=np.int32), rng.integers(50_000, size=(8, 1024))
         rollouts = [
@@ -62,8 +62,8 @@ async def measure(problems):
                 await asyncio.sleep(0.001)
 
         async with Teardown() as teardown:
-            origin, journal = Origin.of(config, {}), Journal(config, buffer, teardown)
-            parts = config, Identity("bench"), origin, {"default": problems}, buffer, trainer, journal, teardown
+            origin, run_log = Origin.of(config, {}), RunLog(config, buffer, teardown)
+            parts = config, Identity("bench"), origin, {"default": problems}, buffer, trainer, run_log, teardown
             checkpoints = Checkpointer(*parts)
             teardown.spawn(tick())
             await asyncio.sleep(0.01)
@@ -71,7 +71,7 @@ async def measure(problems):
             await checkpoints.begin()
             await checkpoints.finish()
         saved = time.perf_counter()
-        assert len(saved_buffer.load(run.checkpoint_at(0) / "buffer").pending) == 512
+        assert len(buffer_dataset.load(run.checkpoint_at(0) / "buffer").pending) == 512
         return np.diff(ticks).max(), saved - start, time.perf_counter() - saved
 
 

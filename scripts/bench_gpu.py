@@ -17,9 +17,9 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from shared.config import Config
-from shared.wire import Sample
+from shared.rpc.wire import Sample
 from trainer.learner import Learner
-from trainer.packing import pack, split
+from trainer.text.packing import pack, split
 from trainer.world import join_world
 
 QWEN = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "vocab_size": 151936, "head_dim": 128}

@@ -21,11 +21,11 @@ import numpy as np
 import psutil
 from aiohttp import web
 
-from shared import wire
-from shared.cli import parse_tree
-from shared.cores import keep_freed_memory
-from shared.logs import log, log_to_terminal
-from shared.processes import calm_the_collector, without_torch
+from shared.config.cli import parse_tree
+from shared.rpc import wire
+from shared.runtime.cores import keep_freed_memory
+from shared.runtime.logs import log, log_to_terminal
+from shared.runtime.processes import freeze_gc, without_torch
 from trainer.endpoint import Endpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
@@ -84,12 +84,12 @@ def play_the_rest(config, listeners, delay):
 
 
 async def measure(config, others):
-    from orchestrator.history import claim
-    from orchestrator.metric_lines import read_metrics
+    from orchestrator.checkpoint.history import claim
+    from orchestrator.monitor.metrics_file import read_metrics
     from orchestrator.run import orchestrate
-    from shared.teardown import Teardown
+    from shared.runtime.teardown import Teardown
 
-    calm_the_collector()  # as the `orchestrator` command does
+    freeze_gc()  # as the `orchestrator` command does
     keep_freed_memory()
     me, lags, marks = psutil.Process(), [], []
 

@@ -15,13 +15,13 @@ from pathlib import Path
 
 from orchestrator.clients import connect_servers
 from orchestrator.envs.environment import open_environments
-from orchestrator.envs.workers import Workers
-from orchestrator.servers.connection import Sampling, seed_for
+from orchestrator.servers.engine import Sampling, seed_for
 from orchestrator.servers.server import Weights
-from shared.cli import parse
-from shared.cores import keep_freed_memory
-from shared.teardown import Teardown
-from shared.wire import Sample
+from orchestrator.workers.pool import WorkerPools
+from shared.config.cli import parse
+from shared.rpc.wire import Sample
+from shared.runtime.cores import keep_freed_memory
+from shared.runtime.teardown import Teardown
 
 CONFIG = Path(__file__).parent.parent / "configs" / "quickstart.toml"
 
@@ -30,7 +30,7 @@ async def generate(name, config, batches):
     """Returns the samples of each batch, which is a range of problems that are all in flight at once."""
     found = []
     async with Teardown() as teardown:
-        envs, _ = await open_environments(config, config.env, Workers(config.output_dir / "log", teardown))
+        envs, _ = await open_environments(config, config.env, WorkerPools(config.output_dir / "log", teardown))
         fleet = await connect_servers(config, teardown)
         await fleet.install(Weights(0, "bench-v0", None))
         for index, problems in enumerate([range(700, 701), *batches]):  # the first warms up

@@ -14,7 +14,7 @@ from statistics import fmean
 
 from measure import read_metrics, run_and_measure
 
-from shared.cli import parse
+from shared.config.cli import parse
 from tandem.plan.calibration import workload_of
 from tandem.plan.sweep import plan_steps
 

@@ -21,7 +21,7 @@ from statistics import fmean
 
 from measure import read_metrics, run_and_measure
 
-from shared.cli import parse
+from shared.config.cli import parse
 
 HERE, BIN = Path(__file__).parent, Path(sys.executable).parent
 SHAPES = {"quickstart": HERE.parent / "configs" / "quickstart.toml", "long": HERE / "long_shape" / "config.toml"}

@@ -46,7 +46,7 @@ def kill_one(project, rng):
                 called = "rl" if victim.pid == rl.process.pid else victim.cmdline()[-1]
                 victim.kill()
                 name = called
-        if name.endswith("envs.worker"):  # the run survives that, or refuses to start
+        if name.endswith("workers.worker"):  # the run survives that, or refuses to start
             time.sleep(1)
             rl.process.kill()
         if rl.wait(30) == 0:

@@ -6,7 +6,7 @@ usage: uv run scripts/config_reference.py
 from itertools import groupby
 from pathlib import Path
 
-from shared.config_keys import documented_keys
+from shared.config.keys import documented_keys
 
 PAGE = Path(__file__).parent.parent / "docs" / "config-reference.md"
 INTRO = """# Config reference

@@ -6,10 +6,10 @@ import json
 import time
 from statistics import fmean
 
-from shared.cli import parse
-from shared.cores import keep_freed_memory
-from shared.layout import RunFolder
-from shared.usercode import load_callable
+from shared.config.cli import parse
+from shared.runtime.cores import keep_freed_memory
+from shared.runtime.layout import RunFolder
+from shared.runtime.usercode import load_callable
 
 
 def train(config, keep_every, passes):

@@ -6,10 +6,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orchestrator.envs.data import read_problems
-from shared.cli import parse
+from orchestrator.data.problems import read_problems
+from shared.config.cli import parse
 from shared.errors import InputError
-from shared.usercode import load_callable
+from shared.runtime.usercode import load_callable
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from shared.config_keys import documented_keys
+from shared.config.keys import documented_keys
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -5,12 +5,12 @@ import os
 import subprocess
 
 from inference.stock_vllm import find_vllm, serve_arguments, serve_environment
-from shared.cli import read_config
-from shared.cores import CoreShare, keep_freed_memory
+from shared.config.cli import read_config
 from shared.errors import TandemError, describe_exit
-from shared.logs import capture_libraries
-from shared.placement import visible_gpus
-from shared.processes import is_child, run_program
+from shared.runtime.cores import CoreShare, keep_freed_memory
+from shared.runtime.logs import capture_libraries
+from shared.runtime.placement import visible_gpus
+from shared.runtime.processes import is_child, run_program
 
 
 def serve() -> None:

@@ -10,12 +10,12 @@ from inference.adapters import Adapters
 from inference.runners import PlainRunner, TreeRunner
 from inference.sampling import sample
 from inference.sequences import Sequence
-from shared.architecture import load_architecture
-from shared.attention import use_tree_attention
 from shared.config import Config
-from shared.cores import CoreShare
-from shared.logs import log
-from shared.models import attention_shape, borrow_idle_cores, compute_dtype, load_model
+from shared.modeling.architecture import load_architecture
+from shared.modeling.attention import use_tree_attention
+from shared.modeling.loading import attention_shape, borrow_idle_cores, compute_dtype, load_model
+from shared.runtime.cores import CoreShare
+from shared.runtime.logs import log
 
 MAX_RUNNING = 512
 MAX_SLOTS = 1 << 20

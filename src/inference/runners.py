@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from inference.kv_cache import KVCache, Span, cut, slots_of
 from inference.sequences import Sequence
-from shared.attention import TILE_SIZE, Tile, TreeAttention
+from shared.modeling.attention import TILE_SIZE, Tile, TreeAttention
 
 FORWARD_TOKENS = 2048
 SPANS_IN_A_TILE = 8  # neighbours share a prompt; more would attend over many keys that they cannot see

@@ -15,11 +15,11 @@ from transformers import AutoTokenizer
 from inference.engine import Engine
 from inference.requests import AdapterRequest, CompletionRequest, LabelRequest, ReloadRequest
 from inference.sequences import Sequence
-from shared.architecture import stop_token_ids
 from shared.config import Config
-from shared.cores import CoreShare
 from shared.errors import InputError
-from shared.logs import log
+from shared.modeling.architecture import stop_token_ids
+from shared.runtime.cores import CoreShare
+from shared.runtime.logs import log
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 

@@ -6,8 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from shared.cli import API_KEY_VARIABLE
 from shared.config import Config, InferenceConfig
+from shared.config.cli import API_KEY_VARIABLE
 from shared.errors import InputError
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
@@ -44,7 +44,7 @@ def serve_arguments(config: Config, *, has_gpu: bool, is_colocated: bool) -> lis
     }
     switches = ["disable-uvicorn-access-log"]
     if model.overrides:
-        from shared.architecture import changed_fields  # transformers takes seconds to import
+        from shared.modeling.architecture import changed_fields  # transformers takes seconds to import
 
         options["hf-overrides"] = json.dumps(changed_fields(model))
     if model.lora:

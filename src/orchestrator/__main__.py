@@ -3,15 +3,15 @@
 import asyncio
 from functools import partial
 
-from orchestrator.history import claim, newest_attempt
-from orchestrator.views.trackers import check_installed
-from shared.cli import read_config
+from orchestrator.checkpoint.history import claim, newest_attempt
+from orchestrator.monitor.trackers import check_installed
 from shared.config import Config
-from shared.cores import keep_freed_memory
+from shared.config.cli import read_config
 from shared.errors import InputError, describe
-from shared.logs import capture_libraries, log, log_to_file
-from shared.processes import calm_the_collector, run_program, without_torch
-from shared.teardown import Teardown
+from shared.runtime.cores import keep_freed_memory
+from shared.runtime.logs import capture_libraries, log, log_to_file
+from shared.runtime.processes import freeze_gc, run_program, without_torch
+from shared.runtime.teardown import Teardown
 
 
 def check_trainable(config: Config) -> None:
@@ -28,16 +28,16 @@ def orchestrate() -> None:
         log.info("Checking the data and the rewards")
         without_torch()
         keep_freed_memory()
+        from orchestrator.monitor.closing import write_closing
         from orchestrator.run import orchestrate
-        from orchestrator.views.ending import sign_off
 
         capture_libraries()
-        calm_the_collector()
+        freeze_gc()
 
         async def protected() -> None:
             async with Teardown() as teardown:
                 teardown.handle_signals()
-                teardown.push("writing the report", partial(sign_off, config, run, teardown, newest_attempt(run)))
+                teardown.push("writing the report", partial(write_closing, config, run, teardown, newest_attempt(run)))
                 await orchestrate(config, run, teardown)
 
         try:

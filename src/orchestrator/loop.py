@@ -5,25 +5,25 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from orchestrator.buffer import Buffer
-from orchestrator.clock import now
+from orchestrator.buffer.buffer import Buffer
+from orchestrator.buffer.groups import Group
 from orchestrator.envs.rewards import Progress
-from orchestrator.evaluation import Evaluator
-from orchestrator.groups import Group
-from orchestrator.metrics import group_metrics
-from orchestrator.schedule import last_step, learning_rate
+from orchestrator.monitor.metrics import group_metrics
+from orchestrator.monitor.timing import StepTimer
+from orchestrator.rollouts.evaluation import Evaluator
+from orchestrator.rollouts.producer import RolloutProducer
 from orchestrator.servers.fleet import Fleet
-from orchestrator.stream import Stream
-from orchestrator.timing import StepTimer
-from orchestrator.trainer_client import Trainer
+from orchestrator.training.client import Trainer
+from orchestrator.training.schedule import last_step, learning_rate
 from shared.config import Config
-from shared.teardown import uninterrupted
+from shared.runtime.clock import now
+from shared.runtime.teardown import uninterrupted
 
-PATIENCE = 0.05  # how long to hold a ready group back for others, as a share of the trainer's time for a step
+BATCHING_WAIT = 0.05  # how long to hold a ready group back for others, as a share of the trainer's time for a step
 
 
 class Record(Protocol):
-    """Where the results go: the run folder's journal, or the planner's memory."""
+    """Where the results go: the run folder's run_log, or the planner's memory."""
 
     def write_step(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None: ...
     def write_evaluation(self, step: int, metrics: dict[str, float]) -> None: ...
@@ -34,7 +34,7 @@ class Record(Protocol):
 class Loop:
     config: Config
     buffer: Buffer
-    stream: Stream
+    stream: RolloutProducer
     trainer: Trainer
     fleet: Fleet
     evaluator: Evaluator
@@ -74,8 +74,8 @@ class Loop:
     async def _update(self) -> None:
         step, final_step = self.buffer.step + 1, last_step(self.config, self.buffer.contents)
         metrics = await self.trainer.optim_step(learning_rate(self.config.trainer.optim, step, final_step))
-        groups, self._patience = self.stream.commit_step(), PATIENCE * metrics.get("time/trainer", 0)
-        metrics |= group_metrics(step, groups) | self.timer.lap()
+        groups, self._patience = self.stream.commit_step(), BATCHING_WAIT * metrics.get("time/trainer", 0)
+        metrics |= group_metrics(step, groups) | self.timer.step_timings()
         metrics |= {f"buffer/{state}": count for state, count in self.buffer.counts().items()}
         for env, pools in self.buffer.pools.items():
             metrics |= {f"env/{env}/pool/{name}": size for name, size in pools.sizes.items()}

@@ -2,36 +2,38 @@
 
 from rich.console import Console
 
-from orchestrator import history, saved_buffer, throughput
-from orchestrator.buffer import Buffer, Contents
-from orchestrator.checkpoints import Checkpointer
+from orchestrator.buffer import dataset as buffer_dataset
+from orchestrator.buffer.buffer import Buffer, BufferState
+from orchestrator.buffer.sampler import ProblemSampler
+from orchestrator.checkpoint import history
+from orchestrator.checkpoint.checkpointer import Checkpointer
+from orchestrator.checkpoint.manifest import Manifest, Origin, check_same_origin
 from orchestrator.clients import connect, connect_servers
-from orchestrator.decks import Deck
 from orchestrator.envs.environment import Environment, open_environments
-from orchestrator.envs.workers import Workers
-from orchestrator.evaluation import Evaluator
-from orchestrator.journal import Journal
 from orchestrator.loop import Loop
-from orchestrator.manifest import Manifest, Origin, check_same_origin
-from orchestrator.metric_lines import is_evaluation, is_step, read_metrics
+from orchestrator.monitor import throughput
+from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
+from orchestrator.monitor.run_log import RunLog
+from orchestrator.monitor.terminal import TerminalView
+from orchestrator.monitor.trackers import start_trackers
+from orchestrator.rollouts.evaluation import Evaluator
+from orchestrator.rollouts.producer import RolloutProducer
 from orchestrator.servers.fleet import Fleet
-from orchestrator.simulated import SimulatedTrainer
-from orchestrator.stream import Stream
-from orchestrator.trainer_client import Trainer
-from orchestrator.views.terminal import TerminalView
-from orchestrator.views.trackers import start_trackers
-from shared.cli import to_toml
+from orchestrator.training.client import Trainer
+from orchestrator.training.simulated import SimulatedTrainer
+from orchestrator.workers.pool import WorkerPools
 from shared.config import Config
-from shared.files import write_text
-from shared.layout import RunFolder
-from shared.logs import log
-from shared.teardown import Teardown
+from shared.config.cli import to_toml
+from shared.runtime.files import write_text
+from shared.runtime.layout import RunFolder
+from shared.runtime.logs import log
+from shared.runtime.teardown import Teardown
 
 
 async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> None:
     """Call inside `history.claim` and `teardown`. Nothing in the folder moves until the checkpoint has loaded."""
     checkpoint = history.choose_checkpoint(run, config.ckpt.resume_step)
-    workers = Workers(run.log("rewards"), teardown)
+    workers = WorkerPools(run.log("rewards"), teardown)
     envs, eval_envs = await open_environments(config, config.env, workers)
     origin = Origin.of(config, {name: env.problems.fingerprint for name, env in envs.items()})
     if checkpoint:
@@ -49,10 +51,10 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
     evaluated = max((line["step"] for line in lines if is_evaluation(line)), default=None)
     trackers = start_trackers(config, identity.run, buffer.step + bool(checkpoint), teardown)
 
-    journal = Journal(config, buffer, teardown)
-    teardown.push("writing the last metrics", journal.flush)
+    run_log = RunLog(config, buffer, teardown)
+    teardown.push("writing the last metrics", run_log.flush)
     problems = {name: env.problems.rows for name, env in envs.items()}
-    checkpoints = Checkpointer(config, identity, origin, problems, buffer, trainer, journal, teardown)
+    checkpoints = Checkpointer(config, identity, origin, problems, buffer, trainer, run_log, teardown)
 
     async def save_last_checkpoint() -> None:
         await checkpoints.finish()
@@ -62,12 +64,12 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
 
     teardown.push("saving the last checkpoint", save_last_checkpoint)
     if config.trainer.simulate:
-        _summarise_at_the_end(journal, fleet, teardown)
-    stream, evaluator = Stream(config, buffer, fleet, envs), Evaluator(config, fleet, eval_envs)
-    loop = Loop(config, buffer, stream, trainer, fleet, evaluator, journal, checkpoints.begin, evaluated)
+        _summarise_at_the_end(run_log, fleet, teardown)
+    stream, evaluator = RolloutProducer(config, buffer, fleet, envs), Evaluator(config, fleet, eval_envs)
+    loop = Loop(config, buffer, stream, trainer, fleet, evaluator, run_log, checkpoints.begin, evaluated)
     view = TerminalView(loop, lines, Console())
     view.show(teardown)
-    journal.listeners += [view.hear, *(tracker.hear for tracker in trackers)]
+    run_log.listeners += [view.on_metrics, *(tracker.on_metrics for tracker in trackers)]
     await loop.run()
     await trainer.keep_weights(is_final=True)
 
@@ -82,29 +84,29 @@ async def _connect(
     return await connect(config, teardown, attempt, env.first_prompt(), state)
 
 
-def _summarise_at_the_end(journal: Journal, fleet: Fleet, teardown: Teardown) -> None:
+def _summarise_at_the_end(run_log: RunLog, fleet: Fleet, teardown: Teardown) -> None:
     steps: list[dict[str, float]] = []
 
     async def summarise() -> None:
         if steps:
             log.info(throughput.describe(steps, fleet.servers))
 
-    journal.listeners.append(lambda step, metrics: steps.append(metrics) if is_step(metrics) else None)
+    run_log.listeners.append(lambda step, metrics: steps.append(metrics) if is_step(metrics) else None)
     teardown.push("summing up", summarise)
 
 
 def _starting_buffer(
     config: Config, run: RunFolder, checkpoint: Manifest | None, envs: dict[str, Environment]
 ) -> Buffer:
-    def new_decks() -> dict[str, Deck]:
-        return {name: env.problems.new_deck(name, config.seed) for name, env in envs.items()}
+    def new_samplers() -> dict[str, ProblemSampler]:
+        return {name: env.problems.new_sampler(name, config.seed) for name, env in envs.items()}
 
     if checkpoint is None:
-        return Buffer(config, Contents(new_decks()))
-    saved = saved_buffer.load(run.checkpoint_at(checkpoint.step) / "buffer")
+        return Buffer(config, BufferState(new_samplers()))
+    saved = buffer_dataset.load(run.checkpoint_at(checkpoint.step) / "buffer")
     if config.buffer.from_scratch:
         log.info("Starting a new buffer, as buffer.from_scratch says: the data begins again at its first epoch")
-        return Buffer(config, saved.start_over(new_decks()))
+        return Buffer(config, saved.start_over(new_samplers()))
     buffer = Buffer(config, saved)
     for group in [group for group in saved.pending.values() if group.rollouts]:
         if checkpoint.origin.temperature != config.sampling.temperature:

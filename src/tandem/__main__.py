@@ -7,11 +7,11 @@ import shlex
 import sys
 from pathlib import Path
 
-from shared.cli import read_config, version_line
+from shared.config.cli import read_config, version_line
 from shared.errors import InputError
-from shared.layout import RunFolder
-from shared.logs import printable, redirect_terminal
-from shared.processes import run_program, without_torch
+from shared.runtime.layout import RunFolder
+from shared.runtime.logs import printable, redirect_terminal
+from shared.runtime.processes import run_program, without_torch
 
 
 def audit(args: argparse.Namespace) -> int:
@@ -46,7 +46,7 @@ def plan(args: argparse.Namespace) -> int:
 
 def report(args: argparse.Namespace) -> int:
     """Write one HTML file with the plots and some rollouts of one or more runs."""
-    from orchestrator.views.report import write_report
+    from orchestrator.monitor.report import write_report
 
     path = args.output or (RunFolder(args.run_dir[0]).report if len(args.run_dir) == 1 else Path("report.html"))
     if path.is_dir():

@@ -11,20 +11,21 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from orchestrator import clients, history
-from orchestrator.envs.chat import MARK, Chat, Tokenizer
-from orchestrator.envs.prompts import as_messages, is_prompt
-from orchestrator.servers.connection import Completion, RequestRefused, Sampling, ServerError, seed_for
+from orchestrator import clients
+from orchestrator.checkpoint import history
+from orchestrator.data.chat import MARK, Chat, Tokenizer
+from orchestrator.data.prompts import as_messages, is_prompt
+from orchestrator.servers.engine import Completion, RequestRefused, Sampling, ServerError, seed_for
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.server import Server
-from orchestrator.trainer_client import TrainerClient
-from shared import wire
-from shared.cli import parse_tree
+from orchestrator.training.client import TrainerClient
 from shared.config import Config
+from shared.config.cli import parse_tree
 from shared.errors import InputError, TandemError
-from shared.files import partial_of, publish, remove
-from shared.layout import RunFolder
-from shared.teardown import Teardown
+from shared.rpc import wire
+from shared.runtime.files import partial_of, publish, remove
+from shared.runtime.layout import RunFolder
+from shared.runtime.teardown import Teardown
 from tandem.own_trainer import start_own_trainer
 
 Prompt = str | list[dict[str, Any]] | list[int]

@@ -9,14 +9,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orchestrator import saved_buffer
-from orchestrator.buffer import Contents
-from orchestrator.groups import Draw, State
-from orchestrator.history import read_identity
-from orchestrator.manifest import BrokenCheckpoint, read_manifest
-from orchestrator.metric_lines import is_step, read_metrics
+from orchestrator.buffer import dataset as buffer_dataset
+from orchestrator.buffer.buffer import BufferState
+from orchestrator.buffer.groups import Draw, State
+from orchestrator.checkpoint.history import read_identity
+from orchestrator.checkpoint.manifest import BrokenCheckpoint, read_manifest
+from orchestrator.monitor.metrics_file import is_step, read_metrics
 from shared.errors import InputError
-from shared.layout import RunFolder, steps_in
+from shared.runtime.layout import RunFolder, steps_in
 
 _COLUMNS = ["step", "group_id", "draw", "env", "problem_id", "epoch", "pool", "outcome", "reason", "version"]
 _OUTCOMES = (State.TRAINED, State.FILTERED, State.EXPIRED, State.FAILED)  # a group has the first that any row has
@@ -86,13 +86,13 @@ def audit(run_dir: Path) -> Audit:
     return result
 
 
-def _latest_buffer(run: RunFolder) -> Contents | None:
+def _latest_buffer(run: RunFolder) -> BufferState | None:
     for path in reversed(steps_in(run.checkpoints).values()):
         try:
             read_manifest(path)
         except BrokenCheckpoint:
             continue
-        return saved_buffer.load(path / "buffer")
+        return buffer_dataset.load(path / "buffer")
     return None
 
 
@@ -122,7 +122,7 @@ def _read_step(path: Path, step: int, metrics: dict[str, float], result: Audit) 
     return records
 
 
-def _records_in(contents: Contents) -> list[Record]:
+def _records_in(contents: BufferState) -> list[Record]:
     return [
         Record(contents.step + 1, each.id, replace(each.draw, is_repeat=False), each.state, contents.first_draw)
         for each in (*contents.pending.values(), *contents.dropped)
@@ -148,7 +148,7 @@ def _repeats(records: list[Record]) -> Iterator[str]:
             yield f"problem {problem_id} of {env} was drawn {count} times in epoch {epoch}"
 
 
-def _losses(records: list[Record], contents: Contents) -> Iterator[str]:
+def _losses(records: list[Record], contents: BufferState) -> Iterator[str]:
     """A checkpoint says how much had been drawn and admitted. Each of those must be somewhere."""
     for group_id in sorted(set(range(contents.next_group)) - {record.group_id for record in records}):
         yield f"group {group_id} was admitted, but is neither logged nor in checkpoint {contents.step}"
@@ -157,8 +157,8 @@ def _losses(records: list[Record], contents: Contents) -> Iterator[str]:
         yield f"draw {number} is neither logged nor in checkpoint {contents.step}"
     drawn = {(draw.env, draw.epoch, draw.problem_id) for draw in draws if draw.number >= contents.first_draw}
     pooled = {(draw.env, draw.epoch) for draw in draws if draw.pool and draw.number >= contents.first_draw}
-    for env, deck in contents.decks.items():
-        for epoch in (epoch for epoch in range(deck.epoch + 1) if (env, epoch) not in pooled):
-            for problem_id in deck.order[: deck.cursor if epoch == deck.epoch else None].tolist():
+    for env, sampler in contents.samplers.items():
+        for epoch in (epoch for epoch in range(sampler.epoch + 1) if (env, epoch) not in pooled):
+            for problem_id in sampler.order[: sampler.cursor if epoch == sampler.epoch else None].tolist():
                 if (env, epoch, problem_id) not in drawn:
                     yield f"problem {problem_id} of {env} was skipped in epoch {epoch}"

@@ -9,15 +9,15 @@ from pathlib import Path
 from orchestrator.clients import connect_servers
 from orchestrator.envs.environment import open_environments
 from orchestrator.envs.rewards import Progress
-from orchestrator.envs.workers import Workers
-from orchestrator.evaluation import Evaluator
+from orchestrator.rollouts.evaluation import Evaluator
 from orchestrator.servers import preflight
 from orchestrator.servers.server import Weights
+from orchestrator.workers.pool import WorkerPools
 from shared.config import Config, LoraConfig
 from shared.errors import InputError
-from shared.layout import RunFolder
-from shared.logs import log
-from shared.teardown import Teardown
+from shared.runtime.layout import RunFolder
+from shared.runtime.logs import log
+from shared.runtime.teardown import Teardown
 
 
 async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
@@ -39,7 +39,7 @@ async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
     async with Teardown() as teardown:
         teardown.handle_signals()
         teardown.push("clearing up", clear_up)
-        workers = Workers(RunFolder(config.output_dir).log("rewards"), teardown)
+        workers = WorkerPools(RunFolder(config.output_dir).log("rewards"), teardown)
         _, envs = await open_environments(config, [], workers)
         fleet = await connect_servers(config, teardown)
         prefix = preflight.ON_PUBLISHED if config.model.lora or not weights else ""

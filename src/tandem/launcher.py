@@ -7,15 +7,15 @@ from contextlib import suppress
 
 from inference.stock_vllm import find_vllm
 from orchestrator.__main__ import check_trainable
-from orchestrator.history import claim, newest_attempt
-from shared import last_words
-from shared.cli import CONFIG_VARIABLE, read_config
+from orchestrator.checkpoint.history import claim, newest_attempt
 from shared.config import Config
+from shared.config.cli import CONFIG_VARIABLE, read_config
 from shared.errors import TandemError, describe_exit
-from shared.layout import RunFolder
-from shared.logs import log
-from shared.placement import place, visible_gpus
-from shared.processes import kill, run_program, spawn, stop_signals
+from shared.runtime import exit_reason
+from shared.runtime.layout import RunFolder
+from shared.runtime.logs import log
+from shared.runtime.placement import place, visible_gpus
+from shared.runtime.processes import kill, run_program, spawn, stop_signals
 
 NOTICE_SECONDS = 5  # for either process to end by itself once the other has
 
@@ -68,7 +68,7 @@ class Launcher:
         if self._signals:
             return 128 + self._signals[0]
         if is_nudged:
-            error = last_words.explain_exit(self._run, trainer_code or 0)
+            error = exit_reason.explain_exit(self._run, trainer_code or 0)
         else:
             error = TandemError(f"the orchestrator {describe_exit(code or -signal.SIGKILL)}")
         log.error(f"error: {error}")

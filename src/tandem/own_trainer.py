@@ -1,11 +1,11 @@
 """A trainer that a script starts for itself."""
 
-from shared import last_words
-from shared.cli import CONFIG_VARIABLE
 from shared.config import Config
-from shared.layout import RunFolder
-from shared.processes import kill, spawn
-from shared.teardown import Teardown
+from shared.config.cli import CONFIG_VARIABLE
+from shared.runtime import exit_reason
+from shared.runtime.layout import RunFolder
+from shared.runtime.processes import kill, spawn
+from shared.runtime.teardown import Teardown
 
 
 async def start_own_trainer(config: Config, teardown: Teardown) -> None:
@@ -15,7 +15,7 @@ async def start_own_trainer(config: Config, teardown: Teardown) -> None:
 
     async def watch() -> None:
         if (code := await process.wait()) and not teardown.failure:
-            raise last_words.explain_exit(run, code)
+            raise exit_reason.explain_exit(run, code)
 
     async def stop() -> None:
         watching.cancel()

@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 from rich.console import Console
 from rich.text import Text
 
-from orchestrator.records import read_rollouts
+from orchestrator.rollouts.records import read_rollouts
 from shared.errors import InputError
-from shared.layout import RunFolder, steps_in
-from shared.logs import printable
+from shared.runtime.layout import RunFolder, steps_in
+from shared.runtime.logs import printable
 
 Row = dict[str, Any]
 

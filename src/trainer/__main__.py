@@ -5,15 +5,15 @@ import signal
 import threading
 from contextlib import ExitStack
 
-from shared import last_words
-from shared.cli import read_config
 from shared.config import Config
-from shared.cores import CoreShare, keep_freed_memory
+from shared.config.cli import read_config
 from shared.errors import InputError
-from shared.layout import RunFolder
-from shared.logs import capture_libraries, log, log_to_file
-from shared.placement import place, visible_gpus
-from shared.processes import is_child, run_program, stop_signals
+from shared.runtime import exit_reason
+from shared.runtime.cores import CoreShare, keep_freed_memory
+from shared.runtime.layout import RunFolder
+from shared.runtime.logs import capture_libraries, log, log_to_file
+from shared.runtime.placement import place, visible_gpus
+from shared.runtime.processes import is_child, run_program, stop_signals
 from trainer.endpoint import Endpoint
 
 
@@ -46,7 +46,7 @@ def train() -> int:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            last_words.leave(run, error)
+            exit_reason.leave(run, error)
             raise
     if endpoint:
         log.info(f"The run ended: {close.reason}")

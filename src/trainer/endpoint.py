@@ -13,13 +13,13 @@ import psutil
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
-from shared import sockets, wire
 from shared.config import Config
+from shared.config.tables import differences
 from shared.errors import InputError, TandemError
-from shared.files import write_text
-from shared.layout import RunFolder
-from shared.logs import log
-from shared.tables import differences
+from shared.rpc import sockets, wire
+from shared.runtime.files import write_text
+from shared.runtime.layout import RunFolder
+from shared.runtime.logs import log
 
 HEARTBEAT_SECONDS = 0.25
 

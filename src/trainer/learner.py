@@ -8,12 +8,12 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shared.config import Config, LossConfig
-from shared.models import compute_dtype
-from shared.wire import Metrics, Sample
+from shared.modeling.loading import compute_dtype
+from shared.rpc.wire import Metrics, Sample
 from trainer.losses import Loss, Scores
-from trainer.packing import Tree, pack, split
 from trainer.policy import build_policy
 from trainer.reference import Reference
+from trainer.text.packing import Tree, pack, split
 from trainer.world import World
 
 MIN_SCORED = 2  # rollouts computed in each step even without a gradient, to keep the log-probability gap in view

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from shared.config import LossConfig
 from shared.errors import InputError, describe
-from shared.usercode import load_callable
-from shared.wire import Sample
+from shared.rpc.wire import Sample
+from shared.runtime.usercode import load_callable
 
 
 @dataclass(frozen=True)

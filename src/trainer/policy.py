@@ -11,14 +11,14 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from shared.architecture import load_architecture
-from shared.attention import TreeAttention, attention_modules, tiles_of, use_tree_attention
 from shared.config import Config
-from shared.logs import log
-from shared.models import attention_shape, compute_dtype, load_model
-from trainer.flex import BLOCK, FlexTreeAttention, fault_of_flex
-from trainer.head import target_logprobs
-from trainer.packing import Tree, padded
+from shared.modeling.architecture import load_architecture
+from shared.modeling.attention import TreeAttention, attention_modules, tiles_of, use_tree_attention
+from shared.modeling.loading import attention_shape, compute_dtype, load_model
+from shared.runtime.logs import log
+from trainer.text.flex import BLOCK, FlexTreeAttention, fault_of_flex
+from trainer.text.head import target_logprobs
+from trainer.text.packing import Tree, padded
 from trainer.world import World
 
 
@@ -88,7 +88,7 @@ def build_policy(config: Config, world: World, *, is_frozen: bool = False) -> Po
     model = load_model(config.model.name, load_architecture(config.model), torch.float32)
     policy = Policy(model, world.device).requires_grad_(False) if is_frozen else Policy(model, world.device)
     if config.model.lora:
-        from trainer.lora import add_adapter  # peft takes a second to import
+        from trainer.text.lora import add_adapter  # peft takes a second to import
 
         add_adapter(model, config.model.lora, config.seed)
     blocks = blocks_of(model)

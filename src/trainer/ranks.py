@@ -7,12 +7,12 @@ import time
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
-from shared import last_words
-from shared.cli import CONFIG_VARIABLE
 from shared.config import Config
+from shared.config.cli import CONFIG_VARIABLE
 from shared.errors import TandemError, describe_exit
-from shared.layout import RunFolder
-from shared.processes import PARENT_VARIABLE, is_child, module_command, stop_signals
+from shared.runtime import exit_reason
+from shared.runtime.layout import RunFolder
+from shared.runtime.processes import PARENT_VARIABLE, is_child, module_command, stop_signals
 from trainer.world import STORE_VARIABLE
 
 FOLLOW_SECONDS = 3  # for the other ranks to end once one has failed
@@ -61,7 +61,7 @@ def _watch(context: SubprocessContext, run: RunFolder) -> int:
         for rank, code in enumerate(codes):
             if code is not None and code < 0:  # this explains whatever the other ranks report
                 error = TandemError(f"rank {rank} {describe_exit(code)}")
-                last_words.leave(run, error, overrule=True)
+                exit_reason.leave(run, error, overrule=True)
                 raise error
         if any(codes):
             deadline = min(deadline, time.monotonic() + FOLLOW_SECONDS)

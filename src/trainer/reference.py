@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from shared.config import Config
-from trainer.packing import Tree
 from trainer.policy import Policy, build_policy
+from trainer.text.packing import Tree
 from trainer.world import World
 
 

@@ -6,19 +6,19 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
-from shared import wire
 from shared.config import Config
-from shared.cores import CoreShare
 from shared.errors import describe
-from shared.layout import RunFolder
-from shared.logs import log
-from shared.models import borrow_idle_cores
+from shared.modeling.loading import borrow_idle_cores
+from shared.rpc import wire
+from shared.runtime.cores import CoreShare
+from shared.runtime.layout import RunFolder
+from shared.runtime.logs import log
 from trainer import state
 from trainer.endpoint import Endpoint
-from trainer.export import Exporter
+from trainer.heartbeat import Heartbeat
 from trainer.learner import Learner
 from trainer.policy import blocks_of
-from trainer.pulse import Pulse
+from trainer.text.export import Exporter
 from trainer.world import join_world
 
 
@@ -26,7 +26,7 @@ class Service:
     def __init__(self, config: Config, endpoint: Endpoint | None, cores: CoreShare | None = None) -> None:
         self._config, self._endpoint = config, endpoint
         self._world = join_world()
-        self._pulse = Pulse(config) if self._world.size > 1 else None
+        self._heartbeat = Heartbeat(config) if self._world.size > 1 else None
         if endpoint:  # the orchestrator checks the data first, so that no model loads for a run that cannot start
             endpoint.wait_for_client()
         self._world.broadcast(b"-")
@@ -81,8 +81,8 @@ class Service:
                     state.load(learner, Path(path))
                 case wire.Close():
                     wait(self._exports + self._saves)
-                    if self._pulse:
-                        self._pulse.stop()
+                    if self._heartbeat:
+                        self._heartbeat.stop()
             self._send(wire.Reply(request.id, learner.version, metrics))
             if isinstance(request.verb, wire.Close):
                 return request.verb

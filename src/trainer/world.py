@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 STORE_VARIABLE = "_TANDEM_STORE"  # the file where ranks that Tandem started find each other
 
-# A rank waits for the next request for as long as generation takes. `Pulse` ends the wait if a rank is gone.
+# A rank waits for the next request for as long as generation takes. `Heartbeat` ends the wait if a rank is gone.
 _PATIENT = timedelta(days=20)
 
 

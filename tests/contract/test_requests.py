@@ -5,16 +5,16 @@ import asyncio
 import pytest
 import torch
 
-from orchestrator.servers.connection import RequestRefused, Sampling
-from orchestrator.servers.http import HttpConnection
-from orchestrator.servers.pacer import Pacer
+from orchestrator.servers.engine import RequestRefused, Sampling
+from orchestrator.servers.rate_limit import RateLimiter
 from orchestrator.servers.server import Server, Weights
+from orchestrator.servers.vllm import HttpConnection
 from shared.config import ModelConfig
 from tests.contract.conftest import LONG, SHAPE
 from tests.support.models import EOS, SECOND_EOS, load_reference, make_model, reference_logprobs
 from tests.support.threads import single_world
 from tests.trainer.test_gradients import make_learner
-from trainer.export import Exporter
+from trainer.text.export import Exporter
 
 PROMPT = [0, *[4, 5, 6, 13, 14] * 60]
 
@@ -34,7 +34,7 @@ def talk(project, server, exports):
     def talk(conversation):
         async def main():
             client = Server(
-                HttpConnection(server.url), project.config(f"{LONG} --sampling.temperature 0.6"), Pacer(None)
+                HttpConnection(server.url), project.config(f"{LONG} --sampling.temperature 0.6"), RateLimiter(None)
             )
             try:
                 await client.install(exports[0])

@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 
-from shared.layout import steps_in
+from shared.runtime.layout import steps_in
 from tandem.audit import audit
 from tests.contract.conftest import LONG, serving
 from tests.support.models import load_reference, reference_logprobs

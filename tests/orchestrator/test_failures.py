@@ -9,10 +9,10 @@ import time
 import pytest
 from aiohttp import ClientSession, web
 
-from orchestrator import saved_buffer
-from orchestrator.evaluation import Evaluator
-from orchestrator.journal import Journal
-from orchestrator.trainer_link import TrainerLink
+from orchestrator.buffer import dataset as buffer_dataset
+from orchestrator.monitor.run_log import RunLog
+from orchestrator.rollouts.evaluation import Evaluator
+from orchestrator.training.connection import TrainerConnection
 from shared.errors import InputError, Stopped, TandemError
 from tandem.audit import audit
 from tests.support.threads import free_port, orchestrate_here, trainer_thread, urls_flag
@@ -113,9 +113,9 @@ def test_the_first_failure_is_reported_and_the_trainer_still_hears_of_it(project
 
     train("--max-steps 1")
     project.run.metrics.write_text("".join(project.run.metrics.read_text().splitlines(True)[:-1]))
-    monkeypatch.setattr(*((TrainerLink, "load_state") if where == "resume" else (Evaluator, "evaluate")), first)
-    original = TrainerLink._close
-    monkeypatch.setattr(TrainerLink, "_close", lambda self: after(original(self), second()))
+    monkeypatch.setattr(*((TrainerConnection, "load_state") if where == "resume" else (Evaluator, "evaluate")), first)
+    original = TrainerConnection._close
+    monkeypatch.setattr(TrainerConnection, "_close", lambda self: after(original(self), second()))
 
     async def after(one, other):
         await one
@@ -130,7 +130,7 @@ def test_the_first_failure_is_reported_and_the_trainer_still_hears_of_it(project
 
 
 def test_a_failure_lets_the_pending_checkpoint_finish_whatever_the_logger_does(project, train, monkeypatch):
-    original_save, original_step, original_flush = saved_buffer.save, Journal.write_step, Journal.flush
+    original_save, original_step, original_flush = buffer_dataset.save, RunLog.write_step, RunLog.flush
     failed = []
 
     def write_step(self, step, *args):
@@ -144,9 +144,9 @@ def test_a_failure_lets_the_pending_checkpoint_finish_whatever_the_logger_does(p
             raise OSError("the logger will not close")
         await original_flush(self)
 
-    monkeypatch.setattr(saved_buffer, "save", lambda *args: (time.sleep(1), original_save(*args)))
-    monkeypatch.setattr(Journal, "write_step", write_step)
-    monkeypatch.setattr(Journal, "flush", flush)
+    monkeypatch.setattr(buffer_dataset, "save", lambda *args: (time.sleep(1), original_save(*args)))
+    monkeypatch.setattr(RunLog, "write_step", write_step)
+    monkeypatch.setattr(RunLog, "flush", flush)
     with pytest.raises(RuntimeError, match="the cause") as caught:
         train()
     assert "the logger will not close" in caught.value.__notes__[0]

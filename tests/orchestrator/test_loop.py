@@ -7,10 +7,10 @@ from itertools import pairwise
 import pytest
 import torch
 
-from orchestrator.trainer_link import TrainerLink
-from shared import wire
+from orchestrator.training.connection import TrainerConnection
 from shared.errors import InputError
-from shared.layout import steps_in
+from shared.rpc import wire
+from shared.runtime.layout import steps_in
 from tandem.audit import audit
 from tests.support.models import BOS, EOS, SECOND_EOS, load_reference, reference_logprobs
 from tests.support.threads import urls_flag
@@ -65,8 +65,10 @@ def test_an_on_policy_run_trains_while_it_generates(server, train, monkeypatch):
 
 
 def test_an_export_goes_before_the_next_steps_gradient_though_its_groups_are_ready(train, monkeypatch):
-    verbs, original = [], TrainerLink._request
-    monkeypatch.setattr(TrainerLink, "_request", lambda link, verb: (verbs.append(type(verb)), original(link, verb))[1])
+    verbs, original = [], TrainerConnection._request
+    monkeypatch.setattr(
+        TrainerConnection, "_request", lambda link, verb: (verbs.append(type(verb)), original(link, verb))[1]
+    )
     train("--buffer.max-staleness 4 --eval.env [] --ckpt.interval 9")
     assert [after for before, after in pairwise(verbs) if before is wire.OptimStep] == [wire.ExportWeights] * 4
 

@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 
-from orchestrator.evaluation import summarise
+from orchestrator.rollouts.evaluation import summarise
 from shared.config import EvalConfig
 from shared.errors import TandemError
 from tandem.audit import audit
-from tests.orchestrator.test_buffer import rollouts
+from tests.orchestrator.buffer.test_buffer import rollouts
 from tests.orchestrator.test_failures import edit_choices
 from tests.support.models import load_reference, reference_logprobs
 from tests.support.threads import urls_flag

@@ -7,7 +7,7 @@ from statistics import fmean
 import psutil
 import pytest
 
-from shared.layout import steps_in
+from shared.runtime.layout import steps_in
 from tandem.audit import audit
 from tests.support.models import load_reference
 from tests.support.threads import free_port, urls_flag, wait_until
@@ -88,9 +88,9 @@ def test_rl_names_a_bad_override_and_leaves_nothing_running(command, override, m
 def test_a_child_ends_when_its_parent_is_killed():
     script = """
 import asyncio, time
-from shared.processes import spawn
+from shared.runtime.processes import spawn
 async def main():
-    child = await spawn("orchestrator.envs.worker", {}, stdin=0)
+    child = await spawn("orchestrator.workers.worker", {}, stdin=0)
     print(child.pid, flush=True)
     time.sleep(600)
 asyncio.run(main())

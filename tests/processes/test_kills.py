@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator import saved_buffer
-from orchestrator.manifest import read_manifest
-from orchestrator.servers.connection import seed_for
-from shared.layout import steps_in
+from orchestrator.buffer import dataset as buffer_dataset
+from orchestrator.checkpoint.manifest import read_manifest
+from orchestrator.servers.engine import seed_for
+from shared.runtime.layout import steps_in
 from tandem.audit import audit
 from tests.support.models import VOCAB
 from tests.support.threads import trainer_thread, urls_flag, wait_until
@@ -205,7 +205,7 @@ def run_with_kills(project, server, command, flags, moments):
     """Each of `moments` returns when it is time for a SIGKILL. The last attempt runs to the end."""
     flags = f"{flags} {urls_flag(server)} --ckpt.resume-step latest"
     for moment in [*moments, None]:
-        saved = project.checkpoints() and saved_buffer.load(
+        saved = project.checkpoints() and buffer_dataset.load(
             project.run.checkpoint_at(project.checkpoints()[-1]) / "buffer"
         )
         buffered = {seed_for(0, group.id) for group in saved.pending.values() if group.rollouts} if saved else set()

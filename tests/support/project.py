@@ -6,9 +6,9 @@ import pyarrow.parquet as pq
 import tomli
 import tomli_w
 
-from orchestrator.metric_lines import read_metrics
-from shared.cli import parse
-from shared.layout import RunFolder, steps_in
+from orchestrator.monitor.metrics_file import read_metrics
+from shared.config.cli import parse
+from shared.runtime.layout import RunFolder, steps_in
 
 REWARDS = """
 def many_a(completion):

@@ -9,10 +9,10 @@ from transformers import LlamaConfig
 
 from orchestrator.envs.environment import open_environments
 from orchestrator.envs.rewards import Progress
-from orchestrator.envs.workers import Workers
-from orchestrator.servers.connection import Completion, Sampling
-from shared.cli import parse_tree
-from shared.teardown import Teardown
+from orchestrator.servers.engine import Completion, Sampling
+from orchestrator.workers.pool import WorkerPools
+from shared.config.cli import parse_tree
+from shared.runtime.teardown import Teardown
 from tests.support.models import EOS, VOCAB, make_tokenizer
 
 ASCII = list(dict.fromkeys([*VOCAB, *string.printable]))
@@ -52,7 +52,7 @@ def play(folder, env, replies, *, code="", row=None, n=1, template=CHAT, seq_len
 
     async def main():
         async with Teardown() as teardown:
-            envs, _ = await open_environments(config, config.env, Workers(folder / "log", teardown))
+            envs, _ = await open_environments(config, config.env, WorkerPools(folder / "log", teardown))
             episodes = await envs["default"].generate(0, server, Sampling(n, 1.0, max_tokens, 0))
             return await envs["default"].score(0, episodes, Progress(3, 10))
 

@@ -12,10 +12,10 @@ from aiohttp import web
 from transformers import PreTrainedModel
 
 from inference.server import Server
-from orchestrator.history import claim
+from orchestrator.checkpoint.history import claim
 from orchestrator.run import orchestrate
 from shared.errors import TandemError
-from shared.teardown import Teardown
+from shared.runtime.teardown import Teardown
 from trainer.endpoint import Endpoint
 from trainer.service import Service
 from trainer.world import join_world

@@ -6,7 +6,7 @@ import tomli
 import torch
 
 import tandem
-from shared.cli import to_toml
+from shared.config.cli import to_toml
 from tests.support.models import EOS, load_reference, reference_logprobs
 from tests.support.threads import trainer_thread, urls_flag
 

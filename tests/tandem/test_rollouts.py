@@ -4,7 +4,7 @@ import pytest
 
 from shared.errors import InputError
 from tandem.rollouts import Filters, show_rollouts
-from tests.orchestrator.views.test_report import HOSTILE, SHOWN
+from tests.orchestrator.monitor.test_report import HOSTILE, SHOWN
 
 
 def test_filters_choose_the_groups_and_text_stays_text(project, train, capsys, command):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from shared.config import Config
-from shared.wire import Sample
+from shared.rpc.wire import Sample
 from tests.support.models import ARCHITECTURES, VOCAB, load_reference
 from tests.support.ranks import on_ranks, whole
 from tests.support.threads import single_world

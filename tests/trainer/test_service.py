@@ -5,10 +5,10 @@ import asyncio
 import pytest
 import zmq
 
-from orchestrator.trainer_link import TrainerLink
-from shared import sockets, wire
+from orchestrator.training.connection import TrainerConnection
 from shared.errors import InputError
-from shared.teardown import Teardown
+from shared.rpc import sockets, wire
+from shared.runtime.teardown import Teardown
 from tests.support.threads import free_port, trainer_thread, wait_until
 from trainer.endpoint import Endpoint
 
@@ -104,7 +104,7 @@ def test_an_address_beyond_loopback_needs_a_secret(project, monkeypatch):
 def test_with_a_secret_only_a_client_that_has_it_gets_in(project, monkeypatch):
     async def connect():
         async with Teardown() as teardown:
-            await TrainerLink(config, teardown).connect()
+            await TrainerConnection(config, teardown).connect()
 
     config = project.config(f"--trainer.address tcp://127.0.0.1:{free_port()}")
     monkeypatch.setenv("TANDEM_SECRET", "the right secret of the run")

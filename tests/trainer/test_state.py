@@ -14,7 +14,7 @@ from tests.support.ranks import on_ranks, whole
 from tests.support.threads import single_world
 from tests.trainer.test_gradients import make_calls, make_learner
 from trainer import state
-from trainer.export import Exporter
+from trainer.text.export import Exporter
 
 OPTIM = {"eps": 1e-4}  # keeps Adam from magnifying rounding errors where the gradient is next to nothing
 

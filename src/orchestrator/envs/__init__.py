@@ -1,1 +1,1 @@
-"""Environments: from a row of the data to a prompt, from a prompt to rollouts, and from rollouts to rewards."""
+"""Environments: from a prompt to episodes, and from episodes to rewards and advantages."""

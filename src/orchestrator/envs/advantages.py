@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Self
 
-from orchestrator.envs.workers import Result, UserCode, Workers, as_numbers
-from orchestrator.groups import Rollout
+from orchestrator.buffer.groups import Rollout
+from orchestrator.workers.pool import Result, WorkerPool, WorkerPools, as_numbers
 from shared.config import AdvantageConfig, Config
 from shared.errors import InputError
 
@@ -23,10 +23,10 @@ def centred(rewards: list[float], *, normalize: bool) -> list[float]:
 @dataclass(frozen=True)
 class Advantages:
     config: AdvantageConfig
-    code: UserCode | None  # the user's own function
+    code: WorkerPool | None  # the user's own function
 
     @classmethod
-    async def open(cls, config: Config, workers: Workers) -> Self:
+    async def open(cls, config: Config, workers: WorkerPools) -> Self:
         if not config.advantage.function:
             return cls(config.advantage, None)
         env = config.env[0]

@@ -7,34 +7,34 @@ from typing import Self
 
 import jinja2
 
+from orchestrator.buffer.groups import Rollout
+from orchestrator.data.chat import Chat, Tokenizer
+from orchestrator.data.columns import BadRow, Row
+from orchestrator.data.problems import Problems, read_problems
+from orchestrator.data.prompts import Prompts
 from orchestrator.envs.advantages import Advantages
-from orchestrator.envs.chat import Chat, Tokenizer
-from orchestrator.envs.columns import BadRow, Row
-from orchestrator.envs.data import Problems, read_problems
-from orchestrator.envs.episodes import Episode, Player
-from orchestrator.envs.prompts import Prompts
+from orchestrator.envs.episodes import Episode, EpisodeRunner
 from orchestrator.envs.rewards import Progress, Reward, score_group
 from orchestrator.envs.tools import Tools
-from orchestrator.envs.workers import Workers
-from orchestrator.groups import Rollout
-from orchestrator.servers.connection import Sampling
+from orchestrator.servers.engine import Sampling
 from orchestrator.servers.server import Server
+from orchestrator.workers.pool import WorkerPools
 from shared.config import Config, EnvConfig
 from shared.errors import InputError
-from shared.teardown import together
+from shared.runtime.teardown import together
 
 
 @dataclass(frozen=True)
 class Environment:
     config: EnvConfig
     problems: Problems
-    player: Player
+    runner: EpisodeRunner
     rewards: list[Reward]
     advantages: Advantages | None  # None for evaluation
 
     @classmethod
     async def open(
-        cls, config: EnvConfig, tokenizer: Tokenizer, workers: Workers, advantages: Advantages | None
+        cls, config: EnvConfig, tokenizer: Tokenizer, workers: WorkerPools, advantages: Advantages | None
     ) -> Self:
         """With every row checked. Threads keep Ctrl-C prompt."""
         prompts, chat = Prompts(config), Chat(tokenizer, config.use_chat_template, config.chat_template_args)
@@ -52,23 +52,23 @@ class Environment:
         except jinja2.TemplateError as error:
             raise InputError(f"env {config.name}: the chat template refuses its tools: {error}") from None
         users_class = await workers.load(config.environment, "environment", *limits) if config.environment else None
-        player = Player(config, prompts, tools.chat if tools else chat, tools, users_class)
-        environment = cls(config, problems, player, rewards, advantages)
+        runner = EpisodeRunner(config, prompts, tools.chat if tools else chat, tools, users_class)
+        environment = cls(config, problems, runner, rewards, advantages)
         await asyncio.to_thread(environment._check)
         return environment
 
     def first_prompt(self) -> list[int]:
-        prompt = self.player.prompt_of(self.problems[0]) or "Hello, this is a test."
-        ids: list[int] = self.player.begin(prompt).rollout.prompt_ids.tolist()
+        prompt = self.runner.prompt_of(self.problems[0]) or "Hello, this is a test."
+        ids: list[int] = self.runner.begin(prompt).rollout.prompt_ids.tolist()
         return ids
 
     async def generate(self, problem_id: int, server: Server, sampling: Sampling) -> list[Episode]:
         row = self.problems[problem_id]
-        if self.player.is_multi_turn:
-            return await together(self.player.play(row, server, sampling, index) for index in range(sampling.n))
-        first = self.player.begin(self.player.prompts.of(row))
+        if self.runner.is_multi_turn:
+            return await together(self.runner.play(row, server, sampling, index) for index in range(sampling.n))
+        first = self.runner.begin(self.runner.prompts.of(row))
         episodes = [replace(first, turns=[]) for _ in range(sampling.n)]
-        await self.player.reply(episodes, server, sampling)
+        await self.runner.reply(episodes, server, sampling)
         return episodes
 
     async def score(self, problem_id: int, episodes: list[Episode], progress: Progress) -> list[Rollout]:
@@ -77,10 +77,10 @@ class Environment:
 
     def _check(self) -> None:
         """Refuse the data if any row could not be generated from or scored."""
-        rows, too_long, seq_len = enumerate(self.problems, 1), [], self.player.chat.tokenizer.model.seq_len
+        rows, too_long, seq_len = enumerate(self.problems, 1), [], self.runner.chat.tokenizer.model.seq_len
         while batch := list(islice(rows, 1000)):
             texts = [self._checked_prompt(number, row) for number, row in batch]
-            for (number, _), ids in zip(batch, self.player.chat.encode(texts), strict=True):
+            for (number, _), ids in zip(batch, self.runner.chat.encode(texts), strict=True):
                 if len(ids) >= seq_len:
                     too_long.append(f"row {number} ({len(ids)} tokens)")
         if too_long:
@@ -91,10 +91,10 @@ class Environment:
 
     def _checked_prompt(self, number: int, row: Row) -> str:
         try:
-            prompt = self.player.prompt_of(row)
-            text = self.player.chat.render(self.player.opening(prompt)) if prompt else ""
+            prompt = self.runner.prompt_of(row)
+            text = self.runner.chat.render(self.runner.opening(prompt)) if prompt else ""
             text.encode()
-            self.player.check(row)
+            self.runner.check(row)
             for reward in self.rewards:
                 reward.check(row)
         except Exception as error:  # a template may raise anything
@@ -103,7 +103,9 @@ class Environment:
         return text
 
 
-async def open_environments(config: Config, train: list[EnvConfig], workers: Workers) -> list[dict[str, Environment]]:
+async def open_environments(
+    config: Config, train: list[EnvConfig], workers: WorkerPools
+) -> list[dict[str, Environment]]:
     """Those of `train`, and those for evaluation."""
     tokenizer = await asyncio.to_thread(Tokenizer, config.model)
     advantages = await Advantages.open(config, workers) if train else None

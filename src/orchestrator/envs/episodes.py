@@ -13,14 +13,14 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from orchestrator.envs.chat import MARK, Chat
-from orchestrator.envs.columns import Row, arguments_for, require_columns
-from orchestrator.envs.prompts import Messages, Prompt, Prompts, as_messages, is_prompt
+from orchestrator.buffer.groups import Rollout
+from orchestrator.data.chat import MARK, Chat
+from orchestrator.data.columns import Row, arguments_for, require_columns
+from orchestrator.data.prompts import Messages, Prompt, Prompts, as_messages, is_prompt
 from orchestrator.envs.tools import Tools, assistant_message
-from orchestrator.envs.workers import Method, Result, UserCode, as_number
-from orchestrator.groups import Rollout
-from orchestrator.servers.connection import Completion, Sampling, seed_for
+from orchestrator.servers.engine import Completion, Sampling, seed_for
 from orchestrator.servers.server import Server
+from orchestrator.workers.pool import Method, Result, WorkerPool, as_number
 from shared.config import EnvConfig
 from shared.errors import InputError
 
@@ -75,12 +75,12 @@ class _Failed(Exception):
 
 
 @dataclass(frozen=True)
-class Player:
+class EpisodeRunner:
     config: EnvConfig
     prompts: Prompts
     chat: Chat
     tools: Tools | None
-    environment: UserCode | None  # the user's class
+    environment: WorkerPool | None  # the user's class
 
     @property
     def is_multi_turn(self) -> bool:

@@ -5,14 +5,14 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from orchestrator.buffer.groups import Rollout
+from orchestrator.data.columns import BadRow, Row, arguments_for, columns_for, require_columns
 from orchestrator.envs.builtin_rewards import BUILT_IN, is_answer
-from orchestrator.envs.columns import BadRow, Row, arguments_for, columns_for, require_columns
 from orchestrator.envs.episodes import Episode
-from orchestrator.envs.workers import Result, UserCode, as_number, as_numbers
-from orchestrator.groups import Rollout
+from orchestrator.workers.pool import Result, WorkerPool, as_number, as_numbers
 from shared.config import EnvConfig, RewardConfig
 from shared.errors import InputError
-from shared.logs import log
+from shared.runtime.logs import log
 
 _FOR_A_ROLLOUT = ("completion", "prompt", "messages", "finish_reason", "num_turns", "completion_ids")
 _FOR_A_GROUP = (
@@ -35,7 +35,7 @@ class Progress:
 
 
 class Reward:
-    def __init__(self, config: RewardConfig, env: EnvConfig, code: UserCode) -> None:
+    def __init__(self, config: RewardConfig, env: EnvConfig, code: WorkerPool) -> None:
         self.name, self.weight = config.label, config.weight
         self._config, self._env, self._code = config, env, code
         self._signature = code.signatures[""]

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from orchestrator.envs.chat import MARK, Chat
-from orchestrator.envs.prompts import Messages
-from orchestrator.envs.workers import UserCode
-from shared.architecture import load_architecture
+from orchestrator.data.chat import MARK, Chat
+from orchestrator.data.prompts import Messages
+from orchestrator.workers.pool import WorkerPool
 from shared.errors import InputError
-from shared.logs import log
+from shared.modeling.architecture import load_architecture
+from shared.runtime.logs import log
 
 Call = dict[str, Any]  # with `name` and `arguments`
 Reader = Callable[[str, str], list[Call]]  # from the text before a reply, and the reply
@@ -28,7 +28,7 @@ _PLAIN_GUIDE = (
 class Tools:
     """The format is learnt from the chat template: it writes a call, and a reader must get that call back."""
 
-    def __init__(self, functions: list[UserCode], chat: Chat) -> None:
+    def __init__(self, functions: list[WorkerPool], chat: Chat) -> None:
         self._functions = {function.schema["function"]["name"]: function for function in functions}
         if len(self._functions) < len(functions):
             raise InputError("tools: two of them have the same name")

@@ -5,16 +5,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from orchestrator.changes import Changes
-from orchestrator.clock import now
-from orchestrator.servers.connection import Connection, RequestRefused, ServerError
-from orchestrator.servers.pacer import Pacer
+from orchestrator.servers.engine import Connection, RequestRefused, ServerError
+from orchestrator.servers.rate_limit import RateLimiter
 from orchestrator.servers.routing import Lease, Router
 from orchestrator.servers.server import Server, Weights
 from shared.config import Config
 from shared.errors import InputError, TandemError
-from shared.logs import log
-from shared.teardown import Teardown
+from shared.runtime.changes import Changes
+from shared.runtime.clock import now
+from shared.runtime.logs import log
+from shared.runtime.teardown import Teardown
 
 T = TypeVar("T")
 
@@ -26,8 +26,8 @@ MAX_LOST_SERVERS = 5  # a request that meets this many failing servers may be wh
 
 class Fleet:
     def __init__(self, connections: Sequence[Connection], config: Config, teardown: Teardown) -> None:
-        pacer = Pacer(config.inference.max_requests_per_second)
-        self.servers, self.changes = [Server(each, config, pacer) for each in connections], Changes()
+        rate_limiter = RateLimiter(config.inference.max_requests_per_second)
+        self.servers, self.changes = [Server(each, config, rate_limiter) for each in connections], Changes()
         self.check_seconds = CHECK_SECONDS
         self.target: Weights | None = None
         self._config, self._teardown = config.inference, teardown

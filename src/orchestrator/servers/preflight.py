@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.servers.connection import Connection, RequestRefused, Sampling, ServerError
-from shared.cli import API_KEY_VARIABLE
+from orchestrator.servers.engine import Connection, RequestRefused, Sampling, ServerError
 from shared.config import Config
+from shared.config.cli import API_KEY_VARIABLE
 from shared.errors import InputError
 
 CHECK = "check"  # the purpose of requests that are no rollouts

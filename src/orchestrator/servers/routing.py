@@ -3,9 +3,9 @@
 import asyncio
 import math
 
-from orchestrator.changes import Changes
 from orchestrator.servers.server import Server
 from shared.config import Config
+from shared.runtime.changes import Changes
 
 ROLLOUTS_FOR_A_SERVER = 256
 

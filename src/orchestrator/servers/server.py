@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.clock import now
 from orchestrator.servers import preflight
-from orchestrator.servers.connection import Completion, Connection, Sampling, ServerError
-from orchestrator.servers.pacer import Pacer
+from orchestrator.servers.engine import Completion, Connection, Sampling, ServerError
+from orchestrator.servers.rate_limit import RateLimiter
 from orchestrator.servers.usage import Usage
 from shared.config import Config
+from shared.runtime.clock import now
 
 RETRY_SECONDS = (0.1, 0.4, 1.6)
 
@@ -28,7 +28,7 @@ class Weights:
 class Server:
     """It is in service while `weights` is set: `install` sets that, and `mark_down` clears it."""
 
-    def __init__(self, connection: Connection, config: Config, pacer: Pacer) -> None:
+    def __init__(self, connection: Connection, config: Config, rate_limiter: RateLimiter) -> None:
         self.connection, self.url, self.usage = connection, connection.url, Usage()
         self.weights: Weights | None = None  # what it is known to hold
         self.error: ServerError | None = None  # why it is out of service
@@ -37,7 +37,7 @@ class Server:
         self.is_installing = False
         self.is_torn = False  # a reload began, and is not known to have ended well
         self.adapters: list[Weights] = []  # loaded, so their folders must stay
-        self._config, self._pacer = config, pacer
+        self._config, self._rate_limiter = config, rate_limiter
         self._model = config.model.name  # the name that it serves the model under
         self._requests: Counter[Weights] = Counter()
         self._is_paused = self._is_asleep = False  # by us
@@ -58,7 +58,7 @@ class Server:
         return await self._complete_once(prompt, sampling)
 
     async def _complete_once(self, prompt: list[int], sampling: Sampling) -> list[Completion]:
-        await self._pacer.wait()
+        await self._rate_limiter.wait()
         if (weights := self.weights) is None:
             raise ServerError(str(self.error))
         self._requests[weights] += 1

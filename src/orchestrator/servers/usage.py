@@ -1,6 +1,6 @@
 """How a server's time is spent."""
 
-from orchestrator.clock import now
+from shared.runtime.clock import now
 
 
 class Usage:

@@ -8,11 +8,11 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from orchestrator.metric_lines import is_step, read_metrics
-from orchestrator.records import read_rollouts
+from orchestrator.monitor.metrics_file import is_step, read_metrics
+from orchestrator.rollouts.records import read_rollouts
 from shared.config import Config
 from shared.errors import InputError
-from shared.layout import RunFolder, steps_in
+from shared.runtime.layout import RunFolder, steps_in
 from tandem.plan.decoding import Decoder, Speed
 from tandem.plan.workload import ModelledGroup, Workload, log_normal_groups
 

@@ -6,22 +6,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from orchestrator.buffer import Buffer, Contents
-from orchestrator.decks import Deck
-from orchestrator.evaluation import Evaluator
-from orchestrator.groups import Group
+from orchestrator.buffer.buffer import Buffer, BufferState
+from orchestrator.buffer.groups import Group
+from orchestrator.buffer.sampler import ProblemSampler
 from orchestrator.loop import Loop, Record
+from orchestrator.monitor.throughput import Throughput
+from orchestrator.rollouts.evaluation import Evaluator
+from orchestrator.rollouts.producer import RolloutProducer
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.routing import max_inflight
-from orchestrator.simulated import SimulatedTrainer
-from orchestrator.stream import Stream
-from orchestrator.throughput import Throughput
+from orchestrator.training.simulated import SimulatedTrainer
 from shared.config import Config, EnvConfig, RewardConfig
-from shared.teardown import Teardown
-from shared.wire import Sample
+from shared.rpc.wire import Sample
+from shared.runtime.teardown import Teardown
 from tandem.plan.calibration import workload_of
 from tandem.plan.clock import run_virtually
-from tandem.plan.servers import ModelledServer
+from tandem.plan.engine import ModelledServer
 from tandem.plan.workload import Workload
 
 _ENV = EnvConfig(data="modelled", reward=[RewardConfig(function="exact_match")])
@@ -66,12 +66,12 @@ async def run_loop(
     """The production loop, with no data, evaluation or checkpoint."""
     config = config.model_copy(deep=True)
     config.env, config.eval.env, config.epochs = [_ENV], [], None
-    buffer = Buffer(config, Contents({_ENV.name: Deck.new(len(workload.groups), _ENV.name, config.seed)}))
+    buffer = Buffer(config, BufferState({_ENV.name: ProblemSampler.new(len(workload.groups), _ENV.name, config.seed)}))
     async with Teardown() as teardown:
         fleet = Fleet(servers, config, teardown)
         fleet.check_seconds = check_seconds
         await fleet.start(wait_for_all=False)
-        stream, evaluator = Stream(config, buffer, fleet, {_ENV.name: workload}), Evaluator(config, fleet, {})
+        stream, evaluator = RolloutProducer(config, buffer, fleet, {_ENV.name: workload}), Evaluator(config, fleet, {})
         no_checkpoint = partial(asyncio.sleep, 0)
         await Loop(config, buffer, stream, make_trainer(fleet), fleet, evaluator, record, no_checkpoint).run()
 

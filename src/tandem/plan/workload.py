@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.buffer.groups import Rollout
 from orchestrator.envs.rewards import Progress
-from orchestrator.groups import Rollout
-from orchestrator.servers.connection import Completion, Sampling
+from orchestrator.servers.engine import Completion, Sampling
 from orchestrator.servers.server import Server
-from shared.wire import Sample
+from shared.rpc.wire import Sample
 from tandem.plan.decoding import Speed
 
 

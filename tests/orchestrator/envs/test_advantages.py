@@ -4,15 +4,17 @@ from dataclasses import replace
 import pytest
 
 from orchestrator.envs.advantages import Advantages
-from orchestrator.envs.workers import Workers
-from shared.teardown import Teardown
-from tests.orchestrator.test_buffer import make_config, rollouts
+from orchestrator.workers.pool import WorkerPools
+from shared.runtime.teardown import Teardown
+from tests.orchestrator.buffer.test_buffer import make_config, rollouts
 
 
 def assign(tmp_path, group, **advantage):
     async def main():
         async with Teardown() as teardown:
-            advantages = await Advantages.open(make_config(advantage=advantage), Workers(tmp_path / "log", teardown))
+            advantages = await Advantages.open(
+                make_config(advantage=advantage), WorkerPools(tmp_path / "log", teardown)
+            )
             return await advantages.assign(group)
 
     return asyncio.run(main())

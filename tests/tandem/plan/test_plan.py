@@ -9,7 +9,7 @@ from shared.errors import InputError
 from tandem.plan.calibration import Request, _replay, fit_speed, workload_of
 from tandem.plan.clock import run_virtually
 from tandem.plan.decoding import Decoder, Speed
-from tandem.plan.servers import ModelledServer
+from tandem.plan.engine import ModelledServer
 from tandem.plan.sweep import _Memory, modelled_trainer, predict, run_loop, sweep
 from tandem.plan.workload import ModelledGroup, Workload
 from tests.support.threads import orchestrate_here, urls_flag

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.clock import now
-from orchestrator.groups import State
-from orchestrator.servers.connection import RequestRefused, ServerError
+from orchestrator.buffer.groups import State
+from orchestrator.servers.engine import RequestRefused, ServerError
 from orchestrator.servers.server import Weights
-from orchestrator.simulated import SimulatedTrainer
+from orchestrator.training.simulated import SimulatedTrainer
 from shared.config import Config
 from shared.errors import TandemError
+from shared.runtime.clock import now
 from tandem.plan.clock import run_virtually
 from tandem.plan.decoding import Speed
-from tandem.plan.servers import ModelledServer
+from tandem.plan.engine import ModelledServer
 from tandem.plan.sweep import run_loop
 from tandem.plan.workload import Workload, log_normal_groups
 

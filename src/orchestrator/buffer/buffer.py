@@ -1,0 +1,233 @@
+"""The staleness-bounded buffer: a state machine with no I/O, clock or asyncio.
+
+    admit          finish         take          commit_step
+    ----> RUNNING -------> READY ------> SENT -------------> TRAINED
+           |  ^  \\
+   release v  |   `-> FILTERED, FAILED          any pending group -> EXPIRED
+          WAITING
+
+Pending groups stand in one line, by number. After `step` steps, the group at place p is trained by step
+`step + p // groups_per_step + 1` at the latest, because its place only moves forward. So a server that holds
+version v may generate for the first `(v + max_staleness + 1 - step) * groups_per_step` places, and no others.
+
+With 8 groups a step and a bound of 1, version 0 fills places 0 to 15. Step 1 trains eight of them, at staleness 0, and
+step 2 the rest, at staleness 1. Places 8 to 15 open again when a server holds version 1.
+"""
+
+import heapq
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from statistics import fmean
+from typing import Self
+
+from orchestrator.buffer.groups import PENDING, Draw, Group, Rollout, State
+from orchestrator.buffer.pools import DifficultyPools
+from orchestrator.buffer.sampler import ProblemSampler, weighted_round_robin
+from shared.config import Config
+
+
+@dataclass
+class BufferState:
+    """All that a buffer holds, and a checkpoint keeps."""
+
+    samplers: dict[str, ProblemSampler]
+    step: int = 0
+    next_group: int = 0
+    next_draw: int = 0
+    first_draw: int = 0  # where these samplers began; above 0 after `buffer.from_scratch`
+    env_credit: dict[str, float] = field(default_factory=dict)  # how far each is behind its share of the draws
+    repeats: list[Draw] = field(default_factory=list)  # expired draws, to be admitted before any new one
+    pending: dict[int, Group] = field(default_factory=dict)  # the line
+    dropped: list[Group] = field(default_factory=list)  # ended since the last step, and not yet logged
+
+    def start_over(self, samplers: dict[str, ProblemSampler]) -> Self:
+        """New samplers at the same step. Numbering goes on, and what was pending is accounted for as expired."""
+        repeats = [Group(number, draw, State.WAITING) for number, draw in enumerate(self.repeats, self.next_group)]
+        given_up = [
+            replace(group, state=State.EXPIRED, reason="the buffer was started from scratch")
+            for group in (*self.pending.values(), *repeats)
+        ]
+        return type(self)(
+            samplers,
+            self.step,
+            next_group=self.next_group + len(repeats),
+            next_draw=self.next_draw,
+            first_draw=self.next_draw,
+            dropped=self.dropped + given_up,
+        )
+
+
+class Buffer:
+    def __init__(self, config: Config, contents: BufferState) -> None:
+        self.contents = contents
+        self._config, self._pending = config, contents.pending
+        self._batch_size, self._bound = config.groups_per_step, config.buffer.max_staleness
+        self._is_oldest_first = config.buffer.order == "oldest"
+        self._weights = {env.name: env.weight for env in config.env}
+        self._in_state: dict[State, dict[int, Group]] = {state: {} for state in PENDING}  # an index of the line
+        for group in self._pending.values():
+            self._in_state[group.state][group.id] = group
+        pools = config.buffer.pools
+        self.pools = (
+            {env: DifficultyPools(sampler, pools) for env, sampler in contents.samplers.items()} if pools else {}
+        )
+        self._expire_stale()
+
+    @property
+    def step(self) -> int:
+        """The number of finished steps, which is the trainer's version."""
+        return self.contents.step
+
+    @property
+    def is_finished(self) -> bool:
+        max_steps = self._config.max_steps
+        return (max_steps is not None and self.step >= max_steps) or not (self._pending or self._can_draw())
+
+    @property
+    def is_batch_sent(self) -> bool:
+        """The last batch of the data may be smaller than the others."""
+        num_sent = len(self._in_state[State.SENT])
+        return num_sent == self._batch_size or (0 < num_sent == len(self._pending) and not self._can_draw())
+
+    def counts(self) -> dict[State, int]:
+        return {state: len(groups) for state, groups in self._in_state.items()}
+
+    def admit(self, version: int) -> Group | None:
+        """The next group for a server that holds `version`, if the bound leaves room for one."""
+        last_step = min(version + self._bound + 1, self._config.max_steps or version + self._bound + 1)
+        num_places = max(0, last_step - self.step) * self._batch_size
+        line = islice(self._pending.values(), num_places if self._in_state[State.WAITING] else 0)
+        group = next((group for group in line if group.state is State.WAITING), None)
+        if group is None:
+            if len(self._pending) >= num_places or not self._can_draw():
+                return None
+            group = Group(self.contents.next_group, self._draw(), State.WAITING)
+            self._pending[group.id] = group
+            self.contents.next_group += 1
+        self._move(group, State.RUNNING)
+        group.version = version
+        return group
+
+    def release(self, group: Group) -> None:
+        """Its server was lost. It keeps its number and its place."""
+        assert group.state is State.RUNNING
+        self._move(group, State.WAITING)
+        group.version = None
+
+    def finish(self, group: Group, rollouts: list[Rollout]) -> None:
+        assert group.state is State.RUNNING
+        group.rollouts = tuple(rollouts)
+        rewards = group.rewards
+        if len(rewards) < 2:  # nothing to compare with
+            reasons = (rollout.failure for rollout in rollouts if rollout.failure)
+            self._drop(group, State.FAILED, next(reasons, "fewer than two rollouts were scored"))
+            return
+        self.contents.samplers[group.draw.env].record(group.draw.problem_id, mean := fmean(rewards))
+        if self.pools:
+            self.pools[group.draw.env].update(group.draw.problem_id)
+        band = self._config.buffer.reward_band
+        if self._config.buffer.filter_equal_rewards and len(set(rewards)) == 1:
+            self._drop(group, State.FILTERED, "its rewards are all equal")
+        elif band and not band[0] <= mean <= band[1]:
+            self._drop(group, State.FILTERED, "its mean reward is outside buffer.reward_band")
+        elif not group.trainable:
+            self._drop(group, State.FILTERED, "its rollouts are all truncated")
+        else:
+            self._move(group, State.READY)
+
+    def fail(self, group: Group, reason: str) -> None:
+        assert group.state is State.RUNNING
+        self._drop(group, State.FAILED, reason)
+
+    def draw_again(self, group: Group, reason: str) -> None:
+        """Expire a pending group, and queue its problem for a new one."""
+        self._drop(group, State.EXPIRED, reason)
+        self.contents.repeats.append(replace(group.draw, is_repeat=True))
+
+    def take(self) -> list[Group]:
+        """The groups of the coming step that are ready and were not taken before."""
+        ready, room = self._in_state[State.READY], self._batch_size - len(self._in_state[State.SENT])
+        if self._is_oldest_first:
+            taken = [ready[number] for number in islice(self._pending, self._batch_size) if number in ready]
+        else:
+            taken = [ready[number] for number in heapq.nlargest(room, ready)]
+        for group in taken:
+            self._move(group, State.SENT)
+        return taken
+
+    def commit_step(self) -> list[Group]:
+        """The trainer has updated. Returns every group that ended in this step, whatever its outcome."""
+        assert self.is_batch_sent
+        trained = [group for _, group in sorted(self._in_state[State.SENT].items())]
+        for group in trained:
+            assert group.version is not None and 0 <= self.step - group.version <= self._bound
+            self._move(group, State.TRAINED)
+        self.contents.step += 1
+        self._expire_stale(once_a_draw=True)
+        dropped, self.contents.dropped = self.contents.dropped, []
+        return trained + dropped
+
+    def snapshot(self) -> BufferState:
+        """A copy for a checkpoint, as a resume finds things: nothing is on a server or with the trainer."""
+        pending = {
+            group.id: replace(group, state=State.READY)
+            if group.state in (State.READY, State.SENT)
+            else replace(group, state=State.WAITING, version=None)
+            for group in self._pending.values()
+        }
+        return replace(
+            self.contents,
+            samplers={env: sampler.copy() for env, sampler in self.contents.samplers.items()},
+            env_credit=dict(self.contents.env_credit),
+            repeats=list(self.contents.repeats),
+            pending=pending,
+            dropped=list(self.contents.dropped),
+        )
+
+    def _expire_stale(self, *, once_a_draw: bool = False) -> None:
+        """Expire what can no longer be trained within the bound, and queue its problem again.
+
+        In oldest order that happens only on a resume with a smaller bound or batch. In freshest order slow groups
+        expire all the time, and unlimited repeats would fill the fleet with them.
+        """
+        place = 0
+        for group in list(self._pending.values()):
+            steps_ahead = place // self._batch_size if self._is_oldest_first else 0
+            if group.version is None or self.step + steps_ahead - group.version <= self._bound:
+                place += 1
+                continue
+            if once_a_draw and group.draw.is_repeat:
+                self._drop(group, State.EXPIRED, "it is older than the staleness bound, for the second time")
+            else:
+                self.draw_again(group, "it is older than the staleness bound")
+
+    def _drop(self, group: Group, outcome: State, reason: str) -> None:
+        self._move(group, outcome)
+        group.reason = reason
+        self.contents.dropped.append(group)
+
+    def _move(self, group: Group, state: State) -> None:
+        """The only place where a group's state changes."""
+        self._in_state[group.state].pop(group.id, None)
+        group.state = state
+        if state in PENDING:
+            self._in_state[state][group.id] = group
+        else:
+            del self._pending[group.id]
+
+    def _open_envs(self) -> dict[str, float]:
+        epochs, samplers = self._config.max_epochs, self.contents.samplers
+        return {env: weight for env, weight in self._weights.items() if epochs is None or samplers[env].epoch < epochs}
+
+    def _can_draw(self) -> bool:
+        return bool(self.contents.repeats or self._open_envs())
+
+    def _draw(self) -> Draw:
+        if self.contents.repeats:
+            return self.contents.repeats.pop(0)
+        env, pool = weighted_round_robin(self.contents.env_credit, self._open_envs()), None
+        problem_id, epoch = self.contents.samplers[env].draw(env, self._config.seed)
+        if self.pools:  # an epoch is then just as many draws as there are problems
+            problem_id, pool = self.pools[env].draw()
+        self.contents.next_draw += 1
+        return Draw(self.contents.next_draw - 1, env, problem_id, epoch, pool=pool)

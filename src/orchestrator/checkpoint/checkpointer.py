@@ -1,0 +1,85 @@
+"""One consistent cut through buffer and trainer, written in the background and committed by one rename."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from orchestrator.buffer import dataset as buffer_dataset
+from orchestrator.buffer.buffer import Buffer, BufferState
+from orchestrator.checkpoint.history import Identity, write_identity
+from orchestrator.checkpoint.manifest import Origin, write_manifest
+from orchestrator.monitor.run_log import RunLog
+from orchestrator.training.client import Trainer
+from shared.config import Config
+from shared.errors import TandemError
+from shared.runtime.files import discard, partial_of, publish, remove
+from shared.runtime.layout import RunFolder, steps_in
+from shared.runtime.logs import log
+from shared.runtime.teardown import Teardown
+
+
+@dataclass
+class Checkpointer:
+    config: Config
+    identity: Identity
+    origin: Origin
+    problems: dict[str, pa.ChunkedArray]
+    buffer: Buffer
+    trainer: Trainer
+    run_log: RunLog
+    teardown: Teardown
+
+    def __post_init__(self) -> None:
+        self._run = RunFolder(self.config.output_dir)
+        self._writing: asyncio.Task[None] | None = None
+        self._resumed_step = self.buffer.step if self._run.checkpoint_at(self.buffer.step).exists() else None
+        self._saved_work = None if self._resumed_step is None else _work_in(self.buffer.contents)
+
+    async def begin(self) -> None:
+        """Take the cut, once the checkpoint before it is written. Call between optimizer steps."""
+        await self.finish()
+        assert self.buffer.step == self.trainer.version
+        if _work_in(self.buffer.contents) == self._saved_work:
+            return
+        if self.config.buffer.from_scratch and self.buffer.step == self._resumed_step:
+            return  # a new buffer must not replace the one in the checkpoint that it was resumed from
+        contents = self.buffer.snapshot()
+        partial = partial_of(self._run.checkpoint_at(contents.step))
+        trainer_state = self.trainer.save_state(partial / "trainer")
+        self._saved_work = _work_in(contents)
+        self._writing = self.teardown.spawn(self._write(contents, partial, trainer_state))
+
+    async def finish(self) -> None:
+        if self._writing:
+            await asyncio.wait([self._writing])
+
+    async def _write(self, contents: BufferState, partial: Path, trainer_state: Awaitable[object]) -> None:
+        buffer_state = asyncio.to_thread(buffer_dataset.save, contents, self.problems, partial / "buffer")
+        try:
+            results = await asyncio.gather(trainer_state, buffer_state, self.run_log.flush(), return_exceptions=True)
+            if failures := [result for result in results if isinstance(result, BaseException)]:
+                raise failures[0]
+            await asyncio.to_thread(self._commit, contents.step, partial)
+        except OSError as error:
+            raise TandemError(f"cannot write checkpoint {contents.step} in {partial.parent}: {error}") from None
+        finally:
+            await asyncio.to_thread(remove, partial)
+        log.info(f"Saved {self._run.checkpoint_at(contents.step)}")
+
+    def _commit(self, step: int, partial: Path) -> None:
+        write_manifest(partial, step, self.identity.attempt, self.origin)
+        publish(partial, self._run.checkpoint_at(step))
+        if not self.identity.has_checkpointed:
+            self.identity.has_checkpointed = True
+            write_identity(self._run, self.identity)
+        for path in list(steps_in(self._run.checkpoints).values())[: -self.config.ckpt.keep]:
+            discard(path)
+
+
+def _work_in(contents: BufferState) -> object:
+    """Equal for two states of a buffer if no group was admitted, finished or trained between them."""
+    finished = [group.id for group in contents.pending.values() if group.rollouts]
+    return contents.step, contents.next_group, finished, len(contents.dropped)

@@ -1,0 +1,140 @@
+"""Owning a run folder: locking it, choosing the step to start from, and setting aside all that came after."""
+
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+import msgspec
+
+from orchestrator.checkpoint.manifest import BrokenCheckpoint, Manifest, read_manifest
+from orchestrator.monitor.metrics_file import move_later_lines
+from shared.config import Config
+from shared.errors import InputError
+from shared.runtime.files import discard, recover, write_text
+from shared.runtime.layout import RunFolder, is_kept, steps_in
+from shared.runtime.logs import log
+
+
+class Identity(msgspec.Struct):
+    run: str
+    attempt: int = 0  # how many times the run has started
+    has_checkpointed: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.run}-{self.attempt}"
+
+
+def read_identity(run: RunFolder) -> Identity:
+    if not run.identity.exists():
+        return Identity(secrets.token_hex(4))
+    return msgspec.json.decode(run.identity.read_bytes(), type=Identity)
+
+
+def next_identity(run: RunFolder) -> Identity:
+    """That of a start which is about to happen."""
+    identity = read_identity(run)
+    identity.attempt += 1
+    return identity
+
+
+def write_identity(run: RunFolder, identity: Identity) -> None:
+    write_text(run.identity, msgspec.json.encode(identity).decode())
+
+
+@contextmanager
+def claim(config: Config) -> Iterator[RunFolder]:
+    """Hold the folder against other runs. The system lets go of the lock when the process dies."""
+    run = RunFolder(config.output_dir)
+    lock = filelock.FileLock(run.lock, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"a live run is using {run.root}. Choose another output_dir, or stop that run and "
+            "continue it with --ckpt.resume-step latest."
+        ) from None
+    except OSError as error:
+        raise InputError(f"output_dir: cannot write in {run.root}: {error.strerror}") from None
+    try:
+        foreign = [run.config, run.weights, *([] if steps_in(run.checkpoints) else [run.metrics, run.rollouts])]
+        if not run.identity.exists() and (found := [path.name for path in foreign if _has_content(path)]):
+            raise InputError(f"output_dir: {run.root} is no run folder, and a run would overwrite {found[0]} in it")
+        if config.ckpt.resume_step is None and has_training(run):
+            raise InputError(
+                f"{run.root} holds an earlier run. Continue it with --ckpt.resume-step latest, "
+                "or choose another output_dir."
+            )
+        yield run
+    finally:
+        lock.release()
+
+
+def has_training(run: RunFolder) -> bool:
+    """A start that failed before its first step leaves at most the weights that it sent to its servers."""
+    has_kept_weights = any(map(is_kept, steps_in(run.weights).values()))
+    return bool(steps_in(run.checkpoints) or steps_in(run.rollouts) or has_kept_weights)
+
+
+def _has_content(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
+def newest_attempt(run: RunFolder) -> int:
+    """The last one that committed a checkpoint, or 0."""
+    attempts = [0]
+    for path in steps_in(run.checkpoints).values():
+        with suppress(InputError):
+            attempts.append(read_manifest(path).attempt)
+    return max(attempts)
+
+
+def choose_checkpoint(run: RunFolder, wanted: int | str | None) -> Manifest | None:
+    """None means step 0 with the model as published."""
+    for folder in (run.checkpoints, run.rollouts, run.weights):
+        recover(folder)
+    found = steps_in(run.checkpoints)
+    if wanted is None:
+        return None
+    if isinstance(wanted, int):
+        if wanted not in found:
+            raise InputError(
+                f"ckpt.resume_step: {run.checkpoints} has no step {wanted}. It has: {list(found) or 'none'}"
+            )
+        return read_manifest(found[wanted])
+    for path in reversed(found.values()):
+        try:
+            return read_manifest(path)
+        except BrokenCheckpoint as error:
+            log.warning(f"Passing over a checkpoint: {error}")
+    if found or read_identity(run).has_checkpointed:
+        raise InputError(
+            f"no whole checkpoint is left in {run.checkpoints}. To start again, choose another output_dir."
+        )
+    log.info("No checkpoint was ever committed here, so the run starts from step 0")
+    return None
+
+
+def rewind(run: RunFolder, checkpoint: Manifest | None, attempt: int) -> None:
+    """Move all that is later than the checkpoint to superseded/.
+
+    Checkpoints go first, newest first, so that a kill at any point leaves the latest one with its whole history.
+    """
+    step, aside = checkpoint.step if checkpoint else -1, run.superseded(attempt)
+    for source, target in (
+        (run.checkpoints, aside.checkpoints),
+        (run.rollouts, aside.rollouts),
+        (run.weights, aside.weights),
+    ):
+        for later, path in reversed(steps_in(source).items()):
+            if source == run.weights and not is_kept(path):
+                discard(path)
+            elif later > step:
+                target.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, target / path.name)  # a rename, unless the source is a link to another disk
+    move_later_lines(run.metrics, step, aside.metrics)
+    if aside.root.exists():
+        log.info(f"Moved what came after step {max(step, 0)} to {aside.root}")

@@ -1,0 +1,137 @@
+"""An environment's problems, from a file, a folder or the hub."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.buffer.sampler import ProblemSampler
+from orchestrator.data.columns import Row
+from orchestrator.data.files import MAX_BYTES, MAX_ROW_BYTES, format_of, read_file, too_large
+from orchestrator.data.prompts import Prompts
+from shared.config import EnvConfig
+from shared.errors import InputError
+from shared.runtime.logs import log
+
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
+_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+
+
+@dataclass(frozen=True)
+class Problems:
+    """Rows as JSON text, so that each value keeps the type that it had in the file."""
+
+    rows: pa.ChunkedArray
+    fingerprint: str
+    statistics: pa.Table | None = None  # from a saved buffer
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, problem_id: int) -> Row:
+        row: Row = json.loads(self.rows[problem_id].as_py())
+        return row
+
+    def __iter__(self) -> Iterator[Row]:
+        return (json.loads(text) for chunk in self.rows.chunks for text in chunk.to_pylist())
+
+    def new_sampler(self, env: str, seed: int) -> ProblemSampler:
+        sampler = ProblemSampler.new(len(self), env, seed)
+        if self.statistics:
+            sampler.num_groups, sampler.mean_reward = (column.to_numpy().copy() for column in self.statistics.columns)
+        return sampler
+
+
+def read_problems(env: EnvConfig, default_split: str = "train") -> Problems:
+    path, split, statistics = Path(env.data), env.split or default_split, None
+    if (path / "dataset_dict.json").exists():
+        if not (path / split).is_dir():
+            found = sorted(each.name for each in path.iterdir() if each.is_dir())
+            raise InputError(f"env {env.name}: {path} has no split {split!r}. It has {found}: choose with `split`.")
+        path /= split
+    elif (path.is_file() or (path / "state.json").exists()) and (env.subset or env.split):
+        raise InputError(f"env {env.name}: {path} has no subsets or splits, so remove `subset` and `split`")
+
+    if path.is_file():
+        rows = read_file(path, Prompts(env).columns)
+    elif (path / "state.json").exists():
+        rows, statistics = _saved_rows(path, env.name)
+    elif path.is_dir() and not _has_dataset_card(path):
+        rows = chain.from_iterable(read_file(file, Prompts(env).columns) for file in _files_of(path, split, env))
+    elif path.is_dir() or not path.is_absolute():
+        rows = _hub_rows(env, split)
+    else:
+        raise InputError(f"env {env.name}: its data, {path}, does not exist")
+
+    digest, chunks, texts = hashlib.sha256(), [], _as_json(rows, path)
+    while chunk := list(islice(texts, 1000)):
+        digest.update("".join(chunk).encode())
+        chunks.append(pa.array(chunk, pa.large_string()))
+    if not chunks:
+        raise InputError(f"{path} holds no problems")
+    return Problems(pa.chunked_array(chunks), digest.hexdigest(), statistics)
+
+
+def _as_json(rows: Iterator[Row], path: Path) -> Iterator[str]:
+    size = 0
+    for number, row in enumerate(rows, 1):
+        size += len(text := json.dumps(row, default=str))
+        if len(text) > MAX_ROW_BYTES:
+            raise too_large(f"{path}: row {number}", MAX_ROW_BYTES)
+        if size > MAX_BYTES:
+            raise too_large(path, MAX_BYTES)
+        yield text
+
+
+def _has_dataset_card(folder: Path) -> bool:
+    return (card := folder / "README.md").is_file() and card.read_bytes().startswith(b"---")
+
+
+def _files_of(folder: Path, split: str, env: EnvConfig) -> list[Path]:
+    """A folder of data files. If their names tell of splits, only those of this split."""
+    files = sorted(path for path in folder.rglob("[!.]*") if path.is_file() and format_of(path))
+    words = {path: re.split(r"[^a-z]+", str(path.relative_to(folder)).lower()) for path in files}
+    splits = {path: {_SPLITS.get(word, word) for word in words[path] if word in (*_SPLITS, split)} for path in files}
+    if env.split or any(splits.values()):
+        if unclear := [path.name for path, found in splits.items() if len(found) != 1]:
+            raise InputError(f"{folder}: the name of {unclear[0]} does not tell its split. Rename it, or name a file.")
+        files = [path for path in files if _SPLITS.get(split, split) in splits[path]]
+    if not files:
+        raise InputError(f"{folder} has no data files of the split {split!r}. Name a file, or choose with `split`.")
+    log.info(
+        f"env {env.name} reads {', '.join(path.name for path in files[:5])}{', ...' * (len(files) > 5)} in {folder}"
+    )
+    return files
+
+
+def _hub_rows(env: EnvConfig, split: str) -> Iterator[Row]:
+    """Also for a folder that is laid out like a dataset's repository."""
+    try:
+        yield from datasets.load_dataset(env.data, env.subset, split=split)
+    except Exception as error:
+        raise InputError(f"env {env.name}: {env.data} is no file, and does not load as a dataset: {error}") from None
+
+
+def _saved_rows(path: Path, env: str) -> tuple[Iterator[Row], pa.Table | None]:
+    """Of a saved buffer, the problems of the environment with this name or of the only one, with their statistics."""
+    try:
+        dataset: Any = datasets.load_from_disk(str(path))
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"env {env}: {path} does not load as a saved dataset: {error}") from None
+    if not {"env", "problem", "num_groups", "mean_reward", "groups"} <= set(dataset.column_names):
+        return iter(dataset.with_format(None)), None
+    table = dataset.with_format("arrow")[:]
+    names = table["env"].unique().to_pylist()
+    if len(names) > 1:
+        if env not in names:
+            raise InputError(f"env {env}: {path} holds the environments {names}. Name this one after one of them.")
+        table = table.filter(pc.equal(table["env"], env))
+    return (json.loads(text.as_py()) for text in table["problem"]), table.select(["num_groups", "mean_reward"])

@@ -1,0 +1,35 @@
+"""The report, and the last lines of a run: where the model is, and how to go on."""
+
+from orchestrator.checkpoint.history import newest_attempt
+from orchestrator.monitor.metrics_file import read_metrics
+from orchestrator.monitor.report import write_report
+from shared.config import Config
+from shared.errors import InputError, describe
+from shared.runtime.layout import RunFolder, is_kept, steps_in
+from shared.runtime.logs import log
+from shared.runtime.teardown import Teardown
+
+
+async def write_closing(config: Config, run: RunFolder, teardown: Teardown, attempt_before: int) -> None:
+    """`attempt_before` is the last that had committed a checkpoint when this one started."""
+    if isinstance(teardown.failure, InputError):
+        return
+    if read_metrics(run.metrics):
+        try:
+            write_report([run.root], run.report)
+        except Exception as error:  # the run itself is not the worse for it
+            log.warning(f"There is no report: {error}")
+            log.debug(describe(error))
+        else:
+            log.info(f"The report is {run.report}")
+    kept, saved = [path for path in steps_in(run.weights).values() if is_kept(path)], list(steps_in(run.checkpoints))
+    if kept and not teardown.failure:
+        log.info(f"The trained model is in {kept[-1]}")
+    without = ", and without --buffer.from-scratch" if config.buffer.from_scratch else ""
+    if saved and not teardown.failure:
+        end = "--max-steps" if config.max_steps and saved[-1] >= config.max_steps else "--epochs"
+        log.info(f"To train on, run with --ckpt.resume-step latest and a higher {end}{without}")
+    elif saved and config.buffer.from_scratch and newest_attempt(run) <= attempt_before:
+        log.info("Continue this run with the same command")
+    elif saved:
+        log.info(f"Continue this run from step {saved[-1]} with --ckpt.resume-step latest{without}")

@@ -1,0 +1,45 @@
+"""A step's groups as numbers."""
+
+from collections import Counter
+from statistics import fmean
+
+from orchestrator.buffer.groups import Group, Rollout, State
+
+
+def rollout_metrics(scored: list[Rollout]) -> dict[str, float]:
+    metrics = {
+        "reward": fmean(rollout.reward for rollout in scored if rollout.reward is not None),
+        "length": fmean(rollout.num_sampled for rollout in scored),
+        "truncated": fmean(rollout.is_truncated for rollout in scored),
+        "turns": fmean(rollout.num_turns for rollout in scored),
+    }
+    for name in dict.fromkeys(name for rollout in scored for name in rollout.reward_parts):
+        metrics[f"reward/{name}"] = fmean(each.reward_parts[name] for each in scored if name in each.reward_parts)
+    return metrics
+
+
+def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
+    trained = [group for group in groups if group.state is State.TRAINED]
+    means = rollout_metrics([rollout for group in trained for rollout in group.scored])
+    staleness = [step - 1 - group.version for group in trained if group.version is not None]
+    num_trained = sum(rollout.num_sampled for group in trained for rollout in group.trainable)
+    outcomes = Counter(group.state for group in groups)
+    metrics = {
+        "reward/mean": means["reward"],
+        "reward/unfiltered": fmean(reward for group in groups for reward in group.rewards),
+        "staleness/mean": fmean(staleness),
+        "staleness/max": max(staleness),
+        "length/mean": means["length"],
+        "truncated/mean": means["truncated"],
+        "tokens/trained": num_trained,
+        "tokens/wasted": sum(rollout.num_sampled for group in groups for rollout in group.rollouts) - num_trained,
+        "rollouts/trained": sum(len(group.trainable) for group in trained),
+        "rollouts/failed": sum(rollout.failure is not None for group in groups for rollout in group.rollouts),
+    }
+    for state in (State.TRAINED, State.FILTERED, State.FAILED, State.EXPIRED):
+        metrics[f"groups/{state}"] = outcomes[state]
+    for env in sorted({group.draw.env for group in trained}):
+        own = [group for group in trained if group.draw.env == env]
+        summary = {"groups": len(own)} | rollout_metrics([rollout for group in own for rollout in group.scored])
+        metrics |= {f"env/{env}/{name}": value for name, value in summary.items()}
+    return metrics

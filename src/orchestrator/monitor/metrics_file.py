@@ -1,0 +1,42 @@
+"""Reading `metrics.jsonl`, which has a line for each step and one for each evaluation."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from shared.runtime.files import write_text
+
+
+def is_step(line: dict[str, Any]) -> bool:
+    return "time/step" in line
+
+
+def is_evaluation(line: dict[str, Any]) -> bool:
+    return "time/eval" in line
+
+
+def move_later_lines(path: Path, step: int, aside: Path) -> None:
+    """Also one that a kill cut short."""
+    lines = _lines_of(path)
+    kept = [line for line in lines if (entry := _parse(line)) and entry["step"] <= step]
+    if len(kept) < len(lines):
+        surviving = set(kept)
+        write_text(aside, "".join(line for line in lines if line not in surviving))
+        write_text(path, "".join(kept))
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Leaves out a line that a kill cut short."""
+    return [entry for line in _lines_of(path) if (entry := _parse(line))]
+
+
+def _lines_of(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True) if path.exists() else []
+
+
+def _parse(line: str) -> dict[str, Any] | None:
+    try:
+        entry = json.loads(line)
+    except json.JSONDecodeError:
+        return None
+    return entry if line.endswith("\n") and isinstance(entry, dict) and "step" in entry else None

@@ -1,0 +1,151 @@
+"""One HTML file that shows one or more runs, and needs no network."""
+
+import html
+import math
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jinja2
+import plotly.graph_objects as go
+from plotly.offline import get_plotlyjs
+
+from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
+from orchestrator.rollouts.records import read_rollouts
+from shared.errors import InputError
+from shared.runtime.files import write_text
+from shared.runtime.layout import RunFolder, steps_in
+from shared.runtime.logs import printable
+
+MAX_POINTS, MAX_TEXT, NUM_EXAMPLES = 2000, 4000, 2
+
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+_DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+_PLOTS = {
+    "Reward": ("reward/mean",),
+    "Evaluation": ("eval/*/reward",),
+    "Reward by environment": ("env/*/reward",),
+    "Reward by part": ("env/*/reward/*",),
+    "Length in tokens": ("length/mean",),
+    "Entropy": ("entropy/mean",),
+    "Gradient norm": ("grad_norm",),
+    "Log-probability gap": ("logprob_gap/mean",),
+    "Staleness": ("staleness/mean", "staleness/max"),
+    "Seconds a step": ("time/step",),
+}
+_ONLY_IF_SEVERAL = ("Reward by environment", "Reward by part")
+
+
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    folder: RunFolder
+    lines: list[dict[str, Any]]
+
+    @property
+    def steps(self) -> list[dict[str, Any]]:
+        return [line for line in self.lines if is_step(line)]
+
+    def keys(self, patterns: tuple[str, ...]) -> list[str]:
+        def fits(key: str, pattern: str) -> bool:
+            parts, wanted = key.split("/"), pattern.split("/")
+            return len(parts) == len(wanted) and all(b in ("*", a) for a, b in zip(parts, wanted, strict=True))
+
+        known = dict.fromkeys(key for line in self.lines for key in line)
+        return [key for key in known if any(fits(key, pattern) for pattern in patterns)]
+
+
+def write_report(folders: list[Path], path: Path) -> None:
+    folders = list(dict.fromkeys(folder.resolve() for folder in folders))
+    parent, runs = os.path.commonpath([folder.parent for folder in folders]), []
+    for folder in folders:
+        run = _Run(os.path.relpath(folder, parent), RunFolder(folder), read_metrics(RunFolder(folder).metrics))
+        runs.append(run)
+        if not run.lines:
+            raise InputError(f"{folder} has no metrics.jsonl with a step or an evaluation in it")
+    figures = {title: _curves(runs, title) for title in _PLOTS} | {"Where the time went": _time_spent(runs)}
+    jinja = jinja2.Environment(autoescape=True, finalize=lambda value: _shown(value) if type(value) is str else value)
+    page = jinja.from_string(resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")).render(
+        plotly=get_plotlyjs(),
+        figures={title: figure.to_plotly_json() for title, figure in figures.items() if figure.data},
+        runs=[_section(run, _COLOURS[index % len(_COLOURS)]) for index, run in enumerate(runs)],
+    )
+    try:
+        write_text(path, page)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _shown(text: str) -> str:
+    cut = f"\n[{len(text) - MAX_TEXT:,} characters left out]\n"
+    return printable(text if len(text) <= MAX_TEXT else text[: MAX_TEXT // 2] + cut + text[-MAX_TEXT // 2 :])
+
+
+def _label(text: str) -> str:
+    return html.escape(printable(text), quote=False)  # plotly reads some HTML in its labels
+
+
+def _figure(x_title: str, **layout: Any) -> go.Figure:
+    legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "traceorder": "normal"}
+    margin = {"l": 50, "r": 10, "t": 28, "b": 40}  # the toolbar sits in the top one
+    xaxis = {"title": {"text": x_title, "standoff": 4}, "automargin": True}
+    frame = {"template": "none", "height": 300, "margin": margin, "legend": legend, "xaxis": xaxis}
+    return go.Figure(layout=frame | layout)
+
+
+def _curves(runs: list[_Run], title: str) -> go.Figure:
+    figure = _figure("step", hovermode="x unified", showlegend=title == "Evaluation" or len(runs) > 1 or None)
+    for index, run in enumerate(runs):
+        keys = run.keys(_PLOTS[title])
+        for number, key in enumerate(keys if len(keys) > (title in _ONLY_IF_SEVERAL) else []):
+            points = [(line["step"], line[key]) for line in run.lines if line.get(key) is not None]
+            size = math.ceil(len(points) / MAX_POINTS) or 1
+            parts = [points[start : start + size] for start in range(0, len(points), size)]
+            name = " ".join([run.name] * (len(runs) > 1) + [key] * (len(keys) > 1 or len(runs) == 1))
+            figure.add_scatter(
+                x=[part[-1][0] for part in parts],
+                y=[(max if key.endswith("/max") else fmean)([value for _, value in part]) for part in parts],
+                name=_label(name),
+                mode="lines+markers" if len(parts) <= 30 else "lines",
+                line={"color": _COLOURS[index % len(_COLOURS)], "dash": _DASHES[number % len(_DASHES)]},
+            )
+    return figure
+
+
+def _time_spent(runs: list[_Run]) -> go.Figure:
+    bars: dict[str, dict[str, float]] = defaultdict(dict)
+    for run in [run for run in runs if run.steps]:
+        total = {key: sum(line.get(key) or 0 for line in run.steps) for key in run.keys(("time/*",))}
+        trainer = {
+            "working": "trainer",
+            "waiting for the other side": "wait_rollouts",
+            "sync or evaluation": "wait_sync",
+        }
+        servers = {"waiting for the other side": "servers_idle", "sync or evaluation": "servers_paused"}
+        for side, parts, rest in (("trainer", trainer, "other"), ("servers", servers, "working")):
+            seconds = {part: total.get(f"time/{key}", 0) for part, key in parts.items()}
+            for part, value in (seconds | {rest: max(0, total["time/step"] - sum(seconds.values()))}).items():
+                bars[part][_label(f"{run.name}: {side}" if len(runs) > 1 else side)] = value
+    figure = _figure("seconds", barmode="stack", yaxis={"automargin": True, "autorange": "reversed"})
+    for (part, sides), colour in zip(bars.items(), ("#009e73", "#e69f00", "#56b4e9", "#999999"), strict=False):
+        figure.add_bar(y=list(sides), x=list(sides.values()), name=part, orientation="h", marker_color=colour)
+    return figure
+
+
+def _section(run: _Run, colour: str) -> dict[str, Any]:
+    files, examples = steps_in(run.folder.rollouts), []
+    for step in sorted({*list(files)[:1], *list(files)[-1:]}):
+        rows = sorted(
+            (row for row in read_rollouts(files[step]) if row["reward"] is not None), key=lambda row: row["reward"]
+        )
+        examples.append({"step": step, "best": rows[::-1][:NUM_EXAMPLES], "worst": rows[:NUM_EXAMPLES]})
+    evaluations = [line for line in run.lines if is_evaluation(line)]
+    ends = {"reward": (run.steps, "reward/mean")} | {key: (evaluations, key) for key in run.keys(("eval/*/reward",))}
+    values = {name: [line[key] for line in lines if line.get(key) is not None] for name, (lines, key) in ends.items()}
+    facts = [f"{len(run.steps)} steps in {sum(line['time/step'] for line in run.steps):,.0f} s"]
+    facts += [f"{name} {each[0]:.3f} → {each[-1]:.3f}" for name, each in values.items() if each]
+    return {"name": run.name, "colour": colour, "facts": facts, "examples": examples}

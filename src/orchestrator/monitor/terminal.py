@@ -1,0 +1,142 @@
+"""The live view in a terminal, and a plain line for each step anywhere else."""
+
+import asyncio
+import logging
+from collections import deque
+from contextlib import suppress
+from datetime import timedelta
+from statistics import fmean
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.buffer.groups import State
+from orchestrator.loop import Loop
+from orchestrator.monitor.lines import evaluation_line, progress_line
+from orchestrator.monitor.metrics_file import is_evaluation, is_step
+from orchestrator.servers.server import Server
+from orchestrator.training.schedule import last_step
+from shared.runtime.logs import log, printable, redirect_terminal
+from shared.runtime.teardown import Teardown
+
+REFRESH_SECONDS = 0.5
+MAX_SERVERS_SHOWN, TREND_WIDTH = 8, 40
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+class TerminalView:
+    def __init__(self, loop: Loop, history: list[dict[str, float]], console: Console) -> None:
+        self._loop, self._console = loop, console
+        self._envs = [env.name for env in loop.config.eval.env]
+        self._rewards = [line["reward/mean"] for line in history if is_step(line)]
+        self._recent: deque[dict[str, float]] = deque(maxlen=20)
+        self._evaluation = ""
+        for line in filter(is_evaluation, history):
+            envs = [env for env in self._envs if line.get(f"eval/{env}/reward") is not None]
+            self._evaluation = evaluation_line(int(line["step"]), envs, line).removeprefix("eval ") if envs else ""
+
+    def show(self, teardown: Teardown) -> None:
+        if not self._console.is_interactive:
+            return
+        live = Live(get_renderable=self._render, console=self._console, auto_refresh=False)
+        live.start()
+        self._console.show_cursor()  # a kill would leave it hidden
+        redirect_terminal()  # rich has replaced sys.stdout with one that writes above the view
+
+        async def refresh() -> None:
+            with suppress(OSError):  # the terminal has closed
+                while True:
+                    live.refresh()
+                    await asyncio.sleep(REFRESH_SECONDS)
+
+        async def stop() -> None:
+            refreshing.cancel()
+            with suppress(OSError):
+                live.stop()
+            redirect_terminal()
+
+        refreshing = teardown.spawn(refresh())
+        teardown.push("closing the live view", stop)
+
+    def on_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        if is_step(metrics):
+            self._rewards.append(metrics["reward/mean"])
+            self._recent.append(metrics)
+            line = progress_line(step, self._last_step, metrics)
+            is_notable = metrics.get("update_skipped") or metrics["rollouts/failed"]
+            log.log(logging.DEBUG if self._console.is_interactive and not is_notable else logging.INFO, line)
+        else:
+            log.info(line := evaluation_line(step, self._envs, metrics))
+            self._evaluation = line.removeprefix("eval ")
+
+    @property
+    def _last_step(self) -> int:
+        return last_step(self._loop.config, self._loop.buffer.contents)
+
+    def _render(self) -> Table:
+        loop, table = self._loop, Table.grid(padding=(0, 2), expand=True)
+        table.add_column(style="bold cyan", no_wrap=True)
+        table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
+        progress = Table.grid(padding=(0, 2))
+        progress.add_row(ProgressBar(self._last_step, loop.buffer.step, width=30), self._progress())
+        table.add_row("Step", progress)
+        counts, servers = loop.buffer.counts(), loop.fleet.servers
+        generating = counts[State.RUNNING] + counts[State.WAITING]
+        rows = [
+            ("Reward", f"{_trend(self._rewards)}  {self._rewards[-1]:.3f}" if self._rewards else ""),
+            ("Evaluation", self._evaluation),
+            ("Staleness", self._staleness()),
+            ("Buffer", f"{generating} groups generating, {counts[State.READY]} ready, {counts[State.SENT]} training"),
+            *(("Server", _describe(each)) for each in sorted(servers, key=_is_in_service)[:MAX_SERVERS_SHOWN]),
+            ("", f"and {len(servers) - MAX_SERVERS_SHOWN} more" if len(servers) > MAX_SERVERS_SHOWN else ""),
+            ("Now", self._who_waits()),
+        ]
+        for title, text in rows:
+            if text:
+                table.add_row(title, Text(printable(text).replace("\n", " ")))
+        return table
+
+    def _progress(self) -> str:
+        step, text = self._loop.buffer.step, f"{self._loop.buffer.step}/{self._last_step}"
+        if not self._recent:
+            return text
+        each = fmean(line["time/step"] for line in self._recent)
+        return f"{text}  {each:.1f} s a step, {timedelta(seconds=round(each * (self._last_step - step)))} left"
+
+    def _staleness(self) -> str:
+        last, bound = self._recent[-1] if self._recent else None, self._loop.config.buffer.max_staleness
+        return f"mean {last['staleness/mean']:.1f}, max {last['staleness/max']:.0f}, bound {bound}" if last else ""
+
+    def _who_waits(self) -> str:
+        waits = self._loop.timer.waits
+        if self._loop.buffer.is_finished:
+            return "evaluating" if "eval" in waits else "training is over"
+        if "wait_sync" in waits:
+            return f"the trainer waits for {'the evaluation' if 'eval' in waits else 'the servers to load weights'}"
+        if "wait_rollouts" in waits or not self._loop.fleet.target:
+            return "the trainer waits for the servers"
+        is_generating = any(server.usage.load for server in self._loop.fleet.servers)
+        return "both sides are working" if is_generating else "the servers wait for the trainer"
+
+
+def _is_in_service(server: Server) -> bool:
+    return server.weights is not None
+
+
+def _describe(server: Server) -> str:
+    if not server.weights:
+        state = "joining" if server.joined_at is None else "out of service"
+        return f"{server.url}  {state}" + (f": {server.error}" if server.error else "")
+    doing = "paused" if server.usage.is_paused else f"{server.usage.load} rollouts" if server.usage.load else "idle"
+    return f"{server.url}  version {server.weights.version}, {doing}"
+
+
+def _trend(values: list[float]) -> str:
+    """The whole run, in at most TREND_WIDTH bars."""
+    size = -(-len(values) // TREND_WIDTH)
+    means = [fmean(values[start : start + size]) for start in range(0, len(values), size)]
+    low, span = min(means), max(means) - min(means) or 1
+    return "".join(_BARS[round((mean - low) / span * (len(_BARS) - 1))] for mean in means)

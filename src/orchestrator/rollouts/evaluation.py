@@ -1,0 +1,64 @@
+"""Scoring the weights that the servers hold on held-out problems."""
+
+import asyncio
+import math
+from collections import Counter
+from statistics import fmean
+
+from orchestrator.buffer.groups import Rollout
+from orchestrator.envs.environment import Environment
+from orchestrator.envs.rewards import Progress
+from orchestrator.monitor.metrics import rollout_metrics
+from orchestrator.servers.engine import RequestRefused, Sampling, ServerError, seed_for
+from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.routing import Lease
+from shared.config import Config, EvalConfig
+from shared.runtime.logs import log
+
+
+class Evaluator:
+    def __init__(self, config: Config, fleet: Fleet, envs: dict[str, Environment]) -> None:
+        self._config, self._fleet, self._envs = config, fleet, envs
+
+    async def evaluate(self, progress: Progress) -> dict[str, float]:
+        """The caller keeps the weights still until this returns."""
+        metrics: dict[str, float] = {}
+        for name, env in self._envs.items():
+            async with asyncio.TaskGroup() as tasks:
+                groups = []
+                for problem_id in range(len(env.problems)):
+                    lease = await self._fleet.router.lease(self._config.eval.group_size)
+                    groups.append(tasks.create_task(self._group(env, problem_id, lease, progress)))
+            summary = summarise(name, [task.result() for task in groups], self._config.eval)
+            metrics |= {f"eval/{name}/{key}": value for key, value in summary.items()}
+        return metrics
+
+    async def _group(self, env: Environment, problem_id: int, lease: Lease, progress: Progress) -> list[Rollout]:
+        config, own = self._config, self._config.eval
+        seed = seed_for(config.seed, env.config.name, problem_id)
+        max_tokens = own.max_tokens or config.sampling.max_tokens
+        sampling = Sampling(own.group_size, own.temperature, max_tokens, seed, top_p=own.top_p, top_k=own.top_k or 0)
+        try:
+            episodes = await self._fleet.use_any(lease, lambda server: env.generate(problem_id, server, sampling))
+        except (ServerError, RequestRefused) as error:
+            return [Rollout.opened("", [], failure=str(error))] * own.group_size
+        return await env.score(problem_id, episodes, progress)
+
+
+def pass_at(k: int, num_passed: int, num_samples: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold one that passed."""
+    return 1 - math.comb(num_samples - num_passed, k) / math.comb(num_samples, k)
+
+
+def summarise(env: str, groups: list[list[Rollout]], config: EvalConfig) -> dict[str, float]:
+    failures = Counter(rollout.failure for group in groups for rollout in group if rollout.failure)
+    for reason, count in failures.most_common(3):
+        log.warning(f"Evaluation {env} leaves out {count} of {len(groups) * config.group_size} rollouts: {reason}")
+    scored = [rollout for group in groups for rollout in group if not rollout.failure]
+    summary = (rollout_metrics(scored) if scored else {"reward": math.nan}) | {"failed": failures.total()}
+    rewards = [[each.reward for each in group if each.reward is not None] for group in groups]
+    counts = [(sum(reward >= config.pass_reward for reward in group), len(group)) for group in rewards]
+    for k in sorted({config.group_size, *(2**power for power in range(config.group_size.bit_length()))}):
+        if chances := [pass_at(k, *count) for count in counts if count[1] >= k]:
+            summary[f"pass@{k}"] = fmean(chances)
+    return summary

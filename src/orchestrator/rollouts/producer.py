@@ -1,0 +1,136 @@
+"""Keeping the servers busy with the groups that the buffer admits, and handing over those that are ready."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Protocol
+
+from orchestrator.buffer.buffer import Buffer
+from orchestrator.buffer.groups import Group, Rollout, State, Timing
+from orchestrator.envs.rewards import Progress
+from orchestrator.servers.engine import BAD_REPLY, RequestRefused, Sampling, ServerError, seed_for
+from orchestrator.servers.fleet import MAX_LOST_SERVERS, Fleet
+from orchestrator.servers.routing import Lease
+from orchestrator.servers.server import Server
+from orchestrator.training.schedule import last_step
+from shared.config import Config
+from shared.errors import TandemError
+from shared.runtime.clock import now
+from shared.runtime.logs import log
+
+BURST = 8  # groups to start in one turn of the event loop, since each tokenizes its prompt
+WINDOW, MAX_BAD_SHARE = 256, 0.1  # of the last rollouts, those that a server may spoil
+
+
+class Task(Protocol):
+    """An environment, or the planner's model of one."""
+
+    async def generate(self, problem_id: int, server: Server, sampling: Sampling) -> list[Any]: ...
+
+    async def score(self, problem_id: int, episodes: list[Any], progress: Progress) -> list[Rollout]: ...
+
+
+class RolloutProducer:
+    def __init__(self, config: Config, buffer: Buffer, fleet: Fleet, envs: Mapping[str, Task]) -> None:
+        self._config, self._buffer, self._fleet, self._envs = config, buffer, fleet, envs
+        self._changes = fleet.changes
+        self._running: dict[int, asyncio.Task[None]] = {}
+        self._lost_servers: Counter[int] = Counter()
+        self._drops_in_a_row: Counter[str] = Counter()
+        self._were_bad: deque[bool] = deque(maxlen=WINDOW)
+
+    async def run(self) -> None:
+        """Runs until cancelled, which cancels every request."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                for _ in range(BURST):
+                    if not self._admit(tasks):
+                        await self._changes.next()
+                        break
+                else:
+                    await asyncio.sleep(0)
+
+    async def take(self, patience: float) -> list[Group]:
+        """More of the coming step's groups, or none once the batch is whole.
+
+        After the first, it waits up to `patience` seconds for others: one call to the trainer costs less than two.
+        """
+        groups: list[Group] = []
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as limit:
+                while not (self._buffer.is_batch_sent or self._buffer.is_finished):
+                    if not (more := self._buffer.take()):
+                        await self._changes.next()
+                    elif not groups:
+                        limit.reschedule(now() + patience)
+                    groups += more
+        return groups
+
+    def commit_step(self) -> list[Group]:
+        ended = self._buffer.commit_step()
+        for group in ended:
+            self._lost_servers.pop(group.id, None)
+            if task := self._running.get(group.id):  # it expired
+                task.cancel()
+        self._changes.announce()
+        return ended
+
+    def _admit(self, tasks: asyncio.TaskGroup) -> bool:
+        server = self._fleet.router.least_loaded(self._config.group_size)
+        if not (server and server.weights and (group := self._buffer.admit(server.weights.version))):
+            return False
+        lease = Lease(server, self._config.group_size, self._changes)
+        task = self._running[group.id] = tasks.create_task(self._roll_out(group, lease))
+
+        def forget(task: asyncio.Task[None]) -> None:  # also for a task that is cancelled before it starts
+            if self._running.get(group.id) is task:
+                del self._running[group.id]
+            lease.release()
+            self._changes.announce()
+
+        task.add_done_callback(forget)
+        return True
+
+    async def _roll_out(self, group: Group, lease: Lease) -> None:
+        config, env, problem_id = self._config, self._envs[group.draw.env], group.draw.problem_id
+        seed = seed_for(config.seed, group.id)
+        sampling = Sampling(config.group_size, config.sampling.temperature, config.sampling.max_tokens, seed)
+        began = lease.server.usage.clock()
+        try:
+            episodes = await self._fleet.use(lease, lambda server: env.generate(problem_id, server, sampling))
+        except ServerError as error:
+            self._lost_servers[group.id] += 1
+            if self._lost_servers[group.id] < MAX_LOST_SERVERS:
+                self._buffer.release(group)
+                return
+            self._buffer.fail(group, str(error))
+        except RequestRefused as error:
+            self._buffer.fail(group, str(error))
+        else:
+            progress = Progress(self._buffer.step, last_step(config, self._buffer.contents))
+            seconds, scoring_began = lease.server.usage.clock() - began, now()
+            rollouts = await env.score(problem_id, episodes, progress)
+            group.timing = Timing(lease.server.url, began, seconds, now() - scoring_began)
+            self._buffer.finish(group, rollouts)
+        self._watch_drops(group)
+        self._watch_replies(group)
+
+    def _watch_replies(self, group: Group) -> None:
+        """Groups that lose only some rollouts still train, so the count of drops would never stop the run."""
+        self._were_bad.extend(rollout.failure == BAD_REPLY for rollout in group.rollouts)
+        if len(self._were_bad) == WINDOW and (count := sum(self._were_bad)) > MAX_BAD_SHARE * WINDOW:
+            raise TandemError(f"{BAD_REPLY} for {count} of the last {WINDOW} rollouts")
+
+    def _watch_drops(self, group: Group) -> None:
+        if group.state is State.READY:
+            self._drops_in_a_row.clear()
+            return
+        cause = f"{group.state}: {group.reason}"
+        if group.state is State.FAILED and cause not in self._drops_in_a_row and len(self._drops_in_a_row) < 5:
+            log.warning(f"Group {group.id} {cause}")
+        self._drops_in_a_row[cause] += 1
+        is_last_of_the_data = self._buffer.is_finished and self._buffer.step == 0
+        if self._drops_in_a_row.total() >= self._config.buffer.max_consecutive_drops or is_last_of_the_data:
+            counts = "".join(f"\n  {count} {cause}" for cause, count in self._drops_in_a_row.most_common(10))
+            raise TandemError(f"none of the last {self._drops_in_a_row.total()} groups could be trained:{counts}")

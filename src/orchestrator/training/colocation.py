@@ -1,0 +1,76 @@
+"""Who has the device. With a device each, trainer and servers never wait for it; with one, they take turns."""
+
+from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.server import Weights
+from orchestrator.training.connection import TrainerConnection
+from shared.rpc.wire import ForwardBackward
+
+
+class Turns:
+    """With a device each."""
+
+    def __init__(self, trainer: TrainerConnection, fleet: Fleet) -> None:
+        self._trainer, self._fleet = trainer, fleet
+
+    async def feed(self, call: ForwardBackward) -> None:
+        """Have this in the pending gradient by the end of the next `for_update`."""
+        await self._trainer.forward_backward(call)
+
+    def discard_batch(self) -> None:
+        """Forget what was fed and has not reached the trainer."""
+
+    async def for_model(self) -> None:
+        """Make the trainer ready to score or export."""
+
+    async def for_update(self) -> None:
+        """Make the trainer ready for `optim_step`."""
+
+    async def for_servers(self, weights: Weights | None = None) -> None:
+        """Let the servers generate, with new weights if there are any."""
+        if weights:
+            await self._fleet.install(weights)
+
+
+class SharedDevice(Turns):
+    """Starts with the trainer offloaded. The order of each hand-over keeps the peak of memory low."""
+
+    def __init__(self, trainer: TrainerConnection, fleet: Fleet) -> None:
+        super().__init__(trainer, fleet)
+        self._batch: list[ForwardBackward] = []  # what waits for the trainer's turn
+        self._is_trainers_turn = self._is_ready_to_update = False
+
+    def discard_batch(self) -> None:
+        self._batch = []
+
+    async def feed(self, call: ForwardBackward) -> None:
+        last = self._batch[-1] if self._batch else None
+        if last and (last.temperature, last.loss) == (call.temperature, call.loss):
+            last.samples = last.samples + call.samples  # one call shares more prefixes than two
+        else:
+            self._batch.append(call)
+
+    async def for_model(self) -> None:
+        if not self._is_trainers_turn:
+            await self._fleet.sleep()
+            await self._trainer.place(model=True, optimizer=False)
+            self._is_trainers_turn = True
+
+    async def for_update(self) -> None:
+        await self.for_model()
+        while self._batch:
+            await super().feed(self._batch.pop(0))
+        if not self._is_ready_to_update:
+            await self._trainer.place(model=True, optimizer=True)
+            self._is_ready_to_update = True
+
+    async def for_servers(self, weights: Weights | None = None) -> None:
+        if not self._is_trainers_turn:
+            return await super().for_servers(weights)
+        self._is_ready_to_update = False
+        await self._trainer.place(model=True, optimizer=False)
+        await self._fleet.wake("weights")
+        await super().for_servers(weights)
+        await self._trainer.place(model=False, optimizer=False)
+        await self._fleet.wake("kv_cache")
+        self._is_trainers_turn = False
+        await self._fleet.settle()  # servers that are not in service join only now

@@ -1,0 +1,179 @@
+"""The trainer's requests and answers, over ZeroMQ."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import zmq
+import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
+
+from shared.config import Config
+from shared.config.cli import SECRET_VARIABLE
+from shared.errors import InputError, Stopped, TandemError, describe, exit_code_of
+from shared.rpc import sockets, wire
+from shared.runtime import exit_reason
+from shared.runtime.layout import RunFolder
+from shared.runtime.logs import log
+from shared.runtime.teardown import Teardown
+
+POLL_SECONDS = 0.05
+EXIT_REASON_SECONDS = 1.0  # for the trainer's launcher to note which rank died
+
+
+class TrainerConnection:
+    """A request is sent when its method is called, so requests take effect in the order of the calls.
+
+    Nothing is ever sent twice. A connection that breaks ends the run, and every wait with it.
+    """
+
+    def __init__(self, config: Config, teardown: Teardown) -> None:
+        self.version = self.num_loads = self.vocab_size = 0
+        self._config, self._teardown, self._run = config, teardown, RunFolder(config.output_dir)
+        self._unanswered: dict[int, asyncio.Future[wire.Reply]] = {}
+        self._next_id = 0
+        self._failure: TandemError | None = None
+        self._listening: asyncio.Task[None] | None = None
+        self._address = config.trainer.address and sockets.numeric_address(config.trainer.address)
+        keys = sockets.key_pairs()
+        self._context = zmq.asyncio.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        sockets.configure(self._socket, config.trainer.heartbeat_timeout)
+        if keys:
+            self._socket.curve_serverkey = keys[0].public
+            self._socket.curve_publickey, self._socket.curve_secretkey = keys[1].public, keys[1].secret
+        self._events = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        teardown.push("closing the trainer", self._close)
+
+    async def connect(self) -> None:
+        """Returns when the trainer has loaded its model."""
+        timeout, nonce = self._config.trainer.connect_timeout, None
+        log.info(
+            f"Waiting for the trainer{f' at {self._address}' if self._address else ''} to start and load its model"
+        )
+        try:
+            async with asyncio.timeout(timeout):
+                while not self._address:
+                    published = wire.read_address(self._run.trainer_address)
+                    if published and _is_running(published):
+                        self._address, nonce = published.address, published.nonce
+                    else:
+                        await asyncio.sleep(POLL_SECONDS)
+                self._socket.connect(self._address)
+                if await self._next_event() != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                    raise InputError(
+                        f"{self._address} hangs up: it is no trainer, or {SECRET_VARIABLE} differs on its side"
+                    )
+        except TimeoutError:
+            place = f"at {self._address}" if self._address else f"in {self._run.trainer_address}"
+            raise TandemError(f"no trainer appeared {place} within {timeout:g} s") from None
+        self._listening = self._teardown.spawn(self._listen())
+        reply = await self._request(wire.Hello(wire.PROTOCOL, nonce, wire.agreed_config(self._config)))
+        self.vocab_size = int(reply.metrics["vocab_size"])
+
+    async def forward_backward(self, call: wire.ForwardBackward) -> None:
+        for part in _within_message_limit(call.samples):
+            await self._request(wire.ForwardBackward(part, call.temperature, call.loss))
+
+    async def optim_step(self, lr: float) -> wire.Metrics:
+        reply = await self._request(wire.OptimStep(lr))
+        self.version = reply.version
+        return reply.metrics
+
+    async def measure_gap(self, samples: list[wire.Sample], temperature: float) -> tuple[float, bool]:
+        """The mean gap, and whether the trainer computes in float32."""
+        metrics = (await self._request(wire.MeasureGap(samples, temperature))).metrics
+        return metrics["logprob_gap/mean"], bool(metrics["is_float32"])
+
+    async def place(self, *, model: bool, optimizer: bool) -> None:
+        await self._request(wire.Place(model, optimizer))
+
+    async def merge_adapter(self, path: Path) -> None:
+        await self._request(wire.MergeAdapter(str(path)))
+
+    def export_weights(self, path: Path) -> asyncio.Future[wire.Reply]:
+        return self._request(wire.ExportWeights(str(path)))
+
+    def save_state(self, path: Path) -> asyncio.Future[wire.Reply]:
+        """The state as of this call. Training can go on while it is written."""
+        return self._request(wire.SaveState(str(path)))
+
+    async def load_state(self, path: Path) -> None:
+        self.version = (await self._request(wire.LoadState(str(path)))).version
+        self.num_loads += 1
+
+    def _request(self, verb: wire.Verb) -> asyncio.Future[wire.Reply]:
+        if self._failure:
+            raise self._failure
+        answer = self._unanswered[self._next_id] = asyncio.get_running_loop().create_future()
+        self._socket.send(wire.encode(wire.Request(self._next_id, verb)))  # with no high-water mark, it never waits
+        self._next_id += 1
+        return answer
+
+    async def _next_event(self) -> int:
+        return int(parse_monitor_message(await self._events.recv_multipart())["event"])
+
+    async def _listen(self) -> None:
+        poller = zmq.asyncio.Poller()
+        poller.register(self._socket, zmq.POLLIN)
+        poller.register(self._events, zmq.POLLIN)
+        while self._socket in dict(await poller.poll()):  # answers first: the last may arrive with the disconnect
+            self._take(wire.decode_answer(await self._socket.recv()))
+        await asyncio.sleep(EXIT_REASON_SECONDS)
+        gone = TandemError(f"the trainer at {self._address} is gone; see {self._run.log('trainer')}")
+        self._failure = exit_reason.read(self._run) or gone
+        for answer in self._unanswered.values():
+            if not answer.done():
+                answer.set_exception(self._failure)
+                answer.exception()  # the run reports this once, whoever else was waiting
+        raise self._failure
+
+    def _take(self, message: wire.Reply | wire.Refusal | wire.Heartbeat) -> None:
+        if isinstance(message, wire.Heartbeat):
+            if message.stop_signal and not self._teardown.was_signalled:
+                self._teardown.fail(Stopped(message.stop_signal))
+        elif message.id is None:
+            self._teardown.fail(TandemError(f"the trainer could not read a request: {message}"))
+        elif not (answer := self._unanswered.pop(message.id)).done():
+            if isinstance(message, wire.Reply):
+                answer.set_result(message)
+            elif message.id == 0:
+                self._failure = InputError(f"the trainer refused to connect: {message.message}")
+                answer.set_exception(self._failure)
+            else:
+                answer.set_exception(TandemError(f"the trainer reports: {message.message}"))
+
+    async def _close(self) -> None:
+        failure = self._teardown.failure
+        try:
+            if self._listening and not self._failure:
+                close = wire.Close(exit_code_of(failure), describe(failure)) if failure else wire.Close(0, "finished")
+                # After a failure nothing is left to wait for, and the trainer may be deep in a step.
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._request(close), EXIT_REASON_SECONDS / 2 if failure else None)
+        finally:
+            if self._listening:
+                self._listening.cancel()
+            self._context.destroy(linger=200)
+
+
+def _is_running(published: wire.PublishedAddress) -> bool:
+    """The file may be that of a trainer which was killed, and whose pid is now another's."""
+    try:
+        process = psutil.Process(published.pid)
+        return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - published.started) < 2
+    except psutil.Error:
+        return False
+
+
+def _within_message_limit(samples: list[wire.Sample]) -> Iterator[list[wire.Sample]]:
+    start = size = 0
+    for index, sample in enumerate(samples):
+        size += 3 * len(sample.token_bytes) + 32
+        if size > wire.MAX_MESSAGE_BYTES // 2:
+            yield samples[start : index + 1]
+            start, size = index + 1, 0
+    if samples[start:]:
+        yield samples[start:]

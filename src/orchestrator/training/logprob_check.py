@@ -1,0 +1,91 @@
+"""Checking that the servers really hold the trainer's weights, by having both score the same few tokens.
+
+A step's own gap cannot tell: with staleness, sampler and trainer are meant to differ.
+"""
+
+import asyncio
+import math
+
+from orchestrator.servers.engine import RequestRefused, Sampling, ServerError
+from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.preflight import CHECK
+from orchestrator.servers.server import Server
+from orchestrator.training.colocation import Turns
+from orchestrator.training.connection import TrainerConnection
+from shared.config import Config
+from shared.errors import InputError, TandemError
+from shared.rpc.wire import Sample
+from shared.runtime.logs import log
+
+SYNCS_BETWEEN_CHECKS = 3
+NUM_SAMPLES, NUM_TOKENS, MAX_PROMPT = 4, 6, 256
+FLOAT32_GAP, FLOAT32_LIMIT = 1e-4, 1e-3  # two sides that start this close can be held to this
+
+
+class LogprobCheck:
+    def __init__(
+        self, config: Config, trainer: TrainerConnection, fleet: Fleet, turns: Turns, prompt: list[int]
+    ) -> None:
+        self._trainer, self._fleet, self._turns = trainer, fleet, turns
+        self._prompt = prompt[: min(MAX_PROMPT, (len(prompt) + 1) // 2)]  # in mid-text, no token is certain
+        self._max_tokens = min(NUM_TOKENS, config.model.seq_len - len(self._prompt))
+        self._temperature, self._default_limit = config.sampling.temperature, config.inference.max_logprob_gap
+        self._timeout = config.inference.group_timeout
+        self._limits: dict[Server, float] = {}
+        self._num_syncs = 0
+
+    async def after_sync(self) -> None:
+        """Call while the trainer is still at the version that the servers hold."""
+        has_newcomer = any(server.weights and server not in self._limits for server in self._fleet.servers)
+        is_first, is_due = self._num_syncs == 0, has_newcomer or self._num_syncs % SYNCS_BETWEEN_CHECKS == 0
+        self._num_syncs += 1
+        if not is_due or not (faults := await self._faults()):
+            return
+        if is_first:
+            raise InputError(
+                f"{next(iter(faults.values()))}: start the server with this model, its overrides and no quantization, "
+                "or raise inference.max_logprob_gap."
+            )
+        await asyncio.gather(*(self._fleet.reinstall(server, fault) for server, fault in faults.items()))
+        if faults := await self._faults():
+            raise TandemError(f"{next(iter(faults.values()))}, even after a second load: it ignores updates")
+        log.warning("A server had missed an update. Its last rollouts may be staler than their recorded version.")
+
+    async def _faults(self) -> dict[Server, str]:
+        servers = [server for server in self._fleet.servers if server.weights]
+        probes = await asyncio.gather(*map(self._probe, servers))
+        await self._turns.for_model()
+        faults = {}
+        for server, samples in zip(servers, probes, strict=True):
+            if samples:
+                gap, is_float32 = await self._trainer.measure_gap(samples, self._temperature)
+                is_exact = is_float32 and gap < FLOAT32_GAP
+                first_limit = min(FLOAT32_LIMIT, self._default_limit) if is_exact else self._default_limit
+                if not gap <= (limit := self._limits.setdefault(server, first_limit)):
+                    faults[server] = (
+                        f"{server.url} and the trainer differ by {gap:.2g} in log-probability "
+                        f"at version {self._trainer.version}, where the limit is {limit:g}"
+                    )
+        await self._turns.for_servers()
+        return faults
+
+    async def _probe(self, server: Server) -> list[Sample]:
+        # Without rounding noise to average out, one token tells, and costs one pass of the model.
+        max_tokens = 1 if self._limits.get(server, math.inf) <= FLOAT32_LIMIT else self._max_tokens
+        sampling = Sampling(NUM_SAMPLES, self._temperature, max_tokens, self._num_syncs * NUM_SAMPLES, (), CHECK)
+        try:
+            async with asyncio.timeout(self._timeout):
+                replies = await server.complete(self._prompt, sampling)
+        except TimeoutError:
+            self._fleet.lose(server, ServerError(f"{server.url} generated nothing in {self._timeout:g} s"))
+            return []
+        except ServerError:
+            return []  # the fleet deals with a server that does not work
+        except RequestRefused as error:
+            raise InputError(f"a server refuses Tandem's requests: {error}") from None
+        start = len(self._prompt)
+        return [
+            Sample.of([*self._prompt, *reply.ids], range(start, start + len(reply.ids)), reply.logprobs, 0)
+            for reply in replies
+            if not reply.failure
+        ]

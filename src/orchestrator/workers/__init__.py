@@ -1,0 +1,1 @@
+"""The processes that run users' rewards, tools and environment classes."""

@@ -1,0 +1,219 @@
+"""Calling the user's code in worker processes, where it can neither block nor crash the run."""
+
+import asyncio
+import itertools
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from orchestrator.workers.worker import MAX_RESULT_BYTES
+from shared.errors import InputError, describe_exit
+from shared.runtime.clock import now
+from shared.runtime.cores import num_cores
+from shared.runtime.processes import kill, spawn
+from shared.runtime.teardown import Teardown
+
+MAX_WORKERS = 16
+LOAD_SECONDS = 600
+QUICK_SECONDS = 0.002
+MARGIN_SECONDS = 2  # a worker enforces the time limit itself, unless async code blocks it
+
+Kind = Literal["function", "tool", "environment"]
+Method = Callable[[str, dict[str, Any]], Awaitable["Result"]]
+
+
+@dataclass(frozen=True)
+class Result:
+    value: Any = None
+    failure: str | None = None  # such as "raised KeyError: 'a'"
+    seconds: float = 0.0  # that plain code took
+
+
+def as_number(result: Result) -> Result:
+    if result.failure:
+        return result
+    if not isinstance(result.value, int | float):
+        return Result(failure="returned None" if result.value is None else f"returned {result.value!r:.60}, no number")
+    is_finite = abs(result.value) < 1e30  # false for NaN too; the trainer computes in float32
+    return Result(float(result.value)) if is_finite else Result(failure=f"returned {result.value!r:.60}")
+
+
+def as_numbers(result: Result, size: int) -> list[Result]:
+    if isinstance(result.value, list) and len(result.value) == size:
+        return [as_number(Result(value)) for value in result.value]
+    return [Result(failure=result.failure or f"returned {result.value!r:.60}, not a list of {size} numbers")] * size
+
+
+@dataclass(frozen=True)
+class Signature:
+    required: list[str]
+    optional: list[str]
+    takes_all: bool
+
+    @property
+    def names(self) -> list[str]:
+        return self.required + self.optional
+
+
+class _Worker:
+    def __init__(self, process: asyncio.subprocess.Process, timeout: float) -> None:
+        self.process, self.ending = process, ""
+        self.num_episodes = 0
+        self.turn = asyncio.Semaphore()  # its episodes' calls to plain code go one at a time
+        self.calls: dict[int, tuple[asyncio.Future[Result], float]] = {}  # each with its deadline, oldest first
+        self._timeout, self._ids = timeout, itertools.count()
+        self._limit: asyncio.Timeout | None = None
+
+    def send(self, message: Any) -> None:
+        assert self.process.stdin
+        if not self.process.stdin.is_closing():
+            self.process.stdin.write(json.dumps(message).encode() + b"\n")
+
+    async def receive(self) -> Any:
+        assert self.process.stdout
+        line = await self.process.stdout.readline()
+        return json.loads(line) if line.endswith(b"\n") else None
+
+    def call(self, episode: int | None, method: str, arguments: dict[str, Any]) -> asyncio.Future[Result]:
+        result, call_id = asyncio.Future[Result](), next(self._ids)
+        if self.ending:
+            result.set_result(Result(failure=self.ending))
+        else:
+            self.calls[call_id] = result, now() + self._timeout
+            self.send([call_id, episode, method, arguments])
+            self._set_limit()
+        return result
+
+    async def listen(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as self._limit:
+                self._set_limit()
+                while message := await self.receive():
+                    self.calls.pop(message.pop("id"))[0].set_result(Result(**message))
+                    self._set_limit()
+        self.ending = "lost its worker"
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.process.wait(), 0.1)
+        await kill(self.process)
+        self.ending += f", which {describe_exit(self.process.returncode or 0)}"
+        for result, deadline in self.calls.values():
+            is_late = now() >= deadline
+            result.set_result(Result(failure=f"took more than {self._timeout:g} s" if is_late else self.ending))
+
+    def _set_limit(self) -> None:
+        if self._limit and not self._limit.expired():
+            self._limit.reschedule(next((deadline + MARGIN_SECONDS for _, deadline in self.calls.values()), None))
+
+
+class WorkerPool:
+    """Plain code gets up to a worker for each core, one call at a time. Async code shares a single worker."""
+
+    signatures: dict[str, Signature]  # by method; a function's is under ""
+    schema: dict[str, Any]  # of a tool
+
+    def __init__(self, spec: str, kind: Kind, timeout: float, log_path: Path, teardown: Teardown) -> None:
+        self._spec, self._kind, self._timeout = spec, kind, timeout
+        self._log_path, self._teardown = log_path, teardown
+        self._workers: list[_Worker] = []
+        self._choosing = asyncio.Lock()
+        self._episode_ids = itertools.count()
+        self._are_calls_quick = False
+
+    async def start(self, concurrency: int) -> Self:
+        self._teardown.push("stopping the workers", self._stop)
+        await self._add_worker()
+        self._max_workers = 1 if self._is_async else min(num_cores(), MAX_WORKERS, concurrency)
+        self._slots = asyncio.Semaphore(concurrency if self._is_async else self._max_workers)
+        return self
+
+    async def map(self, calls: list[dict[str, Any]]) -> list[Result]:
+        """Quick calls go as one message, which costs less than they do. If one of them fails, each goes alone."""
+        if self._are_calls_quick and not (whole := await self({"calls": calls}, "each")).failure:
+            return list(map(Result, whole.value))
+        return await asyncio.gather(*map(self, calls))
+
+    async def __call__(self, arguments: dict[str, Any], method: str = "") -> Result:
+        await self._slots.acquire()
+        try:
+            result = (await self._choose(lambda worker: len(worker.calls))).call(None, method, arguments)
+        except BaseException as error:
+            self._slots.release()
+            if isinstance(error, InputError):  # the code did load once
+                return Result(failure=f"got no new worker: {error}"[:300])
+            raise
+        answer = await _holding(self._slots, result)
+        self._are_calls_quick = not (self._is_async or answer.failure) and answer.seconds < QUICK_SECONDS
+        return answer
+
+    @asynccontextmanager
+    async def episode(self) -> AsyncIterator[Method]:
+        """Yields the way to call the methods of a new instance, which stays in one worker."""
+        worker, episode = await self._choose(lambda worker: worker.num_episodes), next(self._episode_ids)
+        slots = self._slots if self._is_async else worker.turn
+
+        async def call(method: str, arguments: dict[str, Any]) -> Result:
+            await slots.acquire()
+            return await _holding(slots, worker.call(episode, method, arguments))
+
+        worker.num_episodes += 1
+        try:
+            yield call
+        finally:
+            worker.num_episodes -= 1
+            worker.send([None, episode, "close", {}])
+
+    async def _choose(self, load: Callable[[_Worker], int]) -> _Worker:
+        async with self._choosing:
+            self._workers = [worker for worker in self._workers if not worker.ending]
+            if len(self._workers) < self._max_workers and all(map(load, self._workers)):
+                return await self._add_worker()
+            return min(self._workers, key=load)
+
+    async def _add_worker(self) -> _Worker:
+        pipes = dict.fromkeys(("stdin", "stdout"), asyncio.subprocess.PIPE)
+        process = await spawn("orchestrator.workers.worker", {}, self._log_path, limit=2 * MAX_RESULT_BYTES, **pipes)
+        worker = _Worker(process, self._timeout)
+        try:
+            worker.send([self._spec, self._kind, self._timeout])
+            greeting: Any = {"failure": f"{self._spec} did not load within {LOAD_SECONDS} s: see {self._log_path}"}
+            with suppress(TimeoutError):
+                greeting = await asyncio.wait_for(worker.receive(), LOAD_SECONDS)
+            greeting = greeting or {"failure": f"{self._spec} ended its process: see {self._log_path}"}
+            if "failure" in greeting:
+                raise InputError(greeting["failure"])
+        except BaseException:
+            await kill(process)
+            raise
+        self._is_async, self.schema = greeting["is_async"], greeting["schema"]
+        self.signatures = {name: Signature(**fields) for name, fields in greeting["signatures"].items()}
+        self._workers.append(worker)
+        self._teardown.spawn(worker.listen())
+        return worker
+
+    async def _stop(self) -> None:
+        for worker in self._workers:
+            await kill(worker.process)
+
+
+async def _holding(slots: asyncio.Semaphore, result: asyncio.Future[Result]) -> Result:
+    """A caller that is cancelled leaves the worker busy, so its slot is free only once the worker answers."""
+    result.add_done_callback(lambda _: slots.release())
+    return await asyncio.shield(result)
+
+
+class WorkerPools:
+    """All of a run's user code. Environments that name the same code with the same limits share its workers."""
+
+    def __init__(self, log_path: Path, teardown: Teardown) -> None:
+        self._log_path, self._teardown = log_path, teardown
+        self._started: dict[object, WorkerPool] = {}
+
+    async def load(self, spec: str, kind: Kind, timeout: float, concurrency: int) -> WorkerPool:
+        if (key := (spec, kind, timeout, concurrency)) not in self._started:
+            self._started[key] = await WorkerPool(spec, kind, timeout, self._log_path, self._teardown).start(
+                concurrency
+            )
+        return self._started[key]

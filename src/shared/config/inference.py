@@ -1,0 +1,50 @@
+"""The keys of [inference]."""
+
+from typing import Annotated, Literal
+
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from shared.config.section import Section
+
+
+class InferenceConfig(Section):
+    """[inference]: the servers that generate rollouts."""
+
+    urls: list[Annotated[str, Field(pattern=r"^https?://[^/\s]+")]] = []
+    """Servers that are already running, with their key in TANDEM_API_KEY. With none, Tandem starts its own."""
+    backend: Literal["auto", "vllm", "embedded"] = "auto"
+    """The kind of server to start: auto is vllm where it is installed and there is a GPU."""
+    gpus: PositiveInt | None = None
+    """GPUs for the servers, from the end of the visible ones. By default those that the trainer leaves."""
+    tensor_parallel: PositiveInt = 1
+    """GPUs for each vLLM server."""
+    colocate: bool | None = None
+    """Trainer and servers take turns on the same GPUs. By default only if there is just one."""
+    vllm_command: str | None = None
+    """The vllm program, if it is not the one in Tandem's environment."""
+    vllm_args: list[str] = []
+    """More arguments for `vllm serve`. They come last, so they beat Tandem's."""
+    host: str = "127.0.0.1"
+    """The address of the `inference` command. Whoever can reach it can replace the weights."""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """Its port. The servers that the orchestrator starts take free ones, on loopback."""
+    sync_interval: PositiveInt = 1
+    """Optimizer steps between updates of the servers' weights. At most buffer.max_staleness + 1."""
+    max_logprob_gap: PositiveFloat = 0.1
+    """How far sampler and trainer may differ at equal weights, as a mean over tokens."""
+    max_requests_per_second: PositiveFloat | None = None
+    """A cap over all servers together."""
+    max_inflight: PositiveInt | None = None
+    """Rollouts generated at once. By default all that the staleness bound allows, up to 256 a server."""
+    kv_cache_gb: PositiveFloat = 2
+    """The most memory for the KV cache of the embedded server, or of vLLM on a CPU."""
+    group_timeout: PositiveFloat = 3600
+    """Seconds after which a group that is still being generated counts as failed."""
+    startup_timeout: PositiveFloat = 1200
+    """Seconds to wait for the servers to come up, or to load weights."""
+    outage_timeout: PositiveFloat = 60
+    """Seconds that the run goes on with no working server."""

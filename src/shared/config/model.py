@@ -1,0 +1,50 @@
+"""The keys of [model] and [sampling]."""
+
+from typing import Any, Literal
+
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from shared.config.section import Section
+
+
+class LoraConfig(Section):
+    """[model.lora]: training a low-rank adapter in place of the whole model."""
+
+    rank: int = Field(default=16, ge=1, le=512)
+    """Any key of this table turns LoRA on: only an adapter is trained, saved and sent to the servers."""
+    alpha: PositiveFloat = 32
+    """The adapter is scaled by alpha / rank."""
+    target_modules: list[str] = []
+    """Names of the linear layers to adapt. By default all but the output head."""
+    merge: bool = True
+    """Also write the final model with the adapter merged in, to weights/step_N/merged."""
+
+
+class ModelConfig(Section):
+    """[model]: the model to train."""
+
+    name: str = Field(min_length=1)
+    """A hub id or a folder."""
+    seq_len: int = Field(default=2048, ge=2)
+    """The most tokens in a prompt and its completion together."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The precision of compute: auto is bfloat16 on a GPU and float32 on a CPU. Master weights are float32."""
+    overrides: dict[str, Any] = {}
+    """Fields of the model's own config to replace, in trainer and server alike. "None" stands for null."""
+    lora: LoraConfig | None = None
+
+    def dtype_on(self, *, gpu: bool) -> str:
+        return self.dtype if self.dtype != "auto" else "bfloat16" if gpu else "float32"
+
+
+class SamplingConfig(Section):
+    """[sampling]: how rollouts are sampled for training."""
+
+    temperature: float = Field(default=1.0, ge=0.01, le=2)
+    """Applied by the sampler and by the trainer."""
+    max_tokens: PositiveInt = 512
+    """The most tokens in one reply."""

@@ -1,0 +1,55 @@
+"""The keys of [ckpt] and [log]."""
+
+from typing import Literal
+
+from pydantic import (
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
+
+from shared.config.section import Section
+
+
+class CheckpointConfig(Section):
+    """[ckpt]: saving and resuming."""
+
+    interval: PositiveInt = 50
+    """Steps between checkpoints. There is also one after the last step, and on SIGINT, SIGTERM or SIGHUP."""
+    keep: PositiveInt = 3
+    """How many checkpoints to keep."""
+    keep_weights_every: PositiveInt | None = None
+    """Keep the model of every k-th step under weights/. The last step's is always kept."""
+    resume_step: NonNegativeInt | Literal["latest"] | None = None
+    """The checkpoint to resume from. "latest" (or -1) starts from step 0 if none was ever committed."""
+    grace_period: PositiveFloat = 120
+    """Seconds that the trainer outlives a SIGTERM, so that the last checkpoint gets written."""
+    max_restarts: NonNegativeInt = 0
+    """How many times `rl` restarts a failed run from its latest checkpoint."""
+
+    @field_validator("resume_step", mode="before")
+    @classmethod
+    def _minus_one_is_latest(cls, value: object) -> object:
+        return "latest" if value in (-1, "-1") else value
+
+
+class WandbConfig(Section):
+    """[log.wandb]: Weights & Biases."""
+
+    project: str = "tandem"
+    """Any key of this table sends the metrics to Weights & Biases. It needs the extra `wandb`."""
+    entity: str | None = None
+    """The team or user. By default that of your login."""
+    name: str | None = None
+    """By default the run folder's name."""
+    mode: Literal["online", "offline"] | None = None
+    """By default WANDB_MODE, or online."""
+
+
+class LogConfig(Section):
+    """[log]: experiment trackers."""
+
+    tensorboard: bool = False
+    """Write the metrics to tensorboard/ in the run folder. It needs the extra `tensorboard`."""
+    wandb: WandbConfig | None = None

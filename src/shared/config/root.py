@@ -1,0 +1,95 @@
+"""The top-level keys, and the checks that span tables."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from shared.config.buffer import BufferConfig
+from shared.config.env import AdvantageConfig, EnvConfig, EvalConfig
+from shared.config.inference import InferenceConfig
+from shared.config.model import ModelConfig, SamplingConfig
+from shared.config.outputs import CheckpointConfig, LogConfig
+from shared.config.plan import PlanConfig
+from shared.config.section import Section
+from shared.config.trainer import TrainerConfig
+
+
+class Config(Section):
+    """Every setting of a run. Trainer, orchestrator and servers all read this one config."""
+
+    output_dir: Path = Field(default=Path("outputs/run"), validate_default=True)
+    """The run folder, relative to the working directory."""
+    max_steps: PositiveInt | None = None
+    """Stop after this many optimizer steps."""
+    epochs: PositiveInt | None = None
+    """Stop after this many passes over the data. One, if max_steps is not set either."""
+    seed: NonNegativeInt = 0
+    """Decides the order of problems and every sample."""
+    groups_per_step: PositiveInt = 8
+    """Problems in one optimizer step."""
+    group_size: int = Field(default=8, ge=2)
+    """Rollouts of each problem."""
+    model: ModelConfig
+    sampling: SamplingConfig = SamplingConfig()
+    env: list[EnvConfig] = []
+    """The data to train on, and its reward."""
+    eval: EvalConfig = EvalConfig()
+    advantage: AdvantageConfig = AdvantageConfig()
+    buffer: BufferConfig = BufferConfig()
+    inference: InferenceConfig = InferenceConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    ckpt: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+    plan: PlanConfig = PlanConfig()
+
+    @property
+    def rollouts_per_step(self) -> int:
+        return self.groups_per_step * self.group_size
+
+    @property
+    def max_epochs(self) -> int | None:
+        return self.epochs or (None if self.max_steps else 1)
+
+    def resuming(self, step: Literal["latest"] | None) -> Self:
+        """A copy with the two keys that describe a single start set anew."""
+        config = self.model_copy(deep=True)
+        config.ckpt.resume_step, config.buffer.from_scratch = step, False
+        return config
+
+    @field_validator("output_dir")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().resolve()
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        for key, envs in (("env", self.env), ("eval.env", self.eval.env)):
+            names = [env.name for env in envs]
+            if len(set(names)) < len(names):
+                raise ValueError(f"{key}.name: each [[{key}]] needs a name of its own, but they are {names}")
+        if (self.inference.max_inflight or self.group_size) < self.group_size:
+            raise ValueError(f"inference.max_inflight: must hold one group of group_size = {self.group_size}")
+        if self.inference.sync_interval > self.buffer.max_staleness + 1:
+            raise ValueError(
+                f"inference.sync_interval: {self.inference.sync_interval} steps on the same servers' weights need "
+                f"buffer.max_staleness of at least {self.inference.sync_interval - 1}"
+            )
+        need_a_model = {
+            "model.lora": self.model.lora,
+            "trainer.address": self.trainer.address,
+            "trainer.loss.kl_weight": self.trainer.loss.kl_weight,
+            "inference.colocate": self.inference.colocate,
+            "ckpt.keep_weights_every": self.ckpt.keep_weights_every,
+        }
+        if self.trainer.simulate and (keys := [key for key, value in need_a_model.items() if value]):
+            raise ValueError(f"{', '.join(keys)}: needs a real trainer and its model, but trainer.simulate is set")
+        if self.buffer.from_scratch and self.ckpt.resume_step is None:
+            raise ValueError("buffer.from_scratch: only has a meaning with ckpt.resume_step")
+        return self

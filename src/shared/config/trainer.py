@@ -1,0 +1,117 @@
+"""The keys of [trainer]."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from shared.config.section import Section, Share, built_in_or_file
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+BUILT_IN_LOSSES = ("masked_ratio", "ppo", "cispo", "gspo", "cross_entropy")
+_CLIPS = {"ppo": (0.2, 0.28), "cispo": (1.0, 4.0), "gspo": (3e-4, 4e-4)}
+
+
+class OptimConfig(Section):
+    """[trainer.optim]: AdamW and its learning-rate schedule."""
+
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    eps: PositiveFloat = 1e-8
+    """Added to AdamW's denominator."""
+    weight_decay: NonNegativeFloat = 0
+    """Decoupled weight decay, applied to matrices only."""
+    max_grad_norm: PositiveFloat = 1
+    """The gradient is scaled down to this norm."""
+    warmup_steps: NonNegativeInt = 0
+    """The rate rises linearly over this many steps."""
+    decay: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls between the warm-up and the end of the run."""
+    min_lr_ratio: Share = 0
+    """The share of the peak rate that the decay ends at."""
+
+    @model_validator(mode="after")
+    def _check_keys_apply(self) -> Self:
+        if self.min_lr_ratio and self.decay == "constant":
+            raise ValueError("min_lr_ratio has no effect unless decay is linear or cosine")
+        return self
+
+
+class LossConfig(Section):
+    """[trainer.loss]: the policy loss and the KL penalty."""
+
+    function: str = "masked_ratio"
+    """masked_ratio, ppo, cispo, gspo, cross_entropy, or your own as "loss.py:name"."""
+    max_shift: Share = 0.2
+    """masked_ratio drops a token once its probability has moved this far, the way that its advantage pushes."""
+    max_ratio: float = Field(default=8, ge=1)
+    """masked_ratio's cap on a token's importance weight."""
+    clip_low: Share | None = None
+    """The ratio is clipped at 1 - clip_low. By default 0.2 for ppo, 1 for cispo and 0.0003 for gspo."""
+    clip_high: NonNegativeFloat | None = None
+    """And at 1 + clip_high. By default 0.28 for ppo, 4 for cispo and 0.0004 for gspo."""
+    kl_weight: NonNegativeFloat = 0
+    """The weight of a KL penalty to the starting model. Without LoRA, the trainer then holds a second model."""
+
+    @property
+    def ratio_bounds(self) -> tuple[float, float]:
+        low, high = _CLIPS[self.function]
+        low = low if self.clip_low is None else self.clip_low
+        high = high if self.clip_high is None else self.clip_high
+        return 1 - low, 1 + high
+
+    @field_validator("function")
+    @classmethod
+    def _is_known(cls, function: str) -> str:
+        return built_in_or_file(function, BUILT_IN_LOSSES)
+
+    @model_validator(mode="after")
+    def _check_keys_apply(self) -> Self:
+        unused = [] if self.function in _CLIPS else ["clip_low", "clip_high"]
+        unused += [] if self.function == "masked_ratio" else ["max_shift", "max_ratio"]
+        if key := self.first_changed(*unused):
+            raise ValueError(f"{key} has no effect on the loss {self.function}")
+        return self
+
+
+class SimulateConfig(Section):
+    """[trainer.simulate]: a trainer that only sleeps."""
+
+    step_seconds: NonNegativeFloat = 30
+    """Any key of this table replaces the trainer with sleeps, to measure the servers. This is a step's."""
+    sync_seconds: NonNegativeFloat = 2
+    """How long a sync pauses the servers."""
+
+
+class TrainerConfig(Section):
+    """[trainer]: the process that computes gradients."""
+
+    address: str | None = Field(default=None, pattern=r"^tcp://[\w.-]+:\d{1,5}$")
+    """As "tcp://127.0.0.1:5555". By default a free loopback port. Any other host needs TANDEM_SECRET."""
+    ranks: PositiveInt | None = None
+    """FSDP ranks to start: by default one on a CPU, or half of the GPUs. Under torchrun, its world size counts."""
+    packing: Literal["tree", "flat"] = "tree"
+    """tree computes each distinct prefix once; flat computes every rollout whole."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in one pass of one rank: by default 2048 on a CPU and 8192 on a GPU. A longer rollout goes alone."""
+    compile: bool | None = None
+    """Run torch.compile on each block, by default on a GPU. false also replaces FlexAttention with SDPA."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    connect_timeout: PositiveFloat = 600
+    """Seconds that trainer and orchestrator wait for each other to appear."""
+    heartbeat_timeout: float = Field(default=60, ge=1, le=6000)
+    """Seconds of silence after which either takes the other for dead. Heartbeats go on during a long step."""
+    optim: OptimConfig = OptimConfig()
+    loss: LossConfig = LossConfig()
+    simulate: SimulateConfig | None = None

@@ -1,0 +1,1 @@
+"""Model code that the trainer and the embedded server share."""

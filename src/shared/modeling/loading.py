@@ -1,0 +1,52 @@
+"""Loading a transformers model, the same way for the trainer and the embedded server."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from shared.config import ModelConfig
+from shared.errors import InputError
+from shared.runtime.cores import CoreShare
+
+
+def compute_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
+    return torch.float32 if model.dtype_on(gpu=device.type != "cpu") == "float32" else torch.bfloat16
+
+
+def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """On the CPU and without dropout, which would set trainer and sampler apart. No weight is left random."""
+    # SDPA silently leaves out the soft cap on attention scores.
+    soft_capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        path,
+        config=copy.deepcopy(architecture),
+        dtype=dtype,
+        attn_implementation="eager" if soft_capped else None,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    model: PreTrainedModel = loaded[0]
+    report = loaded[1]
+    if unfit := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
+        raise InputError(
+            f"{path} has no weights of the right shape for {unfit[0]} ({len(unfit)} tensors in all). "
+            "Check model.name and model.overrides."
+        )
+    model.eval()
+    return model
+
+
+def attention_shape(model: PreTrainedModel) -> tuple[int, int, int]:
+    """The number of query heads, the number of key heads, and a head's size."""
+    config = model.config.get_text_config()
+    num_heads = getattr(config, "num_attention_heads", 1)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+    return num_heads, getattr(config, "num_key_value_heads", None) or num_heads, head_dim
+
+
+def borrow_idle_cores(cores: CoreShare | None) -> None:
+    """Call often, on the thread that computes."""
+    if cores and not cores.is_fixed and (threads := cores.with_idle_cores()) != torch.get_num_threads():
+        torch.set_num_threads(threads)

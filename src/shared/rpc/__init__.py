@@ -1,0 +1,1 @@
+"""The messages between orchestrator and trainer, and the sockets that carry them."""

@@ -1,0 +1,56 @@
+"""What both ends of the trainer's socket set up alike: heartbeats, and CURVE keys from the shared secret."""
+
+import hashlib
+import ipaddress
+import os
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+
+from shared.config.cli import SECRET_VARIABLE
+from shared.errors import InputError
+
+MIN_SECRET_LENGTH = 16
+
+
+@dataclass(frozen=True)
+class KeyPair:
+    public: bytes
+    secret: bytes
+
+
+def numeric_address(address: str) -> str:
+    """`address` with its host resolved. Refuses one beyond loopback unless there is a secret."""
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    try:
+        ip = socket.gethostbyname(host)
+    except OSError as error:
+        raise InputError(f"trainer.address: cannot resolve {host}: {error}") from None
+    if not ipaddress.ip_address(ip).is_loopback and not os.environ.get(SECRET_VARIABLE):
+        raise InputError(
+            f"trainer.address: {address} can be reached from other machines, so set {SECRET_VARIABLE} to the same "
+            "random text for trainer and orchestrator, such as the output of `openssl rand -hex 32`"
+        )
+    return f"tcp://{ip}:{port}"
+
+
+def key_pairs() -> tuple[KeyPair, KeyPair] | None:
+    """The trainer's keys and the client's, or None without a secret."""
+    if not (secret := os.environ.get(SECRET_VARIABLE)):
+        return None
+    if len(secret) < MIN_SECRET_LENGTH:
+        raise InputError(f"{SECRET_VARIABLE} must have at least {MIN_SECRET_LENGTH} characters")
+    material = hashlib.scrypt(secret.encode(), salt=b"tandem", n=2**14, r=8, p=1, dklen=64)
+    trainer, client = z85.encode(material[:32]), z85.encode(material[32:])
+    return KeyPair(zmq.curve_public(trainer), trainer), KeyPair(zmq.curve_public(client), client)
+
+
+def configure(sock: zmq.Socket[Any], heartbeat_timeout: float) -> None:
+    # libzmq's own thread answers these pings, so they go on while Python is busy and stop when the process does.
+    sock.heartbeat_ivl = 250
+    sock.heartbeat_timeout = int(heartbeat_timeout * 1000)
+    sock.sndhwm = sock.rcvhwm = 0
+    sock.linger = 1000

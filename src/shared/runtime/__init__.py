@@ -1,0 +1,1 @@
+"""What every process needs from the system: child processes, files, logs, the clock and teardown."""

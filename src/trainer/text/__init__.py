@@ -1,0 +1,1 @@
+"""The policy for causal language models: prefix-tree packing, attention, the output head and the export."""

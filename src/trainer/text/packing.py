@@ -1,0 +1,117 @@
+"""Packing rollouts as prefix trees, so that each distinct prefix is computed once.
+
+    rollouts   a b c d        nodes, depth first   a b c e f
+               a b e f g      depths               0 1 2 2 3
+                              subtree_end          5 5 3 5 5
+
+Node q attends to node k when k <= q < subtree_end[k]. A rollout's last token is only ever a target, so it is no node.
+"""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shared.rpc.wire import Ints, Sample
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """One micro-batch. T is its number of nodes, and P its number of positions that carry loss."""
+
+    samples: list[Sample]
+    tokens: Indices  # [T]
+    depths: Indices  # [T]
+    subtree_end: Indices  # [T]
+    predictors: Indices  # [P], the node whose output predicts each target, sample after sample
+    targets: Indices  # [P]
+
+
+def pack(samples: list[Sample], *, share_prefixes: bool = True) -> Tree:
+    """Any order is right; sorted samples share the most."""
+    if not samples:
+        return FILLER
+    tokens, depths, predictors = [], [], []
+    subtree_end = np.empty(sum(len(sample.tokens) for sample in samples), np.int64)
+    path, num_nodes = np.empty(0, np.int64), 0
+    for sample, num_shared in zip(samples, _shared_lengths(samples, share_prefixes), strict=True):
+        inputs = _inputs(sample)
+        subtree_end[path[num_shared:]] = num_nodes
+        num_new = len(inputs) - num_shared
+        path = np.concatenate([path[:num_shared], np.arange(num_nodes, num_nodes + num_new)])
+        num_nodes += num_new
+        tokens.append(inputs[num_shared:])
+        depths.append(np.arange(num_shared, len(inputs)))
+        predictors.append(path[sample.positions - 1])
+    subtree_end[path] = num_nodes
+    return Tree(
+        samples,
+        tokens=np.concatenate(tokens, dtype=np.int64),
+        depths=np.concatenate(depths),
+        subtree_end=subtree_end[:num_nodes],
+        predictors=np.concatenate(predictors),
+        targets=np.concatenate([sample.tokens[sample.positions] for sample in samples], dtype=np.int64),
+    )
+
+
+# FSDP needs every rank in every pass. A rank with nothing to do computes this, and gives it no weight.
+FILLER = Tree([], *(np.array([value]) for value in (0, 0, 1, 0, 0)))
+
+
+def padded(tree: Tree, multiple: int) -> Tree:
+    """With roots added that have no children and predict nothing."""
+    nodes = np.arange(len(tree.tokens), -(-len(tree.tokens) // multiple) * multiple)
+    tokens, depths = (np.pad(array, (0, len(nodes))) for array in (tree.tokens, tree.depths))
+    return replace(tree, tokens=tokens, depths=depths, subtree_end=np.concatenate([tree.subtree_end, nodes + 1]))
+
+
+def split(
+    samples: list[Sample], max_tokens: int, ranks: int, *, share_prefixes: bool = True, even_depth: float = math.inf
+) -> list[list[Sample]]:
+    """Cut samples into micro-batches of even cost: the fewest that fit, rounded up to a multiple of `ranks`.
+
+    A token costs 1, and 1 more for its attention at `even_depth`. Ranks move in step, so the dearest come first.
+    """
+    samples = sorted(samples, key=lambda sample: _inputs(sample).tobytes())
+    lengths = [len(_inputs(sample)) for sample in samples]
+    shared = _shared_lengths(samples, share_prefixes)
+
+    def cost_of(length: int) -> int:
+        return length + int(length**2 / (2 * even_depth))
+
+    def cut(limit: float) -> list[tuple[int, int]]:
+        """Each micro-batch's first sample, and its cost."""
+        found: list[tuple[int, int]] = []
+        size = cost = 0
+        for index, length in enumerate(lengths):
+            size, cost = size + length - shared[index], cost + cost_of(length) - cost_of(shared[index])
+            if found and size <= max_tokens and cost <= limit:
+                found[-1] = found[-1][0], cost
+            else:
+                size, cost = length, cost_of(length)
+                found.append((index, cost))
+        return found
+
+    count = -(-len(cut(math.inf)) // ranks) * ranks
+    cuts = cut(bisect_left(range(cost_of(max_tokens) + len(samples)), True, key=lambda limit: len(cut(limit)) <= count))
+    spans = sorted(pairwise([*cuts, (len(samples), 0)]), key=lambda span: -span[0][1])
+    return [samples[start:end] for (start, _), (end, _) in spans] + [[] for _ in range(count - len(cuts))]
+
+
+def _inputs(sample: Sample) -> Ints:
+    return sample.tokens[: sample.positions[-1]]
+
+
+def _shared_lengths(samples: list[Sample], share_prefixes: bool) -> list[int]:
+    """How many leading inputs each sample has in common with the one before it."""
+    lengths = [0] * len(samples)
+    if share_prefixes:
+        for index, (before, after) in enumerate(pairwise(map(_inputs, samples)), 1):
+            size = min(len(before), len(after))
+            lengths[index] = int(np.append(before[:size] != after[:size], True).argmax())
+    return lengths

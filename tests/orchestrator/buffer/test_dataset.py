@@ -1,0 +1,83 @@
+import json
+from dataclasses import asdict, replace
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from orchestrator.buffer import dataset as buffer_dataset
+from orchestrator.buffer.groups import Rollout
+from orchestrator.data.problems import read_problems
+from shared.config import EnvConfig
+from tests.orchestrator.buffer.test_buffer import admit_all, make_buffer, make_config, rollouts
+
+ANSWERS = [7, "007", [7], {"x": 1}, 2**80]
+
+
+def problems_for(buffer, texts=None):
+    texts = texts or [pa.array([json.dumps({"answer": answer}) for answer in ANSWERS], pa.large_string())]
+    return dict.fromkeys(buffer.contents.samplers, pa.chunked_array(texts))
+
+
+def busy_buffer():
+    """With groups in every state, and more than one for some problems."""
+    buffer = make_buffer(make_config(bound=3, batch=4, weights=(1, 2), max_steps=9), size=len(ANSWERS))
+    groups = admit_all(buffer, 0)
+    ids = np.array([5, 2**31 - 1], np.int32)
+    for group in groups[1::2]:
+        odd = Rollout("é\n", "\x00", ids, ids, np.array([-0.1, -7], np.float32), "length", 0.1, -0.3)
+        odd = replace(odd, reward_parts={"a": 0.5}, num_turns=2, loss_mask=np.array([False, True]))
+        buffer.finish(group, [odd, *rollouts(1, None)])
+    buffer.take()
+    buffer.finish(groups[0], rollouts(1, 1))
+    buffer.fail(groups[2], "unlucky")
+    buffer.contents.repeats.append(groups[2].draw)
+    return buffer
+
+
+def test_everything_comes_back(tmp_path):
+    buffer = busy_buffer()
+    buffer_dataset.save(buffer.snapshot(), problems_for(buffer), tmp_path / "buffer")
+    loaded = buffer_dataset.load(tmp_path / "buffer")
+    np.testing.assert_equal(asdict(loaded), asdict(buffer.snapshot()))
+    assert list(loaded.pending) == list(buffer.contents.pending)
+    assert loaded.pending[1].rollouts[0].prompt_ids.dtype == np.int32
+
+
+def test_a_snapshot_does_not_change_with_the_buffer():
+    buffer = busy_buffer()
+    snapshot = buffer.snapshot()
+    before = asdict(snapshot)
+    buffer.finish(buffer.contents.pending[4], rollouts(0, 1))
+    admit_all(buffer, 2)
+    np.testing.assert_equal(asdict(snapshot), before)
+
+
+def test_an_empty_and_a_busy_buffer_are_datasets_with_one_schema(tmp_path):
+    for name, buffer in {"empty": make_buffer(make_config(), len(ANSWERS)), "busy": busy_buffer()}.items():
+        buffer_dataset.save(buffer.snapshot(), problems_for(buffer), tmp_path / name)
+        dataset = datasets.load_from_disk(tmp_path / name)
+        assert dataset.features.arrow_schema.equals(buffer_dataset.SCHEMA)
+        assert len(dataset) == len(ANSWERS) * len(buffer.contents.samplers)
+    assert buffer_dataset.load(tmp_path / "empty").pending == {}
+
+
+def test_a_saved_buffer_is_data_with_the_same_values_and_its_statistics(tmp_path):
+    buffer = busy_buffer()
+    buffer_dataset.save(buffer.snapshot(), problems_for(buffer), tmp_path / "buffer")
+    problems = read_problems(EnvConfig(name="env1", data=str(tmp_path / "buffer"), reward="math"))
+    assert [row["answer"] for row in problems] == ANSWERS
+    sampler, old = problems.new_sampler("env1", 0), buffer.contents.samplers["env1"]
+    assert old.num_groups.any() and (sampler.epoch, sampler.cursor) == (0, 0)
+    np.testing.assert_equal([sampler.num_groups, sampler.mean_reward], [old.num_groups, old.mean_reward])
+
+
+@pytest.mark.slow
+def test_a_text_column_can_hold_over_2_gb(tmp_path):
+    chunk = pa.array([json.dumps({"prompt": "x" * 2**20})] * 100, pa.large_string())
+    buffer = make_buffer(make_config(max_steps=1), size=2100)
+    buffer_dataset.save(buffer.snapshot(), problems_for(buffer, [chunk] * 21), tmp_path / "buffer")
+    dataset = datasets.load_from_disk(tmp_path / "buffer")
+    assert dataset.data["problem"].nbytes > 2**31 and dataset.features.arrow_schema.equals(buffer_dataset.SCHEMA)
+    np.testing.assert_equal(asdict(buffer_dataset.load(tmp_path / "buffer")), asdict(buffer.snapshot()))

@@ -1,0 +1,274 @@
+import asyncio
+import errno
+import json
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+
+from orchestrator.buffer import dataset as buffer_dataset
+from orchestrator.buffer.groups import State
+from orchestrator.checkpoint.history import claim
+from orchestrator.servers.engine import seed_for
+from shared.config.cli import parse
+from shared.errors import InputError, Stopped, TandemError
+from shared.runtime.layout import steps_in
+from tandem.audit import audit
+from tests.support.models import make_model
+
+ON_POLICY = "--buffer.max-staleness 0"
+
+
+def weights(project, step):
+    return load_file(project.run.weights_at(step) / "model.safetensors")
+
+
+def samples(project):
+    return sorted((row["step"], row["problem_id"], row["epoch"], row["completion_ids"]) for row in project.rollouts())
+
+
+def stop_when(condition):
+    async def beside(teardown):
+        while not condition():
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.5)
+        teardown.fail(Stopped(signal.SIGTERM))
+
+    return beside
+
+
+@pytest.mark.parametrize("step", [2, 4], ids=["in an epoch", "at the end of an epoch"])
+def test_an_on_policy_resume_samples_and_learns_what_the_unbroken_run_did(project, train, step):
+    flags = (
+        f"{ON_POLICY} --max-steps 6 --groups-per-step 10 --trainer.optim.warmup-steps 3 --trainer.optim.decay cosine"
+    )
+    train(flags)
+    unbroken = samples(project), [line["lr"] for line in project.steps()], weights(project, 6)
+    train(f"{flags} --ckpt.resume-step {step}")
+    assert (samples(project), [line["lr"] for line in project.steps()]) == unbroken[:2]
+    torch.testing.assert_close(weights(project, 6), unbroken[2], atol=2e-5, rtol=0)
+    assert not audit(project.run.root).breaches
+
+
+def test_a_resume_takes_a_new_rate_and_a_later_end(project, train):
+    train()
+    final = weights(project, 4)
+    train("--ckpt.resume-step latest --max-steps 6 --trainer.optim.lr 0")
+    assert [line["lr"] for line in project.steps()] == [1e-3] * 4 + [0, 0]
+    torch.testing.assert_close(weights(project, 6), final, atol=0, rtol=0)
+    assert list(steps_in(project.run.weights)) == [4, 6]
+
+
+@pytest.mark.parametrize("staleness", [0, 1, 2])
+@pytest.mark.parametrize("fill", ["empty", "part", "full"])
+def test_buffered_groups_are_kept_and_those_in_flight_are_asked_again(project, server, train, staleness, fill):
+    capacity = 4 * (staleness + 1)
+    wanted = range(8, 8 + capacity)  # the groups that are pending at step 2
+    finished = set({"empty": [], "part": wanted[1::2], "full": wanted}[fill])
+    held = {seed_for(0, group) for group in wanted if group not in finished}
+
+    async def hold(request, body, handler):
+        is_eval_at_2 = body and body.get("n") == 1 and body["cache_salt"].endswith("v2")
+        if is_eval_at_2 or (body and body.get("seed") in held):
+            await asyncio.sleep(600)
+        return await handler(request)
+
+    server.hook, flags = hold, f"--buffer.max-staleness {staleness} --max-steps 6"
+    with pytest.raises(Stopped):
+        train(flags, stop_when(lambda: len(server.group_requests()) == wanted.stop))
+    saved = buffer_dataset.load(project.run.checkpoint_at(2) / "buffer").pending
+    assert list(saved) == list(wanted)
+    assert {group.id for group in saved.values() if group.state is State.READY} == finished
+
+    server.hook, server.calls = None, []
+    train(f"{flags} --ckpt.resume-step latest")
+    assert {body["seed"] for body in server.group_requests()} == {seed_for(0, n) for n in set(range(8, 24)) - finished}
+    assert next(label for path, _, label in server.calls if path == "/v1/completions").endswith("-2.1-v2")
+    versions = {group["group_id"]: group["version"] for group in project.groups()}
+    assert all(versions[group] == saved[group].version for group in finished)
+    assert [line["step"] for line in project.evals()] == [0, 2, 4, 6]  # the one at 2 was missing, and ran again
+    assert not audit(project.run.root).breaches
+
+
+def test_a_resume_with_a_smaller_bound_and_batch_queues_again_what_no_longer_fits(project, train):
+    train("--buffer.max-staleness 4 --max-steps 10")
+    train(f"--ckpt.resume-step 4 {ON_POLICY} --groups-per-step 3 --epochs 1 --max-steps 99")
+    assert project.groups("expired") and all(line["staleness/max"] == 0 for line in project.steps()[4:])
+    assert sorted(group["problem_id"] for group in project.groups()) == list(range(40))
+    assert not audit(project.run.root).breaches
+
+
+def test_a_rewind_moves_later_steps_aside_and_latest_continues_the_new_history(project, train):
+    flags = "--max-steps 10 --ckpt.interval 5"
+    train(flags)
+    train(f"{flags} --ckpt.resume-step 5 --trainer.optim.lr 0.002 --max-steps 7")
+    shutil.rmtree(project.run.checkpoint_at(7))  # as if it was killed before this one
+    train(f"{flags} --ckpt.resume-step latest --trainer.optim.lr 0.003")
+    assert [line["lr"] for line in project.steps()] == [0.001] * 5 + [0.003] * 5
+    assert [line["step"] for line in project.evals()] == [0, 2, 4, 6, 8, 10]
+    aside = project.run.superseded(2)
+    assert list(steps_in(aside.rollouts)) == [6, 7, 8, 9, 10]
+    assert list(steps_in(aside.checkpoints)) == list(steps_in(aside.weights)) == [10]
+    assert {json.loads(line)["step"] for line in aside.metrics.read_text().splitlines()} == {6, 7, 8, 9, 10}
+    assert not audit(project.run.root).breaches
+
+
+def test_resuming_a_finished_run_changes_nothing(project, server, train):
+    train()
+    before = project.run.metrics.read_text(), (project.run.checkpoint_at(4) / "manifest.json").read_text()
+    server.calls.clear()
+    train("--ckpt.resume-step latest")
+    assert (project.run.metrics.read_text(), (project.run.checkpoint_at(4) / "manifest.json").read_text()) == before
+    assert not server.bodies("/v1/completions")
+
+
+def test_a_used_or_live_folder_is_refused_with_the_flag_that_resumes_it(project, train):
+    with claim(project.config()), pytest.raises(InputError, match=r"live run.*--ckpt.resume-step latest"):
+        train()
+    train("--max-steps 1")
+    with pytest.raises(InputError, match=r"earlier run.*--ckpt.resume-step latest"):
+        train()
+    with pytest.raises(InputError, match=r"would overwrite config\.toml"):
+        train(f"--output-dir {project.folder}")
+
+
+def test_other_data_or_another_model_is_refused_and_from_scratch_is_the_way_forward(project, train):
+    train("--max-steps 6")
+    with pytest.raises(InputError, match=r"model.name is .*other.*Set it back"):
+        train(f"--ckpt.resume-step 2 --model.name {make_model(project.folder / 'other')}")
+    project.write_data("train.jsonl", [{"prompt": f"c{number}"} for number in range(8)])
+    with pytest.raises(InputError, match=r"env letters has other data.*--buffer.from-scratch"):
+        train("--ckpt.resume-step 2")
+    assert project.checkpoints() == [2, 4, 6]
+
+    train("--ckpt.resume-step 2 --buffer.from-scratch")
+    assert sorted(group["prompt"] for group in project.groups()[8:]) == [f"<s>c{number}\n:" for number in range(8)]
+    assert {group["reason"] for group in project.groups("expired")} == {"the buffer was started from scratch"}
+    assert not audit(project.run.root).breaches
+
+
+def test_latest_passes_over_a_broken_checkpoint_and_never_restarts_from_zero(project, train, caplog):
+    def truncate(step):
+        shard = next((project.run.checkpoint_at(step) / "trainer").glob("*.distcp"))
+        shard.write_bytes(shard.read_bytes()[:-9])
+
+    caplog.set_level("INFO")
+    train("--ckpt.resume-step latest")
+    assert "starts from step 0" in caplog.text
+    truncate(4)
+    with pytest.raises(InputError, match=r"step_4 is broken: trainer/.*distcp has"):
+        train("--ckpt.resume-step 4")
+    with pytest.raises(InputError, match=r"has no step 3. It has: \[2, 4\]"):
+        train("--ckpt.resume-step 3")
+    train("--ckpt.resume-step latest")
+    assert "Passing over a checkpoint" in caplog.text and f"Resuming from {project.run.checkpoint_at(2)}" in caplog.text
+    truncate(2), truncate(4)
+    for _ in ("broken", "deleted"):
+        with pytest.raises(InputError, match="no whole checkpoint is left"):
+            train("--ckpt.resume-step latest")
+        shutil.rmtree(project.run.checkpoints, ignore_errors=True)
+
+
+def test_a_newer_format_is_refused_even_by_latest(project, train):
+    train()
+    (project.run.checkpoint_at(4) / "manifest.json").write_text('{"format": 99, "all else": "is new"}')
+    with pytest.raises(InputError, match=r"format 99.*upgrade"):
+        train("--ckpt.resume-step latest")
+
+
+@pytest.mark.parametrize("writer", ["trainer", "buffer"])
+def test_a_full_disk_is_a_clear_error_and_the_checkpoint_before_still_resumes(project, train, monkeypatch, writer):
+    def full_at_step_4(original):
+        def write(*args, **options):
+            if "step_4" in str(args[-1] if writer == "buffer" else args[1]):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return original(*args, **options)
+
+        return write
+
+    owner, name = (buffer_dataset, "save") if writer == "buffer" else (dcp.filesystem.FileSystem, "create_stream")
+    with monkeypatch.context() as patch, pytest.raises(TandemError, match=r"step_4|checkpoint 4") as caught:
+        patch.setattr(owner, name, full_at_step_4(getattr(owner, name)))
+        train("--ckpt.keep 1 --max-steps 6")
+    assert "No space left on device" in str(caught.value)
+    assert [path.name for path in project.run.checkpoints.iterdir()] == ["step_2"]
+    train("--ckpt.keep 1 --max-steps 6 --ckpt.resume-step latest")
+    assert project.checkpoints() == [6] and not audit(project.run.root).breaches
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(project, train, monkeypatch):
+    def wait_for_step_4(contents, *args):
+        deadline = time.monotonic() + 60
+        while not project.run.rollouts_at(4).exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        seen.append((contents.step, project.run.rollouts_at(4).exists(), project.checkpoints()))
+        original(contents, *args)
+
+    seen, original = [], buffer_dataset.save
+    monkeypatch.setattr(buffer_dataset, "save", wait_for_step_4)
+    train()
+    assert seen == [(2, True, []), (4, True, [2])]
+
+
+def test_a_saved_buffer_can_be_the_data_of_a_new_run(project, train):
+    train()
+    source = project.run.checkpoint_at(4) / "buffer"
+    train(f"--output-dir {project.folder}/second --env.0.data {source} --max-steps 1")
+    sampler = buffer_dataset.load(project.folder / "second/checkpoints/step_1/buffer").samplers["letters"]
+    assert sampler.num_groups.sum() == 16 + 4
+
+
+def test_the_format_1_checkpoint_resumes(project, start_server, train):
+    """Every release must pass this with the fixture as it is."""
+    shutil.copytree(Path(__file__).parents[2] / "fixtures" / "format_1", project.folder, dirs_exist_ok=True)
+    flags = f"--model.name {project.folder}/model"
+    saved = buffer_dataset.load(project.run.checkpoint_at(2) / "buffer")
+    ready = {group.id: group for group in saved.pending.values() if group.state is State.READY}
+    assert ready and len(ready) < len(saved.pending)
+
+    url = start_server(flags=flags).url
+    train(f'{flags} --inference.urls ["{url}"] --ckpt.resume-step 2 --max-steps 5 --trainer.optim.lr 0')
+    assert [line["step"] for line in project.steps()] == [1, 2, 3, 4, 5]
+    torch.testing.assert_close(weights(project, 5), load_file(project.folder / "step_2.safetensors"), atol=0, rtol=0)
+    for group in ready.values():
+        trained = [row["completion_ids"] for row in project.rollouts("trained") if row["group_id"] == group.id]
+        assert trained == [rollout.completion_ids.tolist() for rollout in group.rollouts]
+    assert not audit(project.run.root).breaches
+
+
+@pytest.mark.parametrize("change", ["--sampling.temperature 0.5", "--model.seq-len 8"])
+def test_buffered_groups_that_the_new_settings_would_misread_are_drawn_again(project, train, change):
+    flags = "--buffer.max-staleness 3 --trainer.optim.lr 0 --max-steps 6"
+    train(flags)
+    train(f"{flags} --ckpt.resume-step 2 {change}")
+    assert project.groups("expired") and max(line["logprob_gap/mean"] for line in project.steps()) < 1e-4
+    assert len({group["draw"] for group in project.groups()}) == 24 and not audit(project.run.root).breaches
+
+
+def test_the_saved_config_does_not_rewind_or_start_over_again(project, train):
+    train()
+    train("--ckpt.resume-step 2 --buffer.from-scratch")
+    saved = parse([f"@{project.run.config}"], {})
+    assert (saved.ckpt.resume_step, saved.buffer.from_scratch, saved.max_steps) == (None, False, 4)
+
+
+def test_someone_elses_weights_are_never_touched(project, train):
+    project.run.weights_at(500).mkdir(parents=True)
+    with pytest.raises(InputError, match="would overwrite weights"):
+        train("--ckpt.resume-step latest")
+    assert project.run.weights_at(500).exists()
+
+
+def test_checkpoints_and_weights_can_be_links_to_another_place(project, train):
+    project.run.root.mkdir()
+    for link in (project.run.checkpoints, project.run.weights):
+        (project.folder / link.name).mkdir()
+        link.symlink_to(project.folder / link.name)
+    train()
+    train("--ckpt.resume-step 2")
+    assert list(steps_in(project.folder / "checkpoints")) == [2, 4]

@@ -1,0 +1,30 @@
+import pytest
+
+from shared.runtime.files import publishing, recover
+from shared.runtime.logs import printable
+
+
+def folder_with(path, text):
+    path.mkdir()
+    (path / "file").write_text(text)
+
+
+def test_a_failed_write_leaves_the_old_folder(tmp_path):
+    folder_with(tmp_path / "step_1", "old")
+    with pytest.raises(OSError), publishing(tmp_path / "step_1") as partial:
+        folder_with(partial, "new")
+        raise OSError
+    assert [path.read_text() for path in tmp_path.glob("*/file")] == ["old"]
+
+
+@pytest.mark.parametrize(("new_name", "survivor"), [("step_1.partial", "old"), ("step_1", "new")])
+def test_a_kill_between_the_two_renames_of_a_replacement_leaves_one_whole_folder(tmp_path, new_name, survivor):
+    folder_with(tmp_path / "step_1.replaced", "old")
+    folder_with(tmp_path / new_name, "new")
+    recover(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["step_1"]
+    assert (tmp_path / "step_1" / "file").read_text() == survivor
+
+
+def test_control_characters_are_spelled_out():
+    assert printable("a\x1b[2J\rb\né") == "a\\x1b[2J\\x0db\né"
