@@ -21,7 +21,7 @@ import numpy as np
 import psutil
 from aiohttp import web
 
-from shared.config.cli import parse_tree
+from shared.config.sources import load_config
 from shared.rpc import wire
 from shared.runtime.cores import keep_freed_memory
 from shared.runtime.logs import log, log_to_terminal
@@ -145,7 +145,7 @@ if __name__ == "__main__":
             "buffer": {"max_staleness": 2 * IN_FLIGHT // (GROUPS_PER_STEP * GROUP_SIZE)},
             "inference": {"urls": [f"http://127.0.0.1:{each.getsockname()[1]}" for each in listeners]},
         }
-        config = parse_tree(tables, {})
+        config = load_config(tables, [], {})
         delay = IN_FLIGHT * LENGTH / args.rate
         others = multiprocessing.get_context("fork").Process(target=play_the_rest, args=[config, listeners, delay])
         others.start()

@@ -20,7 +20,7 @@ from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.server import Server
 from orchestrator.training.client import TrainerClient
 from shared.config import Config
-from shared.config.cli import parse_tree
+from shared.config.sources import load_config
 from shared.errors import InputError, TandemError
 from shared.rpc import wire
 from shared.runtime.files import partial_of, publish, remove
@@ -237,7 +237,7 @@ async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool
 
     `config` is a TOML file, or the same tables as a dict. Leaving the block ends the trainer.
     """
-    resolved = parse_tree(dict(config) if isinstance(config, Mapping) else Path(config), os.environ)
+    resolved = load_config(dict(config) if isinstance(config, Mapping) else [Path(config)], [], os.environ)
     if resolved.ckpt.resume_step is not None:
         raise InputError("ckpt.resume_step is for `rl`. A loop of your own resumes with `load_state`.")
     if resolved.trainer.simulate:

@@ -11,7 +11,7 @@ from orchestrator.envs.environment import open_environments
 from orchestrator.envs.rewards import Progress
 from orchestrator.servers.engine import Completion, Sampling
 from orchestrator.workers.pool import WorkerPools
-from shared.config.cli import parse_tree
+from shared.config.sources import load_config
 from shared.runtime.teardown import Teardown
 from tests.support.models import EOS, VOCAB, make_tokenizer
 
@@ -48,7 +48,7 @@ def play(folder, env, replies, *, code="", row=None, n=1, template=CHAT, seq_len
     (folder / "code.py").write_text(code)
     (folder / "data.jsonl").write_text(json.dumps(row or {"prompt": "hi", "answer": "7"}))
     env = json.loads(json.dumps({"data": str(folder / "data.jsonl")} | env).replace("code.py", f"{folder}/code.py"))
-    config = parse_tree({"model": {"name": str(folder / "model"), "seq_len": seq_len}, "env": [env]}, {})
+    config = load_config({"model": {"name": str(folder / "model"), "seq_len": seq_len}, "env": [env]}, [], {})
 
     async def main():
         async with Teardown() as teardown:

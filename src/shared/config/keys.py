@@ -36,16 +36,18 @@ def explain(detail: Mapping[str, Any]) -> str:
     return f"{key}: {detail['msg']}, but it is {detail['input']!r}"
 
 
-def _leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+def _walk(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo, bool]]:
+    """Each dotted key, its field, and whether it holds a table or a list of tables."""
     for name, field in section.model_fields.items():
         kinds = [kind for kind in (field.annotation, *get_args(field.annotation)) if isinstance(kind, type)]
-        if table := next((kind for kind in kinds if issubclass(kind, Section)), None):
-            yield from _leaves(table, f"{prefix}{name}.{'N.' if get_origin(field.annotation) is list else ''}")
-        else:
-            yield prefix + name, field
+        table = next((kind for kind in kinds if issubclass(kind, Section)), None)
+        yield prefix + name, field, table is not None
+        if table:
+            yield from _walk(table, f"{prefix}{name}.{'N.' if get_origin(field.annotation) is list else ''}")
 
 
-FIELDS = dict(_leaves(Config))
+FIELDS = {key: field for key, field, is_table in _walk(Config) if not is_table}
+OPTIONAL_TABLES = {key for key, field, is_table in _walk(Config) if is_table and field.default is None}
 
 
 def documented_keys() -> Iterator[tuple[str, str, str]]:
@@ -59,5 +61,5 @@ def help_lines() -> Iterator[str]:
     for key, default, text in documented_keys():
         if not key.startswith("eval.env.") or key.endswith(".data"):
             yield f"  --{key.replace('_', '-')}  ({default})"
-            text = "Held-out data. Every key of env.N applies here." if "eval.env" in key else text
+            text = "Held-out data. Every key of env.N applies here, but for weight." if "eval.env" in key else text
             yield textwrap.fill(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import tomli
 
@@ -57,6 +59,9 @@ def test_paths_are_relative_to_the_file_that_names_them(base, tmp_path, monkeypa
         ("--ckpt.resume-step last", "ckpt.resume_step: Input should be 'latest'"),
         ("--max-steps", "max_steps: the flag --max-steps needs a value"),
         ("--env.data x", "--env.0.data"),
+        ("--env.2.data x", "env.2.data: there is no such table"),
+        ("--seed.x 1", "seed.x: there is no such table"),
+        ("--model.lora false --model.lora.rank 4", "model.lora.rank: there is no such table"),
         ("--env.1.data x --env.1.reward math", "needs a name of its own"),
         ("--buffer.from-scratch", "only has a meaning with ckpt.resume_step"),
         ("--inference.max-inflight 2", "inference.max_inflight"),
@@ -95,3 +100,42 @@ def test_dry_run_prints_a_config_that_reads_back_the_same(base, capsys):
 def test_a_hub_id_with_a_dot_is_no_path(data, is_path):
     config = parse(["--model.name", "m", "--env.0.data", data, "--env.0.reward", "math"], {})
     assert config.env[0].data.startswith("/") == is_path
+
+
+@pytest.mark.parametrize(
+    ("flags", "key", "value"),
+    [
+        ("--env.0.reward.0.weight -1e-5", "env.0.reward.0.weight", -1e-5),
+        ("--env.0.reward math --env.0.reward.1.function regex", "env.0.reward.0.function", "math"),
+        ("--env.1.name b --env.1.data org/b --env.1.reward math", "env.0.name", "default"),
+        ('--env [{data="org/b",reward="math"}] --env.0.name b', "env.0.data", "org/b"),
+        ("--env.0.name b --env []", "env", []),
+        ("--model.overrides {b=2}", "model.overrides", {"b": 2}),
+        ("--model.overrides.B null", "model.overrides", {"a": 1, "B": "null"}),
+        ("--model.lora.rank 4 --model.lora", "model.lora.rank", 4),
+        ("--model.lora.rank 4 --model.lora false", "model.lora", None),
+        ("--env.0.system-prompt [brief", "env.0.system_prompt", "[brief"),
+    ],
+)
+def test_flags_edit_the_files_in_order(base, tmp_path, flags, key, value):
+    (tmp_path / "more.toml").write_text("model.overrides.a = 1")
+    found = parse([base, f"@{tmp_path}/more.toml", *flags.split()], {}).model_dump()
+    for part in key.split("."):
+        found = found[int(part) if part.isdecimal() else part]
+    assert found == value
+
+
+def test_variables_fill_a_list_that_no_file_has(base):
+    environ = {"TANDEM_MODEL__NAME": "m", "TANDEM_ENV__0__NAME": "v", "TANDEM_ENV__0__DATA": "org/d"}
+    environ |= {"TANDEM_ENV__0__REWARD": "math"}
+    assert [parse(args, environ).env[0].name for args in ([], [base])] == ["v", "default"]
+    with pytest.raises(InputError, match="trainr: unknown key"):
+        parse([base], {"TANDEM_TRAINR__RANKS": "1"})
+
+
+def test_a_config_can_come_from_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, b'model.name = "piped"')
+    os.close(writer)
+    assert parse([f"@/dev/fd/{reader}"], {}).model.name == "piped"
+    os.close(reader)

@@ -1,0 +1,45 @@
+"""Paths in a config, which are relative to the file that names them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from shared.config.env import reward_tables
+
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|gz)$", re.IGNORECASE)
+
+
+def anchor_paths(tree: dict[str, Any], folder: Path) -> None:
+    """Make paths to the model, data and code absolute. A name that is no path stays as it is."""
+
+    def anchor(table: Any, key: Any, *, suffix_is_path: bool = True) -> None:
+        text = table[key] if isinstance(table, list) else _at(table, key)
+        if isinstance(text, str) and text:
+            name, colon, function = text.rpartition(":") if ".py:" in text else (text, "", "")
+            path = folder / Path(name).expanduser()
+            is_path = key in ("name", "data") and path.exists()  # a folder named `math` does not hide the reward
+            is_hub_id = key == "data" and re.fullmatch(r"[\w-]+/[\w.-]+", name) and not _DATA_FILE.search(name)
+            if is_path or name.startswith((".", "~")) or (suffix_is_path and path.suffix and not is_hub_id):
+                table[key] = f"{path.resolve()}{colon}{function}"
+
+    anchor(tree.get("model"), "name", suffix_is_path=False)
+    anchor(tree.get("advantage"), "function")
+    anchor(_at(tree.get("trainer"), "loss"), "function")
+    for env in (*_listed(tree, "env"), *_listed(tree.get("eval"), "env")):
+        anchor(env, "data")
+        anchor(env, "environment")
+        for index in range(len(_listed(env, "tools"))):
+            anchor(env["tools"], index)
+        if _at(env, "reward"):
+            env["reward"] = reward_tables(env["reward"])
+        for reward in _listed(env, "reward"):
+            anchor(reward, "function")
+
+
+def _at(table: Any, key: str) -> Any:
+    """The tree is not checked yet, so anything may stand where a table should."""
+    return table.get(key) if isinstance(table, dict) else None
+
+
+def _listed(table: Any, key: str) -> list[Any]:
+    return value if isinstance(value := _at(table, key), list) else []

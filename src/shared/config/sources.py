@@ -1,0 +1,154 @@
+"""Where a config comes from: flags over files over variables, nested and merged by pydantic-settings.
+
+The library merges tables key by key, and takes a list as one value. So that `--env.0.data` can reach into a list, that
+list is merged as a table with the keys "0", "1" and so on, and becomes a list again afterwards.
+"""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli
+from pydantic import ValidationError
+from pydantic_settings import (
+    BaseSettings,
+    CliSettingsSource,
+    EnvSettingsSource,
+    InitSettingsSource,
+    SettingsConfigDict,
+    TomlConfigSettingsSource,
+)
+
+from shared.config.env import reward_tables
+from shared.config.keys import OPTIONAL_TABLES, explain
+from shared.config.paths import anchor_paths
+from shared.config.root import Config
+from shared.errors import InputError
+
+Tree = dict[str, Any]
+Assignments = Sequence[tuple[str, str]]  # dotted keys, each with its text
+
+
+class _Keys(BaseSettings, Config):
+    """Tells the sources which keys there are."""
+
+    model_config = SettingsConfigDict(case_sensitive=True, enable_decoding=False)  # values are TOML, not JSON
+
+
+class _Merged(BaseSettings):
+    """Sources merged, and not yet checked."""
+
+    model_config = SettingsConfigDict(extra="allow")
+
+
+class _Files(TomlConfigSettingsSource):
+    @staticmethod
+    def _existing_files(files: Any) -> Any:
+        return files  # the library would pass over a missing file in silence, and over a pipe too
+
+    def _read_file(self, file_path: Any) -> Tree:
+        try:
+            tree = tomli.loads(file_path.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise InputError(f"cannot read the config {file_path}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise InputError(f"{file_path} is not UTF-8 text: save it as UTF-8") from None
+        except tomli.TOMLDecodeError as error:
+            raise InputError(f"{file_path} is not valid TOML: {error}") from None
+        anchor_paths(tree, file_path.absolute().parent)
+        return tree
+
+
+def load_config(files: Sequence[Path] | Tree, flags: Assignments, environ: Mapping[str, str]) -> Config:
+    """`files` are TOML files, or the tables of one."""
+    tables = copy.deepcopy(files) if isinstance(files, dict) else _Files(_Keys, files, deep_merge=True)()
+    variables = [
+        (key, text)
+        for name, text in environ.items()
+        if name.startswith("TANDEM_")
+        and ("." in (key := name.removeprefix("TANDEM_").lower().replace("__", ".")) or key in Config.model_fields)
+    ]
+    tree = _merge(tables, _assign(EnvSettingsSource(_Keys, env_nested_delimiter="."), variables, {}))
+    tree = _assign(CliSettingsSource(_Keys), flags, tree)
+    anchor_paths(tree, Path.cwd())
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise InputError("\n".join(dict.fromkeys(explain(detail) for detail in error.errors()))) from None
+
+
+def _merge(*trees: Tree) -> Tree:
+    """Earlier trees beat later ones."""
+    sources = tuple(InitSettingsSource(_Keys, tree) for tree in trees)
+    return _Merged(_build_sources=(sources, {})).model_extra or {}  # type: ignore[call-arg]
+
+
+def _assign(source: EnvSettingsSource, assignments: Assignments, tree: Tree) -> Tree:
+    """`tree` with the assignments made in order. One that names a whole table or list replaces it."""
+    lists = {key[: place.start()]: key for key, _ in assignments for place in re.finditer(r"\.\d+(?=\.|$)", key)}
+    tree, values = _by_place(tree, lists), dict[str, Any]()
+    for key, text in assignments:
+        if key in OPTIONAL_TABLES and text.lower() == "true":
+            values[key] = values.get(key) or {}
+            continue
+        values = {other: value for other, value in values.items() if not other.startswith(f"{key}.")}
+        values[key] = _by_place(_decode(key, text), lists, key)
+        _table_of(key, tree).pop(key.rpartition(".")[2], None)
+    source.env_vars = dict(sorted(values.items()))  # a table before its keys
+    nested = source()
+    for key in values:  # the library drops what it cannot place
+        if (name := key.partition(".")[0]) not in Config.model_fields:
+            nested[name] = None  # for validation to refuse
+        elif key.rpartition(".")[2] not in _table_of(key, nested):
+            raise _no_such_table(key)
+    result: Tree = _as_lists(_merge(nested, tree), lists)
+    return result
+
+
+def _decode(key: str, text: str) -> Any:
+    """Scalars stay text, for pydantic to convert to the key's own type."""
+    if key in OPTIONAL_TABLES and text.lower() == "false":
+        return None
+    is_text = key.rpartition(".")[2] in ("prompt_template", "system_prompt", "pattern")
+    if not is_text and (text.startswith(("[", "{")) or ".overrides." in key or "args." in key):
+        try:
+            return tomli.loads(f"value = {text}")["value"]
+        except tomli.TOMLDecodeError as error:
+            if text.startswith(("[", "{")):
+                raise InputError(f"{key}: {text} is not a TOML list or table: {error}") from None
+    return text
+
+
+def _table_of(key: str, tree: Tree) -> Tree:
+    for name in key.split(".")[:-1]:
+        if not isinstance(tree := tree.get(name, {}), dict):
+            raise _no_such_table(key)
+    return tree
+
+
+def _by_place(value: Any, lists: dict[str, str], key: str = "") -> Any:
+    """`lists` has the key of each list that an assignment reaches into, with the key of that assignment."""
+    if key in lists and key.endswith(".reward"):
+        value = reward_tables(value)
+    if key in lists and isinstance(value, list):
+        value = {str(place): each for place, each in enumerate(value)}
+    if not isinstance(value, dict):
+        return value
+    return {name: _by_place(each, lists, f"{key}.{name}".lstrip(".")) for name, each in value.items()}
+
+
+def _as_lists(value: Any, lists: dict[str, str], key: str = "") -> Any:
+    if not isinstance(value, dict):
+        return value
+    table = {name: _as_lists(each, lists, f"{key}.{name}".lstrip(".")) for name, each in value.items()}
+    if key not in lists:
+        return table
+    if set(table) != set(places := [str(place) for place in range(len(table))]):
+        raise _no_such_table(lists[key])
+    return [table[place] for place in places]
+
+
+def _no_such_table(key: str) -> InputError:
+    return InputError(f"{key}: there is no such table. A table in a list goes by its place, as in --env.0.data")
