@@ -19,12 +19,12 @@ import pyarrow as pa
 
 from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.buffer import Buffer, BufferState
-from orchestrator.buffer.groups import Rollout
 from orchestrator.buffer.sampler import ProblemSampler
 from orchestrator.checkpoint.checkpointer import Checkpointer
 from orchestrator.checkpoint.history import Identity
 from orchestrator.checkpoint.manifest import Origin
 from orchestrator.monitor.run_log import RunLog
+from orchestrator.rollouts.rollout import Rollout
 from shared.config import Config
 from shared.runtime.layout import RunFolder
 from shared.runtime.teardown import Teardown

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from shared.config import Config
-from shared.rpc.wire import Sample
+from shared.rpc.samples import Sample
 from trainer.learner import Learner
 from trainer.text.packing import pack, split
 from trainer.world import join_world

@@ -19,7 +19,7 @@ from orchestrator.servers.engine import Sampling, seed_for
 from orchestrator.servers.server import Weights
 from orchestrator.workers.pool import WorkerPools
 from shared.config.cli import parse
-from shared.rpc.wire import Sample
+from shared.rpc.samples import Sample
 from shared.runtime.cores import keep_freed_memory
 from shared.runtime.teardown import Teardown
 
@@ -40,7 +40,7 @@ async def generate(name, config, batches):
                 for each in problems
             )
             rollouts = [episode.rollout for group in await asyncio.gather(*groups) for episode in group]
-            seconds, tokens = time.perf_counter() - start, sum(each.num_sampled for each in rollouts)
+            seconds, tokens = time.perf_counter() - start, sum(each.size for each in rollouts)
             if index:
                 print(
                     f"{name}, {len(rollouts)} rollouts: {seconds:.1f} s, {tokens / seconds:.0f} tokens a second",

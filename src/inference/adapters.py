@@ -12,7 +12,7 @@ _KEYS = (f"adapter{number}" for number in itertools.count())
 
 
 class Adapters:
-    """peft puts its layers into the model in place, and runs one adapter at a time."""
+    """The loaded adapters. peft puts its layers into the model in place, and runs one adapter at a time."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.names: dict[str, str] = {}  # to a key that is never used twice, for peft and the KV cache

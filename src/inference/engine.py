@@ -22,7 +22,7 @@ MAX_SLOTS = 1 << 20
 
 
 class Engine:
-    """Its methods run on one thread. Another may append to `waiting`, or set a sequence's `finish_reason`."""
+    """Generates on one thread. Another may append to `waiting`, or set a sequence's `finish_reason`."""
 
     def __init__(self, config: Config, cores: CoreShare | None = None) -> None:
         self._cores = cores

@@ -20,7 +20,7 @@ class Span:
 
 
 class KVCache:
-    """Prefixes of finished sequences stay until their slots are needed."""
+    """Keys and values by slot. Prefixes of finished sequences stay until their slots are needed."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity

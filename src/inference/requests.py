@@ -6,6 +6,8 @@ import msgspec
 
 
 class CompletionRequest(msgspec.Struct):
+    """For /v1/completions."""
+
     model: str
     prompt: Annotated[list[int], msgspec.Meta(min_length=1)]
     n: Annotated[int, msgspec.Meta(ge=1, le=16384)] = 1
@@ -27,14 +29,20 @@ class CompletionRequest(msgspec.Struct):
 
 
 class ReloadRequest(msgspec.Struct):
+    """For /collective_rpc."""
+
     method: Literal["reload_weights"]
     kwargs: dict[Literal["weights_path"], str]
 
 
 class LabelRequest(msgspec.Struct):
+    """For /update_weight_version."""
+
     new_version: str
 
 
 class AdapterRequest(msgspec.Struct):
+    """For loading and unloading a LoRA adapter."""
+
     lora_name: str
     lora_path: str = ""

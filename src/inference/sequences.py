@@ -7,6 +7,8 @@ import numpy as np
 
 @dataclass(eq=False)
 class Sequence:
+    """One of a request's n completions, with its own random stream."""
+
     prompt: list[int]
     max_tokens: int
     temperature: float

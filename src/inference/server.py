@@ -25,6 +25,8 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class Server:
+    """The HTTP side. It runs the engine on one thread, and holds requests while paused or asleep."""
+
     def __init__(self, config: Config, cores: CoreShare | None = None) -> None:
         self._model = config.model
         self._engine = Engine(config, cores)

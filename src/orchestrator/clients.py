@@ -2,13 +2,18 @@
 
 from pathlib import Path
 
+from orchestrator.checkpoint.history import Identity
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.supervisor import ServerSupervisor
-from orchestrator.servers.vllm import HttpConnection
+from orchestrator.servers.vllm import VllmEngine
+from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.client import TrainerClient
-from orchestrator.training.colocation import SharedDevice, Turns
+from orchestrator.training.colocation import Colocation, Devices
 from orchestrator.training.connection import TrainerConnection
 from orchestrator.training.logprob_check import LogprobCheck
+from orchestrator.training.simulated import SimulatedTrainer, SimulatedTransport
+from orchestrator.training.weight_files import FileTransport
+from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config
 from shared.runtime.logs import log
 from shared.runtime.placement import place, place_servers_alone, visible_gpus
@@ -16,22 +21,35 @@ from shared.runtime.teardown import Teardown
 
 
 async def connect(
-    config: Config, teardown: Teardown, attempt: str, probe: list[int], state: Path | None = None
-) -> tuple[TrainerClient, Fleet]:
+    config: Config, teardown: Teardown, identity: Identity, probe: list[int], state: Path | None = None
+) -> tuple[TrainerClient, WeightSync]:
     """`probe` is a prompt for comparing the two sides. The servers get no weights yet."""
     placement = place(config, visible_gpus())
-    supervisor, link = ServerSupervisor(config, placement, teardown), TrainerConnection(config, teardown)
+    supervisor = ServerSupervisor(config, placement, teardown)
+    connection = TrainerConnection(config, teardown)
     if not placement.is_colocated:
         await supervisor.start()
-    await link.connect()
+    await connection.connect()
     if state:
-        await link.load_state(state)
+        await connection.load_state(state)
     if placement.is_colocated:  # vLLM sizes its KV cache by the memory that it finds free
-        await link.place(model=False, optimizer=False)
+        await connection.place(model=False, optimizer=False)
         await supervisor.start()
     fleet = await _start_fleet(config, supervisor, teardown)
-    turns = (SharedDevice if placement.is_colocated else Turns)(link, fleet)
-    return TrainerClient(config, link, fleet, turns, LogprobCheck(config, link, fleet, turns, probe), attempt), fleet
+    devices = (Colocation if placement.is_colocated else Devices)(connection, fleet)
+    trainer = TrainerClient(config, identity, connection, devices)
+    check = LogprobCheck(config, connection, fleet, devices, probe)
+    return trainer, WeightSync(fleet, FileTransport(config, trainer), devices.handover, check.after_sync)
+
+
+async def connect_simulated(
+    config: Config, teardown: Teardown, identity: Identity, version: int
+) -> tuple[SimulatedTrainer, WeightSync]:
+    simulate = config.trainer.simulate
+    assert simulate
+    weights = WeightsId(identity.run, identity.attempt, version, kind=WeightsKind.SIMULATED)
+    trainer = SimulatedTrainer(config, simulate.step_seconds, weights, min_step_seconds=simulate.step_seconds)
+    return trainer, WeightSync(await connect_servers(config, teardown), SimulatedTransport(simulate.sync_seconds))
 
 
 async def connect_servers(config: Config, teardown: Teardown) -> Fleet:
@@ -42,7 +60,7 @@ async def connect_servers(config: Config, teardown: Teardown) -> Fleet:
 
 
 async def _start_fleet(config: Config, supervisor: ServerSupervisor, teardown: Teardown) -> Fleet:
-    fleet = Fleet([HttpConnection(url) for url in config.inference.urls or supervisor.urls], config, teardown)
+    fleet = Fleet([VllmEngine(url, config) for url in config.inference.urls or supervisor.urls], config, teardown)
     log.info(f"Waiting for {', '.join(server.url for server in fleet.servers)} to answer")
     await fleet.start(wait_for_all=not config.inference.urls)
     supervisor.are_all_needed = False

@@ -8,7 +8,7 @@ from orchestrator.buffer.sampler import ProblemSampler
 from orchestrator.checkpoint import history
 from orchestrator.checkpoint.checkpointer import Checkpointer
 from orchestrator.checkpoint.manifest import Manifest, Origin, check_same_origin
-from orchestrator.clients import connect, connect_servers
+from orchestrator.clients import connect, connect_simulated
 from orchestrator.envs.environment import Environment, open_environments
 from orchestrator.loop import Loop
 from orchestrator.monitor import throughput
@@ -19,8 +19,9 @@ from orchestrator.monitor.trackers import start_trackers
 from orchestrator.rollouts.evaluation import Evaluator
 from orchestrator.rollouts.producer import RolloutProducer
 from orchestrator.servers.fleet import Fleet
+from orchestrator.training import token_advantages
 from orchestrator.training.client import Trainer
-from orchestrator.training.simulated import SimulatedTrainer
+from orchestrator.training.weight_sync import WeightSync
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config
 from shared.config.cli import to_toml
@@ -42,7 +43,8 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
     buffer = _starting_buffer(config, run, checkpoint, envs)
 
     identity = history.next_identity(run)
-    trainer, fleet = await _connect(config, teardown, identity.label, checkpoint, next(iter(envs.values())))
+    trainer, weight_sync = await _connect(config, teardown, identity, checkpoint, next(iter(envs.values())))
+    fleet = weight_sync.fleet
 
     history.write_identity(run, identity)
     history.rewind(run, checkpoint, identity.attempt)
@@ -65,8 +67,18 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
     teardown.push("saving the last checkpoint", save_last_checkpoint)
     if config.trainer.simulate:
         _summarise_at_the_end(run_log, fleet, teardown)
-    stream, evaluator = RolloutProducer(config, buffer, fleet, envs), Evaluator(config, fleet, eval_envs)
-    loop = Loop(config, buffer, stream, trainer, fleet, evaluator, run_log, checkpoints.begin, evaluated)
+    loop = Loop(
+        config,
+        buffer,
+        RolloutProducer(config, buffer, fleet, envs),
+        token_advantages.from_rewards,
+        trainer,
+        weight_sync,
+        Evaluator(config, fleet, eval_envs),
+        run_log,
+        checkpoints.begin,
+        evaluated,
+    )
     view = TerminalView(loop, lines, Console())
     view.show(teardown)
     run_log.listeners += [view.on_metrics, *(tracker.on_metrics for tracker in trackers)]
@@ -75,13 +87,12 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
 
 
 async def _connect(
-    config: Config, teardown: Teardown, attempt: str, checkpoint: Manifest | None, env: Environment
-) -> tuple[Trainer, Fleet]:
+    config: Config, teardown: Teardown, identity: history.Identity, checkpoint: Manifest | None, env: Environment
+) -> tuple[Trainer, WeightSync]:
     if config.trainer.simulate:
-        fleet = await connect_servers(config, teardown)
-        return SimulatedTrainer.of(config, fleet, attempt, checkpoint.step if checkpoint else 0), fleet
+        return await connect_simulated(config, teardown, identity, checkpoint.step if checkpoint else 0)
     state = RunFolder(config.output_dir).checkpoint_at(checkpoint.step) / "trainer" if checkpoint else None
-    return await connect(config, teardown, attempt, env.first_prompt(), state)
+    return await connect(config, teardown, identity, env.first_prompt(), state)
 
 
 def _summarise_at_the_end(run_log: RunLog, fleet: Fleet, teardown: Teardown) -> None:
@@ -111,6 +122,6 @@ def _starting_buffer(
     for group in [group for group in saved.pending.values() if group.rollouts]:
         if checkpoint.origin.temperature != config.sampling.temperature:
             buffer.draw_again(group, "it was sampled at another temperature")
-        elif max(len(each.tokens) for each in group.rollouts) > config.model.seq_len:
-            buffer.draw_again(group, "it is longer than model.seq_len")
+        elif reason := next(filter(None, (each.payload.why_untrainable(config) for each in group.rollouts)), None):
+            buffer.draw_again(group, reason)
     return buffer

@@ -76,9 +76,17 @@ def init(args: argparse.Namespace) -> int:
     return 0
 
 
+class _Version(argparse.Action):
+    """argparse's own action would look the version up for every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(version_line())
+        parser.exit()
+
+
 def dispatch() -> int:
     parser = argparse.ArgumentParser(prog="tandem", description="Tools around a run. To train, use `rl`.")
-    parser.add_argument("--version", action="version", version=version_line())
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add(name: str, function: object, *, takes_config: bool = False) -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """The clients of trainer and servers, for people who write their own loop."""
 
 import asyncio
+import functools
 import itertools
 import math
 import os
@@ -16,12 +17,13 @@ from orchestrator.checkpoint import history
 from orchestrator.data.chat import MARK, Chat, Tokenizer
 from orchestrator.data.prompts import as_messages, is_prompt
 from orchestrator.servers.engine import Completion, RequestRefused, Sampling, ServerError, seed_for
-from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.server import Server
 from orchestrator.training.client import TrainerClient
+from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config
 from shared.config.sources import load_config
 from shared.errors import InputError, TandemError
+from shared.rpc import samples as wire_samples
 from shared.rpc import wire
 from shared.runtime.files import partial_of, publish, remove
 from shared.runtime.layout import RunFolder
@@ -43,12 +45,15 @@ class Sample:
     """The places in `tokens` that carry loss, rising, from 1 on."""
     logprobs: list[float] | None = None
     """The sampler's, one for each position. Without them the loss is cross-entropy."""
-    advantage: float = 0.0
+    advantage: float | list[float] = 0.0
+    """One for all positions, or one for each."""
     temperature: float = 1.0
 
 
 @dataclass(frozen=True)
 class Reply:
+    """One sampled completion."""
+
     text: str
     prompt_ids: list[int]
     ids: list[int]
@@ -59,8 +64,8 @@ class Reply:
     """Of the weights that its server held when it was requested."""
     temperature: float
 
-    def to_sample(self, advantage: float) -> Sample:
-        advantage = _number("advantage", advantage)
+    def to_sample(self, advantage: float | list[float]) -> Sample:
+        advantage = _advantage(advantage)
         if not self.temperature:
             raise InputError("a greedy reply cannot be trained on: sample at a temperature above 0")
         tokens = self.prompt_ids + self.ids
@@ -70,28 +75,31 @@ class Reply:
 
 
 class Client:
-    """Made by `connect`. Its methods may be called from several tasks; those of the trainer then take turns."""
+    """A trainer and its servers, from `connect`. Several tasks may call it; the trainer's calls then take turns."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, trainer: TrainerClient, fleet: Fleet) -> None:
+    def __init__(self, config: Config, tokenizer: Tokenizer, trainer: TrainerClient, weight_sync: WeightSync) -> None:
         self.config = config
         self.tokenizer: Any = tokenizer.own
         """The model's transformers tokenizer."""
-        self._chat, self._trainer, self._fleet = Chat(tokenizer), trainer, fleet
+        self._chat = Chat(tokenizer)
+        self._trainer, self._weight_sync, self._fleet = trainer, weight_sync, weight_sync.fleet
         self._turn = asyncio.Lock()
-        self._seeds = (seed_for(config.seed, trainer.attempt.rpartition("-")[2], each) for each in itertools.count())
+        self._seeds = (seed_for(config.seed, str(trainer.weights.attempt), each) for each in itertools.count())
         self._num_sampling = 0
 
     @property
     def version(self) -> int:
         """The number of optimizer steps in the trainer's weights."""
-        return self._trainer.version
+        return self._trainer.weights.version
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The ids that the model sees, up to where its reply begins."""
         if isinstance(prompt, list) and prompt and all(isinstance(each, Integral) for each in prompt):
             ids = [int(each) for each in prompt]  # type: ignore[arg-type]
-            if min(ids) < 0 or max(ids) >= self._trainer.link.vocab_size:
-                raise InputError(f"the prompt has a token outside the vocabulary of {self._trainer.link.vocab_size}")
+            if min(ids) < 0 or max(ids) >= self._trainer.connection.vocab_size:
+                raise InputError(
+                    f"the prompt has a token outside the vocabulary of {self._trainer.connection.vocab_size}"
+                )
             return ids
         if not is_prompt(prompt):
             raise InputError(f"a prompt is text, a list of messages or a list of token ids, not {prompt!r:.80}")
@@ -134,7 +142,7 @@ class Client:
         )
 
         async def on(server: Server) -> tuple[int, list[Completion]]:
-            return server.weights.version if server.weights else 0, await server.complete(ids, sampling)
+            return server.weights.version if server.weights else 0, await server.generate(ids, sampling)
 
         self._num_sampling += 1
         try:
@@ -158,16 +166,18 @@ class Client:
 
         If any sample is refused, none is added.
         """
-        calls: dict[tuple[float, str | None], list[wire.Sample]] = {}
+        seq_len, vocab_size = self.config.model.seq_len, self._trainer.connection.vocab_size
+        check_tokens = functools.partial(wire_samples.fault_in_tokens, seq_len=seq_len, vocab_size=vocab_size)
+        calls: dict[tuple[float, str | None], list[wire_samples.Sample]] = {}
         for index, each in enumerate([samples] if isinstance(samples, Sample) else samples):
             if not isinstance(each, Sample):
                 raise InputError(f"sample {index} is a {type(each).__name__}, no Sample. A Reply has `to_sample`.")
             if each.logprobs is None and loss not in (None, "cross_entropy"):
                 raise InputError(f"sample {index} has no log-probabilities, which the loss {loss} needs")
             logprobs, name = ([], "cross_entropy") if each.logprobs is None else (each.logprobs, loss)
-            sample = wire.Sample.of(each.tokens, each.positions, logprobs, _number("advantage", each.advantage))
+            sample = wire_samples.Sample.of(each.tokens, each.positions, logprobs, _advantage(each.advantage))
             call = wire.ForwardBackward([sample], _number("temperature", each.temperature), name)
-            wire.check_samples(call, self.config.model.seq_len, self._trainer.link.vocab_size, first_index=index)
+            wire.check_samples(call, check_tokens, first_index=index)
             calls.setdefault((call.temperature, call.loss), []).append(sample)
         async with self._trainers_turn():
             for (temperature, name), batch in calls.items():
@@ -183,7 +193,7 @@ class Client:
     async def save_weights_for_sampler(self) -> None:
         """Returns when the servers hold the trainer's weights."""
         async with self._trainers_turn():
-            await self._trainer.save_weights_for_sampler()
+            await self._weight_sync.sync(self._trainer.weights)
 
     async def save_state(self, name: str) -> Path:
         """Write model and optimizer to states/NAME in the run folder, whole or not at all."""
@@ -231,6 +241,11 @@ def _number(name: str, value: Any) -> float:
     return float(value)
 
 
+def _advantage(value: Any) -> float | list[float]:
+    is_one = not isinstance(value, list | tuple) and math.prod(getattr(value, "shape", ())) == 1
+    return _number("advantage", value) if is_one else [_number("advantage", each) for each in value]
+
+
 @asynccontextmanager
 async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool = False) -> AsyncIterator[Client]:
     """Connect to the trainer that runs with this config, and to `inference.urls` or else a server of our own.
@@ -252,6 +267,6 @@ async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool
             if start_trainer:
                 await start_own_trainer(resolved, teardown)
             probe = tokenizer.own.encode(_PROBE)[: resolved.model.seq_len - 1]
-            trainer, fleet = await clients.connect(resolved, teardown, identity.label, probe)
-            await trainer.save_weights_for_sampler()
-            yield Client(resolved, tokenizer, trainer, fleet)
+            trainer, weight_sync = await clients.connect(resolved, teardown, identity, probe)
+            await weight_sync.sync(trainer.weights)
+            yield Client(resolved, tokenizer, trainer, weight_sync)

@@ -35,6 +35,8 @@ class Record:
 
 @dataclass
 class Audit:
+    """What an audit found."""
+
     num_steps: int = 0
     checkpoint: int | None = None
     outcomes: Counter[str] = field(default_factory=Counter)  # groups

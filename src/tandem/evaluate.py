@@ -10,8 +10,9 @@ from orchestrator.clients import connect_servers
 from orchestrator.envs.environment import open_environments
 from orchestrator.envs.rewards import Progress
 from orchestrator.rollouts.evaluation import Evaluator
-from orchestrator.servers import preflight
-from orchestrator.servers.server import Weights
+from orchestrator.servers.weights import WeightsId, WeightsKind
+from orchestrator.training.weight_files import SavedWeights
+from orchestrator.training.weight_sync import WeightSync
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config, LoraConfig
 from shared.errors import InputError
@@ -42,8 +43,9 @@ async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
         workers = WorkerPools(RunFolder(config.output_dir).log("rewards"), teardown)
         _, envs = await open_environments(config, [], workers)
         fleet = await connect_servers(config, teardown)
-        prefix = preflight.ON_PUBLISHED if config.model.lora or not weights else ""
-        await fleet.install(Weights(0, f"{prefix}eval{secrets.token_hex(4)}-v0", weights and weights.resolve()))
+        kind = WeightsKind.ADAPTER if config.model.lora or not weights else WeightsKind.FULL
+        transport = SavedWeights(weights and weights.resolve())
+        await WeightSync(fleet, transport).sync(WeightsId(f"eval{secrets.token_hex(4)}", 0, 0, kind=kind))
         metrics |= await Evaluator(config, fleet, envs).evaluate(Progress(0, 0))
     return metrics
 

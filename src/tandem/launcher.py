@@ -21,6 +21,8 @@ NOTICE_SECONDS = 5  # for either process to end by itself once the other has
 
 
 class Launcher:
+    """Runs the two processes, passes signals on, and restarts them after a failure."""
+
     def __init__(self, config: Config) -> None:
         self._config, self._run = config, RunFolder(config.output_dir)
         self._children: list[asyncio.subprocess.Process] = []  # the orchestrator, then any trainer
@@ -29,7 +31,10 @@ class Launcher:
     async def launch(self) -> int:
         for signum in stop_signals():
             asyncio.get_running_loop().add_signal_handler(signum, self._on_signal, signum)
-        config, max_restarts, before = self._config, self._config.ckpt.max_restarts, newest_attempt(self._run)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, _suspend)
+        config = self._config
+        max_restarts = config.ckpt.max_restarts
+        before = newest_attempt(self._run)
         for restart in range(max_restarts + 1):
             if restart:
                 log.warning(f"Restarting the run ({restart} of {max_restarts})")
@@ -84,6 +89,12 @@ class Launcher:
         if self._children:
             with suppress(ProcessLookupError):
                 self._children[0].send_signal(signum)
+
+
+def _suspend() -> None:
+    """Suspending the children too would trip their time limits, and fail rollouts that were healthy."""
+    log.warning("Only `rl` is suspended, and the run goes on. To stop it with a checkpoint, use `fg` and then Ctrl-C.")
+    os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def launch() -> int:

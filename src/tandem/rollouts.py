@@ -8,11 +8,10 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-import pyarrow.parquet as pq
 from rich.console import Console
 from rich.text import Text
 
-from orchestrator.rollouts.records import read_rollouts
+from orchestrator.monitor.rollout_log import read_rollouts
 from shared.errors import InputError
 from shared.runtime.layout import RunFolder, steps_in
 from shared.runtime.logs import printable
@@ -22,6 +21,8 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Filters:
+    """Which rollouts to show. None keeps all."""
+
     step: int | None = None
     env: str | None = None
     outcome: str | None = None
@@ -40,33 +41,34 @@ class Filters:
 
 def show_rollouts(folder: Path, filters: Filters, limit: int) -> None:
     console = Console(soft_wrap=True, highlight=False)
-    groups = _groups(folder, filters)
+    envs: set[str] = set()
+    groups = _groups(folder, filters, envs)
     num_shown = 0
     for rows in islice(groups, limit or None):
         console.print(_as_text(rows))
         num_shown += 1
     if not num_shown:
-        envs = f" The environments are {', '.join(_envs_in(RunFolder(folder)))}." if filters.env else ""
-        console.print(Text(printable(f"No rollout matches.{envs}")))
+        known = f" The environments are {', '.join(sorted(envs))}." if filters.env else ""
+        console.print(Text(printable(f"No rollout matches.{known}")))
     elif next(groups, None):
         console.print("There are more groups. --limit 0 shows all.")
 
 
-def _groups(folder: Path, filters: Filters) -> Iterator[list[Row]]:
-    """Of one step if it is named, of the last if nothing is, and otherwise of all, from the last back."""
+def _groups(folder: Path, filters: Filters, envs: set[str]) -> Iterator[list[Row]]:
+    """Of one step if it is named, of the last if nothing is, and otherwise of all, from the last back.
+
+    Adds to `envs` those of every row that it reads.
+    """
     if not (files := steps_in(RunFolder(folder).rollouts)):
         raise InputError(f"{folder} has no rollouts/ with a step in it")
     if filters.step is not None and filters.step not in files:
         raise InputError(f"--step: {folder} has the steps {min(files)} to {max(files)}, and not {filters.step}")
     steps = [filters.step] if filters.step else [max(files)] if filters == Filters() else reversed(files)
     for step in steps:
-        for _, rows in groupby(filter(filters.keeps, read_rollouts(files[step])), itemgetter("group_id")):
-            yield list(rows)
-
-
-def _envs_in(run: RunFolder) -> list[str]:
-    names = (pq.read_table(path, columns=["env"])["env"].unique() for path in steps_in(run.rollouts).values())
-    return sorted({name for each in names for name in each.to_pylist()})
+        rows = read_rollouts(files[step])
+        envs.update(row["env"] for row in rows)
+        for _, group in groupby(filter(filters.keeps, rows), itemgetter("group_id")):
+            yield list(group)
 
 
 def _as_text(rows: list[Row]) -> Text:

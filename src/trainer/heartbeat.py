@@ -19,7 +19,7 @@ BEAT_SECONDS = 0.25
 
 
 class Heartbeat:
-    """A thread on each rank, so that it goes on during a long step. Every rank makes one, and stops it."""
+    """A thread that ends this rank when another falls silent. Every rank makes one, and stops it."""
 
     def __init__(self, config: Config) -> None:
         self._run, self._timeout = RunFolder(config.output_dir), config.trainer.heartbeat_timeout

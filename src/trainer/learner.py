@@ -9,11 +9,12 @@ from torch.distributed.tensor import DTensor
 
 from shared.config import Config, LossConfig
 from shared.modeling.loading import compute_dtype
-from shared.rpc.wire import Metrics, Sample
+from shared.rpc.samples import Sample
+from shared.rpc.wire import Metrics
 from trainer.losses import Loss, Scores
-from trainer.policy import build_policy
+from trainer.policy import MicroBatch, Policy
 from trainer.reference import Reference
-from trainer.text.packing import Tree, pack, split
+from trainer.text.causal_lm import CausalLM
 from trainer.world import World
 
 MIN_SCORED = 2  # rollouts computed in each step even without a gradient, to keep the log-probability gap in view
@@ -21,14 +22,13 @@ _SUMS = ("loss", "gap", "entropy", "kl", "scored", "sampled", "computed")
 
 
 class Learner:
+    """A policy with its loss and optimizer, and the gradient that is pending."""
+
     def __init__(self, config: Config, world: World) -> None:
         self.config, self.world = config.trainer, world
         self.loss = Loss(config.trainer.loss)
-        self.policy = build_policy(config, world)
+        self.policy: Policy = CausalLM.load(config, world)
         self._reference = Reference(config, world, self.policy) if self.loss.needs_reference else None
-        self.micro_batch_tokens = config.trainer.micro_batch_tokens or (8192 if world.device.type == "cuda" else 2048)
-        # A block has about 12 h^2 weights, and attention takes 2 h multiplications for each key.
-        self._even_depth = 6 * self.policy.model.config.get_text_config().hidden_size
         self._is_float32 = compute_dtype(config.model, world.device) == torch.float32
         self.parameters = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
         optim = config.trainer.optim
@@ -82,23 +82,20 @@ class Learner:
 
     def _compute(self, samples: list[Sample], temperature: float, loss: Loss | None, sums: Metrics) -> None:
         """With no loss there is no gradient, only the sums."""
-        max_tokens = self.micro_batch_tokens if self.policy.can_pack else 0
-        share = self.config.packing == "tree" and self.policy.can_pack
-        batches = split(samples, max_tokens, self.world.size, share_prefixes=share, even_depth=self._even_depth)
-        for batch in batches[self.world.rank :: self.world.size]:
-            with torch.set_grad_enabled(loss is not None):
-                self._pass(pack(batch, share_prefixes=share), temperature, loss, sums)
+        with torch.set_grad_enabled(loss is not None):
+            for batch in self.policy.pack(samples):
+                self._pass(batch, temperature, loss, sums)
 
-    def _pass(self, tree: Tree, temperature: float, loss: Loss | None, sums: Metrics) -> None:
+    def _pass(self, batch: MicroBatch, temperature: float, loss: Loss | None, sums: Metrics) -> None:
         reference = None
         if self._reference and loss and loss.needs_reference:
-            reference = self._reference.logprobs(tree, temperature)
-        logprobs, entropy = self.policy(tree, temperature)
+            reference = self._reference.logprobs(batch, temperature)
+        logprobs, entropy = self.policy(batch, temperature)
         total = logprobs.sum() * 0
-        if tree.samples:
-            scores = Scores.of(tree.samples, logprobs, reference)
+        if batch.samples:
+            scores = Scores.of(batch.samples, logprobs, reference)
             total = total + (loss.total(scores) if loss else 0)
-            for name, value in _measure(tree, scores, total, entropy).items():
+            for name, value in _measure(batch, scores, total, entropy).items():
                 sums[name] += value
         if total.requires_grad:
             total.backward()
@@ -145,12 +142,12 @@ class Learner:
 
 
 @torch.no_grad()
-def _measure(tree: Tree, scores: Scores, loss: torch.Tensor, entropy: torch.Tensor) -> Metrics:
+def _measure(batch: MicroBatch, scores: Scores, loss: torch.Tensor, entropy: torch.Tensor) -> Metrics:
     """One pass's part of each of _SUMS."""
-    is_sampled = np.repeat([len(sample.logprobs) > 0 for sample in tree.samples], scores.lengths)
+    is_sampled = np.repeat([len(sample.logprobs) > 0 for sample in batch.samples], scores.lengths)
     tensors = {"loss": loss, "gap": scores.log_ratio.abs() * entropy.new_tensor(is_sampled), "entropy": entropy}
     if scores.reference_logprobs is not None:
         tensors["kl"] = scores.kl
     totals = torch.stack([tensor.sum() for tensor in tensors.values()]).tolist()  # one wait for the device
-    counts = {"scored": len(is_sampled), "sampled": int(is_sampled.sum()), "computed": len(tree.tokens)}
+    counts = {"scored": len(is_sampled), "sampled": int(is_sampled.sum()), "computed": batch.size}
     return dict(zip(tensors, totals, strict=True)) | counts

@@ -1,6 +1,8 @@
 """Losses. Each maps whole rollouts' log-probabilities to a sum, and says what that sum is divided by.
 
-For a token, p is the trainer's probability, q the sampler's, r = p / q, and A its rollout's advantage.
+For a token, p is the trainer's probability, q the sampler's, r = p / q, and A its advantage. The
+sampler may be some versions behind, so r is the importance weight that corrects for training off-policy. With the
+group-relative advantages of `orchestrator/envs/advantages.py`, each of the first four is a variant of GRPO.
 """
 
 import inspect
@@ -15,7 +17,7 @@ from torch import Tensor
 
 from shared.config import LossConfig
 from shared.errors import InputError, describe
-from shared.rpc.wire import Sample
+from shared.rpc.samples import Sample
 from shared.runtime.usercode import load_callable
 
 
@@ -31,14 +33,14 @@ class Scores:
 
     @classmethod
     def of(cls, samples: list[Sample], logprobs: Tensor, reference_logprobs: Tensor | None) -> Self:
-        lengths = [len(sample.positions) for sample in samples]
-        sampler = [each.logprobs if len(each.logprobs) else np.zeros(len(each.positions)) for each in samples]
-        advantages = logprobs.new_tensor(np.repeat([sample.advantage for sample in samples], lengths))
+        lengths = [len(sample.advantages) for sample in samples]
+        sampler = [each.logprobs if len(each.logprobs) else np.zeros(len(each.advantages)) for each in samples]
+        advantages = logprobs.new_tensor(np.concatenate([sample.advantages for sample in samples]))
         return cls(logprobs, logprobs.new_tensor(np.concatenate(sampler)), advantages, lengths, reference_logprobs)
 
     @cached_property
     def kl(self) -> Tensor:
-        """x - log x - 1, with x the starting model's probability over p. It is never negative."""
+        """`x - log x - 1`, with x the starting model's probability over p: GRPO's estimator (arXiv 2402.03300)."""
         assert self.reference_logprobs is not None
         log_x = (self.reference_logprobs - self.logprobs).clamp(max=20)
         return log_x.exp() - log_x - 1
@@ -52,7 +54,11 @@ class Scores:
 
 
 def masked_ratio(scores: Scores, config: LossConfig) -> Tensor:
-    """`-keep * A * r`, where `keep` is false once p has moved `max_shift` from q the way that A pushes."""
+    """`-keep * A * min(r, max_ratio)`, where `keep` is false once p has moved `max_shift` from q the way that A pushes.
+
+    The mask is the trust region of DPPO, with its binary total variation (arXiv 2602.04879). The cap is truncated
+    importance sampling.
+    """
     with torch.no_grad():
         shift = scores.logprobs.exp() - scores.sampler_logprobs.exp()
         keep = shift * scores.advantages.sign() <= config.max_shift
@@ -62,20 +68,29 @@ def masked_ratio(scores: Scores, config: LossConfig) -> Tensor:
 
 
 def ppo(scores: Scores, config: LossConfig) -> Tensor:
+    """`-min(A * r, A * clip(r))`: PPO (arXiv 1707.06347), with the higher upper bound of DAPO (arXiv 2503.14476)."""
     return _clipped(scores.log_ratio, scores.advantages, config)
 
 
 def gspo(scores: Scores, config: LossConfig) -> Tensor:
-    """PPO on each rollout as a whole, with the geometric mean of its tokens' ratios."""
-    return _clipped(scores.rollout_means(scores.log_ratio), scores.rollout_means(scores.advantages), config)
+    """`-mean(min(A * s, A * clip(s)))` for each rollout, with `s = exp(mean(log r))`: GSPO (arXiv 2507.18071).
+
+    This is the paper's token-level form. It allows A to differ by token, and is the plain form where A does not.
+    """
+    log_s = scores.rollout_means(scores.log_ratio.detach())
+    log_s = log_s.repeat_interleave(torch.tensor(scores.lengths, device=log_s.device), output_size=sum(scores.lengths))
+    return scores.rollout_means(
+        _clipped(log_s + (scores.logprobs - scores.logprobs.detach()), scores.advantages, config)
+    )
 
 
 def cispo(scores: Scores, config: LossConfig) -> Tensor:
-    """`-clip(r) * A * log p`, with no gradient through r: the weight is clipped, and no token is dropped."""
+    """`-clip(r) * A * log p`, with no gradient through r, so that no token is dropped: CISPO (arXiv 2506.13585)."""
     return -(scores.log_ratio.detach().exp().clamp(*config.ratio_bounds) * scores.advantages * scores.logprobs)
 
 
 def cross_entropy(scores: Scores, config: LossConfig) -> Tensor:
+    """`-log p`: supervised training, whatever the advantage."""
     return -scores.logprobs
 
 
@@ -89,6 +104,8 @@ _SUPPLIED = ("logprobs", "sampler_logprobs", "advantages", "reference_logprobs")
 
 
 class Loss:
+    """The loss that [trainer.loss] names, with its KL penalty."""
+
     def __init__(self, config: LossConfig) -> None:
         self.config = config
         self.needs_reference = config.kl_weight > 0
@@ -104,11 +121,11 @@ class Loss:
 
     def count(self, sample: Sample) -> int:
         """What this rollout adds to the divisor, whether or not it is computed."""
-        return 1 if self._is_by_rollout else len(sample.positions)
+        return 1 if self._is_by_rollout else len(sample.advantages)
 
     def can_skip(self, sample: Sample) -> bool:
         """Whether this rollout's gradient is zero whatever the model says."""
-        return self._follows_advantage and not self.config.kl_weight and sample.advantage == 0
+        return self._follows_advantage and not self.config.kl_weight and not sample.advantages.any()
 
     @property
     def _is_by_rollout(self) -> bool:

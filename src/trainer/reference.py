@@ -4,22 +4,21 @@ import torch
 from torch import Tensor
 
 from shared.config import Config
-from trainer.policy import Policy, build_policy
-from trainer.text.packing import Tree
+from trainer.policy import MicroBatch, Policy
 from trainer.world import World
 
 
 class Reference:
-    """Under LoRA it is the policy with its adapter turned off. Otherwise it is a second copy of the model."""
+    """The starting model. Under LoRA that is the policy with its adapter off, and otherwise a second copy."""
 
     def __init__(self, config: Config, world: World, policy: Policy) -> None:
-        self.policy = policy if config.model.lora else build_policy(config, world, is_frozen=True)
+        self.policy = policy if config.model.lora else policy.load(config, world, is_frozen=True)
         self._adapted = [module for module in self.policy.modules() if hasattr(module, "lora_A")]
 
     @torch.no_grad()
-    def logprobs(self, tree: Tree, temperature: float) -> Tensor:
+    def logprobs(self, batch: MicroBatch, temperature: float) -> Tensor:
         self._scale_adapter(0)  # peft's own switch also flips `requires_grad`, under FSDP's feet
-        logprobs: Tensor = self.policy(tree, temperature)[0]
+        logprobs: Tensor = self.policy(batch, temperature)[0]
         self.policy.release()
         self._scale_adapter(1)
         return logprobs

@@ -17,12 +17,12 @@ from trainer import state
 from trainer.endpoint import Endpoint
 from trainer.heartbeat import Heartbeat
 from trainer.learner import Learner
-from trainer.policy import blocks_of
-from trainer.text.export import Exporter
 from trainer.world import join_world
 
 
 class Service:
+    """One rank's side of the trainer: it carries out requests until the client closes."""
+
     def __init__(self, config: Config, endpoint: Endpoint | None, cores: CoreShare | None = None) -> None:
         self._config, self._endpoint = config, endpoint
         self._world = join_world()
@@ -32,12 +32,10 @@ class Service:
         self._world.broadcast(b"-")
         self._learner = Learner(config, self._world)
         if self._world.size == 1 and self._world.device.type == "cpu":
-            for block in blocks_of(self._learner.policy.model):
+            for block in self._learner.policy.blocks:
                 block.register_forward_pre_hook(lambda *_: borrow_idle_cores(cores))
             for parameter in self._learner.parameters.values():
                 parameter.register_post_accumulate_grad_hook(lambda _: borrow_idle_cores(cores))
-        self._exporter = Exporter(self._learner, config.model)
-        self._vocab_size = self._learner.policy.model.config.get_text_config().vocab_size
         self._export_thread, self._save_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._placed = wire.Place(model=True, optimizer=True)
         self._exports: list[Future[None]] = []
@@ -52,7 +50,7 @@ class Service:
             metrics: wire.Metrics = {}
             match request.verb:
                 case wire.Hello():
-                    metrics = {"vocab_size": self._vocab_size}
+                    metrics = learner.policy.limits()
                 case wire.ForwardBackward(samples, temperature, loss):
                     learner.forward_backward(samples, temperature, loss)
                 case wire.MeasureGap(samples, temperature):
@@ -61,14 +59,14 @@ class Service:
                     learner.place(model=model, optimizer=optimizer)
                     self._placed = request.verb
                 case wire.MergeAdapter(path):
-                    merge = partial(self._exporter.merge, Path(path))
+                    merge = partial(learner.policy.merge_adapter, Path(path))
                     self._exports = [self._answer_after(self._export_thread, merge, request.id)]
                     continue
                 case wire.OptimStep(lr):
                     wait(self._exports)
                     metrics = learner.optim_step(lr)
                 case wire.ExportWeights(path):
-                    write = self._exporter.gather(Path(path))
+                    write = learner.policy.export(Path(path))
                     self._exports = [self._answer_after(self._export_thread, write, request.id)]
                     continue
                 case wire.SaveState(path):
@@ -124,7 +122,7 @@ class Service:
             raise ValueError(f"{type(verb).__name__} needs a part that is offloaded")
         match verb:
             case wire.ForwardBackward() | wire.MeasureGap():
-                wire.check_samples(verb, self._config.model.seq_len, self._vocab_size)
+                wire.check_samples(verb, self._learner.policy.fault_in)
             case wire.OptimStep(lr) if not 0 <= lr < math.inf:
                 raise ValueError(f"the learning rate must be finite and not negative, not {lr}")
             case wire.ExportWeights(path) | wire.MergeAdapter(path) | wire.SaveState(path) | wire.LoadState(path):

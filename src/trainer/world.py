@@ -16,6 +16,8 @@ _PATIENT = timedelta(days=20)
 
 @dataclass(frozen=True)
 class World:
+    """This rank, its device, and the groups through which it reaches the others."""
+
     rank: int
     size: int
     device: torch.device

@@ -6,15 +6,16 @@ import pytest
 import torch
 
 from orchestrator.servers.engine import RequestRefused, Sampling
-from orchestrator.servers.rate_limit import RateLimiter
-from orchestrator.servers.server import Server, Weights
-from orchestrator.servers.vllm import HttpConnection
-from shared.config import ModelConfig
+from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.vllm import VllmEngine
+from orchestrator.servers.weights import WeightsId
+from orchestrator.training.weight_files import SavedWeights
+from orchestrator.training.weight_sync import WeightSync
+from shared.runtime.teardown import Teardown
 from tests.contract.conftest import LONG, SHAPE
 from tests.support.models import EOS, SECOND_EOS, load_reference, make_model, reference_logprobs
 from tests.support.threads import single_world
 from tests.trainer.test_gradients import make_learner
-from trainer.text.export import Exporter
 
 PROMPT = [0, *[4, 5, 6, 13, 14] * 60]
 
@@ -25,41 +26,43 @@ def exports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
     for seed in (1, 2):
         source = make_model(folder / f"source_{seed}", seed=seed, **SHAPE)
-        Exporter(make_learner(single_world(), source), ModelConfig(name=str(source))).gather(folder / str(seed))()
-    return [Weights(seed, f"contract-v{seed}", folder / str(seed)) for seed in (1, 2)]
+        make_learner(single_world(), source).policy.export(folder / str(seed))()
+    return [folder / str(seed) for seed in (1, 2)]
 
 
 @pytest.fixture
 def talk(project, server, exports):
     def talk(conversation):
         async def main():
-            client = Server(
-                HttpConnection(server.url), project.config(f"{LONG} --sampling.temperature 0.6"), RateLimiter(None)
-            )
-            try:
+            async with Teardown() as teardown:
+                config = project.config(f"{LONG} --sampling.temperature 0.6")
+                fleet = Fleet([VllmEngine(server.url, config)], config, teardown)
+                await fleet.start(wait_for_all=True)
+                [client] = fleet.servers
+                client.install = lambda path: WeightSync(fleet, SavedWeights(path)).sync(
+                    WeightsId("contract", 1, int(path.name))
+                )
                 await client.install(exports[0])
                 return await conversation(client)
-            finally:
-                await client.close()
 
         return asyncio.run(main())
 
     return talk
 
 
-def gaps(weights, reply, temperature):
-    expected = reference_logprobs(load_reference(weights.path), PROMPT, reply.ids.tolist(), temperature)
+def gaps(folder, reply, temperature):
+    expected = reference_logprobs(load_reference(folder), PROMPT, reply.ids.tolist(), temperature)
     return (torch.tensor(reply.logprobs) - expected).abs()
 
 
 def test_logprobs_are_the_policys_at_the_temperature_whatever_the_models_own_defaults(talk, exports):
-    replies = talk(lambda client: client.complete(PROMPT, Sampling(16, 0.6, 8, seed=1)))
+    replies = talk(lambda client: client.generate(PROMPT, Sampling(16, 0.6, 8, seed=1)))
     assert all(gaps(exports[0], reply, 0.6).max() < 1e-3 for reply in replies)
 
 
 def test_a_seed_repeats_and_either_eos_ends_a_reply(talk):
     async def twice(client):
-        return [await client.complete(PROMPT, Sampling(64, 2.0, 12, 5, (EOS, SECOND_EOS))) for _ in range(2)]
+        return [await client.generate(PROMPT, Sampling(64, 2.0, 12, 5, (EOS, SECOND_EOS))) for _ in range(2)]
 
     first, second = talk(twice)
     assert [reply.ids.tolist() for reply in first] == [reply.ids.tolist() for reply in second]
@@ -70,9 +73,9 @@ def test_a_seed_repeats_and_either_eos_ends_a_reply(talk):
 
 def test_a_repeated_prompt_uses_nothing_cached_from_the_old_weights(talk, exports):
     async def across_an_update(client):
-        await client.complete(PROMPT, Sampling(4, 1.0, 8, seed=1))
+        await client.generate(PROMPT, Sampling(4, 1.0, 8, seed=1))
         await client.install(exports[1])
-        return await client.complete(PROMPT, Sampling(4, 1.0, 8, seed=1))
+        return await client.generate(PROMPT, Sampling(4, 1.0, 8, seed=1))
 
     assert all(gaps(exports[1], reply, 1.0).max() < 1e-3 for reply in talk(across_an_update))
 
@@ -80,7 +83,7 @@ def test_a_repeated_prompt_uses_nothing_cached_from_the_old_weights(talk, export
 def test_requests_outlast_a_sleep_with_a_reload_in_it(talk, exports):
     async def across_a_sleep(client):
         await client.sleep()
-        request = asyncio.create_task(client.complete(PROMPT, Sampling(4, 1.0, 8, seed=1)))
+        request = asyncio.create_task(client.generate(PROMPT, Sampling(4, 1.0, 8, seed=1)))
         await client.wake("weights")
         await client.install(exports[1])
         assert not (await asyncio.wait([request], timeout=0.5))[0]
@@ -93,4 +96,4 @@ def test_requests_outlast_a_sleep_with_a_reload_in_it(talk, exports):
 @pytest.mark.parametrize("prompt", [[5] * 513, [99_999], []])
 def test_a_prompt_that_cannot_be_served_is_refused(talk, prompt):
     with pytest.raises(RequestRefused, match="400"):
-        talk(lambda client: client.complete(prompt, Sampling(1, 1.0, 4, seed=1)))
+        talk(lambda client: client.generate(prompt, Sampling(1, 1.0, 4, seed=1)))

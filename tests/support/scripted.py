@@ -30,7 +30,7 @@ class ScriptedServer:
     def __init__(self, tokenizer, replies):
         self.tokenizer, self.replies, self.prompts = tokenizer, iter(replies), []
 
-    async def complete(self, prompt, sampling):
+    async def generate(self, prompt, sampling):
         self.prompts.append(prompt)
         return [self._reply(next(self.replies), sampling.max_tokens) for _ in range(sampling.n)]
 
@@ -59,9 +59,16 @@ def play(folder, env, replies, *, code="", row=None, n=1, template=CHAT, seq_len
     server = ScriptedServer(tokenizer, replies)
     rollouts = asyncio.run(main())
     for prompt in server.prompts if n == 1 else []:
-        assert rollouts[0].tokens[: len(prompt)].tolist() == prompt  # each turn had the context that it is trained in
+        assert (
+            sequence_of(rollouts[0]).token_ids[: len(prompt)].tolist() == prompt
+        )  # each turn is trained in its context
     return rollouts
 
 
 def text_of(ids):
     return "".join(ASCII[token] for token in ids)
+
+
+def sequence_of(rollout):
+    [sequence] = rollout.payload.sequences
+    return sequence

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from shared.config import Config
-from shared.rpc.wire import Sample
+from shared.rpc.samples import Sample
 from tests.support.models import ARCHITECTURES, VOCAB, load_reference
 from tests.support.ranks import on_ranks, whole
 from tests.support.threads import single_world
@@ -25,7 +25,7 @@ SETTINGS = {
 
 
 def make_calls():
-    """Lengths from 2 to 200, shared prompts and openings, duplicates, gaps in the loss, and zero advantages."""
+    """Lengths from 2 to 200, shared openings, duplicates, gaps in the loss, and zero or varying advantages."""
     rng = np.random.default_rng(0)
 
     def tokens(size):
@@ -37,6 +37,7 @@ def make_calls():
 
     system, opening = tokens(12), tokens(4)
     batch = [sample(tokens(1), tokens(1), 1.0), sample(tokens(20), tokens(180), -0.5, every=3)]
+    batch.append(sample(system, tokens(4), [0.0, 0.0, -1.0, 2.0]))
     for question in (tokens(3), tokens(30)):
         completions = [opening, opening, opening + tokens(25), opening + tokens(2), tokens(9), tokens(7)]
         advantages = [0.7, -0.2, 1.1, -0.9, 0.4, 0.0]
@@ -74,8 +75,9 @@ def plain_gradient(folder):
         tokens, positions = torch.tensor(sample.tokens).long(), torch.tensor(sample.positions).long()
         p = (model(tokens[None]).logits[0] / TEMPERATURE).softmax(-1)[positions - 1, tokens[positions]]
         q = torch.tensor(sample.logprobs).exp()
-        keep = (p - q <= 0.2) if sample.advantage > 0 else (q - p <= 0.2)
-        (-(keep * sample.advantage * (p / q).clamp(max=8)).detach() * p.log()).sum().backward()
+        advantages = torch.tensor(sample.advantages)
+        keep = torch.where(advantages > 0, p - q <= 0.2, q - p <= 0.2)
+        (-(keep * advantages * (p / q).clamp(max=8)).detach() * p.log()).sum().backward()
         count += len(positions)
     return {name: parameter.grad / count for name, parameter in model.named_parameters()}
 

@@ -5,7 +5,7 @@ import torch
 
 from shared.config import LossConfig
 from shared.errors import InputError
-from shared.rpc.wire import Sample
+from shared.rpc.samples import Sample
 from tests.support.models import load_reference, reference_logprobs
 from tests.support.ranks import on_ranks
 from tests.support.threads import single_world

@@ -8,11 +8,12 @@ import zmq
 from orchestrator.training.connection import TrainerConnection
 from shared.errors import InputError
 from shared.rpc import sockets, wire
+from shared.rpc.samples import Sample
 from shared.runtime.teardown import Teardown
 from tests.support.threads import free_port, trainer_thread, wait_until
 from trainer.endpoint import Endpoint
 
-GOOD = wire.Sample.of([3, 4, 5], [2], [-3], 1)
+GOOD = Sample.of([3, 4, 5], [2], [-3], 1)
 
 
 class RawClient:
@@ -67,15 +68,17 @@ def test_a_message_that_is_malformed_oversized_or_repeated_gets_an_error(client)
 
 def test_a_sample_that_makes_no_sense_gets_an_error(client):
     for sample in (
-        wire.Sample.of([3, 999], [1], [-1], 1),
-        wire.Sample.of([3] * 65, [1], [-1], 1),
-        wire.Sample.of([3, 4], [0], [-1], 1),
-        wire.Sample.of([3, 4], [2], [-1], 1),
-        wire.Sample.of([3, 4], [], [], 1),
-        wire.Sample.of([3, 4], [1], [float("nan")], 1),
-        wire.Sample.of([3, 4], [1], [-1, -1], 1),
-        wire.Sample.of([3, 4], [1], [], 1),
-        wire.Sample(b"odd", b"", b"", 1),
+        Sample.of([3, 999], [1], [-1], 1),
+        Sample.of([3] * 65, [1], [-1], 1),
+        Sample.of([3, 4], [0], [-1], 1),
+        Sample.of([3, 4], [2], [-1], 1),
+        Sample.of([3, 4], [], [], 1),
+        Sample.of([3, 4], [1], [float("nan")], 1),
+        Sample.of([3, 4], [1], [-1, -1], 1),
+        Sample.of([3, 4], [1], [], 1),
+        Sample.of([3, 4], [1], [-1], [1, 1]),
+        Sample.of([3, 4], [1], [-1], [float("inf")]),
+        Sample(b"odd", b"", b"", b""),
     ):
         assert isinstance(client.ask(wire.ForwardBackward([GOOD, sample], 1.0)), wire.Refusal)
     assert "temperature" in client.ask(wire.ForwardBackward([GOOD], 0.0)).message

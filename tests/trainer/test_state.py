@@ -7,14 +7,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from shared.config import ModelConfig
 from shared.errors import InputError
 from tests.support.models import ARCHITECTURES, load_reference
 from tests.support.ranks import on_ranks, whole
 from tests.support.threads import single_world
 from tests.trainer.test_gradients import make_calls, make_learner
 from trainer import state
-from trainer.text.export import Exporter
 
 OPTIM = {"eps": 1e-4}  # keeps Adam from magnifying rounding errors where the gradient is next to nothing
 
@@ -52,7 +50,7 @@ def resume_and_update(world, model, folder):
     state.load(learner, Path(folder) / "step_2")
     loaded, version = {name: whole(parameter) for name, parameter in learner.parameters.items()}, learner.version
     updated = update(learner)
-    Exporter(learner, ModelConfig(name=model)).gather(Path(folder) / f"export_{world.size}")()
+    learner.policy.export(Path(folder) / f"export_{world.size}")()
     return version, loaded, updated
 
 
@@ -82,7 +80,7 @@ def test_state_saved_on_two_ranks_gives_the_same_next_update_and_a_tied_export(s
 def test_an_export_has_the_trainers_weights_under_the_published_names(model_of, tmp_path, kind):
     learner = make_learner(single_world(), model_of(kind))
     updated = update(learner)
-    Exporter(learner, ModelConfig(name=str(model_of(kind)))).gather(tmp_path / "export")()
+    learner.policy.export(tmp_path / "export")()
     torch.testing.assert_close(dict(load_reference(tmp_path / "export").named_parameters()), updated, atol=0, rtol=0)
     names = [
         set(safe_open(folder / "model.safetensors", "pt").keys()) for folder in (tmp_path / "export", model_of(kind))
@@ -96,7 +94,7 @@ def train_an_adapter(world, model, folder):
         update(learner)
         learner.place(model=False, optimizer=False)
         learner.place(model=True, optimizer=True)
-    Exporter(learner, ModelConfig(name=model, lora={"rank": 2})).gather(Path(folder) / f"adapter_{world.size}")()
+    learner.policy.export(Path(folder) / f"adapter_{world.size}")()
     return learner.measure_gap(make_calls()[-1], 1.0)["logprob_gap/mean"]
 
 

@@ -20,9 +20,10 @@ from itertools import islice
 from statistics import fmean
 from typing import Self
 
-from orchestrator.buffer.groups import PENDING, Draw, Group, Rollout, State
+from orchestrator.buffer.groups import PENDING, Draw, Group, State
 from orchestrator.buffer.pools import DifficultyPools
 from orchestrator.buffer.sampler import ProblemSampler, weighted_round_robin
+from orchestrator.rollouts.rollout import Rollout
 from shared.config import Config
 
 
@@ -58,6 +59,8 @@ class BufferState:
 
 
 class Buffer:
+    """Admits groups within the staleness bound, and decides which of them each step trains."""
+
     def __init__(self, config: Config, contents: BufferState) -> None:
         self.contents = contents
         self._config, self._pending = config, contents.pending

@@ -13,7 +13,7 @@ POOLS = ("normal", "easy", "hard")
 
 @dataclass
 class ProblemSampler:
-    """One environment's problems, shuffled anew for each epoch."""
+    """Draws one environment's problems, shuffled anew for each epoch, and keeps their statistics."""
 
     order: NDArray[np.int64]  # this epoch's problem ids
     num_groups: NDArray[np.int64]  # scored groups of each problem

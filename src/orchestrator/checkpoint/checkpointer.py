@@ -23,6 +23,8 @@ from shared.runtime.teardown import Teardown
 
 @dataclass
 class Checkpointer:
+    """Saves buffer and trainer at the same step, while training goes on."""
+
     config: Config
     identity: Identity
     origin: Origin
@@ -41,7 +43,7 @@ class Checkpointer:
     async def begin(self) -> None:
         """Take the cut, once the checkpoint before it is written. Call between optimizer steps."""
         await self.finish()
-        assert self.buffer.step == self.trainer.version
+        assert self.buffer.step == self.trainer.weights.version
         if _work_in(self.buffer.contents) == self._saved_work:
             return
         if self.config.buffer.from_scratch and self.buffer.step == self._resumed_step:
@@ -70,7 +72,7 @@ class Checkpointer:
         log.info(f"Saved {self._run.checkpoint_at(contents.step)}")
 
     def _commit(self, step: int, partial: Path) -> None:
-        write_manifest(partial, step, self.identity.attempt, self.origin)
+        write_manifest(partial, step, self.identity.attempt, self.origin, self.config)
         publish(partial, self._run.checkpoint_at(step))
         if not self.identity.has_checkpointed:
             self.identity.has_checkpointed = True

@@ -19,13 +19,11 @@ from shared.runtime.logs import log
 
 
 class Identity(msgspec.Struct):
+    """The content of run.json."""
+
     run: str
     attempt: int = 0  # how many times the run has started
     has_checkpointed: bool = False
-
-    @property
-    def label(self) -> str:
-        return f"{self.run}-{self.attempt}"
 
 
 def read_identity(run: RunFolder) -> Identity:
@@ -88,7 +86,7 @@ def newest_attempt(run: RunFolder) -> int:
     attempts = [0]
     for path in steps_in(run.checkpoints).values():
         with suppress(InputError):
-            attempts.append(read_manifest(path).attempt)
+            attempts.append(read_manifest(path, verify=False).attempt)
     return max(attempts)
 
 

@@ -1,21 +1,25 @@
 """A checkpoint's manifest: what it was made from, and how to tell that it is whole."""
 
+import hashlib
 import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import xxhash
 
+from orchestrator.checkpoint.migrations import FORMAT, upgrade_manifest
 from shared.config import Config
 from shared.config.tables import differences
 from shared.errors import InputError
 
-FORMAT = 1
 _NAME = "manifest.json"
 
 
 class BrokenCheckpoint(InputError):
-    pass
+    """A file of the checkpoint is missing or damaged."""
 
 
 class Origin(msgspec.Struct):
@@ -42,36 +46,53 @@ class Origin(msgspec.Struct):
 
 
 class Manifest(msgspec.Struct):
+    """The content of manifest.json."""
+
     format: int
     step: int
     attempt: int
     origin: Origin
+    config: dict[str, Any] | None  # all that decided its rollouts and weights; format 1 has none
     files: dict[str, int]  # each file's size in bytes
+    checksums: dict[str, str]  # each file's XXH3-128; format 1 has none
 
 
 class _AnyFormat(msgspec.Struct):
     format: int
 
 
-def write_manifest(folder: Path, step: int, attempt: int, origin: Origin) -> None:
+def write_manifest(folder: Path, step: int, attempt: int, origin: Origin, config: Config) -> None:
+    """Call once every other file of the checkpoint is written. It reads them all."""
     files = {str(path.relative_to(folder)): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
-    text = msgspec.json.encode(Manifest(FORMAT, step, attempt, origin, files))
-    (folder / _NAME).write_bytes(msgspec.json.format(text) + b"\n")
+    manifest = Manifest(FORMAT, step, attempt, origin, config.without_secrets(), files, _checksums(folder, files))
+    (folder / _NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
 
-def read_manifest(folder: Path) -> Manifest:
-    """Raises BrokenCheckpoint unless every file is there, at its full size."""
+def read_manifest(folder: Path, *, verify: bool = True) -> Manifest:
+    """Raises BrokenCheckpoint unless every file is there at its full size and, with `verify`, with its checksum."""
     try:
         text = (folder / _NAME).read_bytes()
         if (found := msgspec.json.decode(text, type=_AnyFormat).format) > FORMAT:
             raise InputError(f"{folder} has format {found}, and this Tandem reads up to {FORMAT}: upgrade Tandem")
-        manifest = msgspec.json.decode(text, type=Manifest)
+        manifest = msgspec.convert(upgrade_manifest(msgspec.json.decode(text)), Manifest)
         for name, size in manifest.files.items():
             if (actual := (folder / name).stat().st_size) != size:
                 raise BrokenCheckpoint(f"{folder} is broken: {name} has {actual} bytes instead of {size}")
-    except (FileNotFoundError, msgspec.DecodeError) as error:
+        for name, checksum in _checksums(folder, manifest.checksums if verify else ()).items():
+            if checksum != manifest.checksums[name]:
+                raise BrokenCheckpoint(f"{folder} is broken: {name} has changed since it was written")
+    except (FileNotFoundError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise BrokenCheckpoint(f"{folder} is broken: {error}") from None
     return manifest
+
+
+def _checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    def checksum(name: str) -> tuple[str, str]:
+        with (folder / name).open("rb") as file:
+            return name, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+    with ThreadPoolExecutor() as threads:  # each rank writes a file of its own
+        return dict(threads.map(checksum, names))
 
 
 def check_same_origin(saved: Origin, now: Origin, *, new_buffer: bool) -> None:

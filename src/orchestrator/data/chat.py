@@ -15,6 +15,8 @@ _MAX_CHARACTERS_IN_A_TOKEN = 256
 
 
 class Tokenizer:
+    """The model's tokenizer, with the tokens that end a reply."""
+
     def __init__(self, model: ModelConfig) -> None:
         load_architecture(model)  # for its checks
         try:

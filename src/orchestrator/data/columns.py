@@ -3,14 +3,14 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from orchestrator.workers.pool import Signature
+from orchestrator.workers.results import Signature
 from shared.config import EnvConfig
 
 Row = dict[str, Any]
 
 
 class BadRow(ValueError):
-    """Its message follows "row 7"."""
+    """A row that cannot be used. Its message follows "row 7" in a sentence."""
 
 
 def key_of(row: Mapping[str, Any], name: str) -> str | None:

@@ -27,7 +27,7 @@ _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 
 @dataclass(frozen=True)
 class Problems:
-    """Rows as JSON text, so that each value keeps the type that it had in the file."""
+    """An environment's rows. They are kept as JSON text, so that each value has the type that it had in the file."""
 
     rows: pa.ChunkedArray
     fingerprint: str

@@ -29,6 +29,8 @@ _JINJA = jinja2.sandbox.SandboxedEnvironment(
 
 
 class Prompts:
+    """Makes a row's prompt, as one [[env]] table says."""
+
     def __init__(self, env: EnvConfig) -> None:
         self._env, self._template = env, None
         self.columns = [env.prompt_column]  # those that a prompt is made from

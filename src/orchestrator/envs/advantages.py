@@ -1,27 +1,39 @@
-"""From a group's rewards to its advantages."""
+"""From a group's rewards to each rollout's advantage: GRPO's group-relative baseline, or the user's function.
+
+This runs as a group is scored, so that the buffer can replace a group on which the user's function fails.
+`training/token_advantages.py` then gives each token its advantage, on the way to the trainer.
+"""
 
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Self
 
-from orchestrator.buffer.groups import Rollout
-from orchestrator.workers.pool import Result, WorkerPool, WorkerPools, as_numbers
+import numpy as np
+
+from orchestrator.rollouts.rollout import Rollout
+from orchestrator.workers.pool import WorkerPool, WorkerPools
+from orchestrator.workers.results import Result, as_numbers
 from shared.config import AdvantageConfig, Config
 from shared.errors import InputError
 
+PER_TOKEN = "advantages"  # the payload's array, where the user's function gave one advantage for each token
 _SUPPLIED = ("rewards", "lengths", "finish_reasons", "reward_parts")
 
 
-def centred(rewards: list[float], *, normalize: bool) -> list[float]:
+def grpo_advantages(rewards: list[float], *, normalize: bool) -> list[float]:
+    """`(r - mean) / std` is GRPO's (arXiv 2402.03300), and `r - mean` is Dr. GRPO's (arXiv 2503.20783)."""
     # The mean of equal floats can differ from them in the last digit, which Adam would blow up to a full step.
     if len(set(rewards)) < 2:
         return [0.0] * len(rewards)
-    mean, scale = fmean(rewards), stdev(rewards) + 1e-6 if normalize else 1
+    mean = fmean(rewards)
+    scale = stdev(rewards) + 1e-6 if normalize else 1
     return [(reward - mean) / scale for reward in rewards]
 
 
 @dataclass(frozen=True)
-class Advantages:
+class GroupAdvantages:
+    """Compares the rollouts of a group, as [advantage] says."""
+
     config: AdvantageConfig
     code: WorkerPool | None  # the user's own function
 
@@ -44,13 +56,30 @@ class Advantages:
     async def _compute(self, scored: list[Rollout]) -> list[Result]:
         rewards = [rollout.reward for rollout in scored if rollout.reward is not None]
         if not self.code or len(scored) < 2:
-            return list(map(Result, centred(rewards, normalize=self.config.normalize)))
-        columns = zip(*((each.num_sampled, each.finish_reason, each.reward_parts) for each in scored), strict=True)
+            return list(map(Result, grpo_advantages(rewards, normalize=self.config.normalize)))
+        columns = zip(*((each.size, each.finish_reason, each.reward_parts) for each in scored), strict=True)
         supplied, signature = dict(zip(_SUPPLIED, [rewards, *columns], strict=True)), self.code.signatures[""]
         arguments = {name: value for name, value in supplied.items() if signature.takes_all or name in signature.names}
-        return as_numbers(await self.code(arguments), len(scored))
+        result = await self.code(arguments)
+        numbers = as_numbers(result, len(scored))
+        if not (isinstance(result.value, list) and len(result.value) == len(scored)):
+            return numbers
+        return [
+            _per_token(value, rollout.size) if isinstance(value, list) else number
+            for rollout, value, number in zip(scored, result.value, numbers, strict=True)
+        ]
 
     def _with(self, rollout: Rollout, result: Result) -> Rollout:
         if result.failure:
             return replace(rollout, reward=None, failure=f"the advantage function {result.failure}")
-        return replace(rollout, advantage=result.value, is_masked=self.config.mask_truncated and rollout.is_truncated)
+        advantage, payload = result.value, rollout.payload
+        if isinstance(advantage, list):
+            payload = replace(payload, arrays={**payload.arrays, PER_TOKEN: np.array(advantage, np.float32)})
+            advantage = fmean(advantage)
+        is_masked = self.config.mask_truncated and rollout.is_truncated
+        return replace(rollout, payload=payload, advantage=advantage, is_masked=is_masked)
+
+
+def _per_token(values: list[object], size: int) -> Result:
+    numbers = as_numbers(Result(values), size)
+    return next((each for each in numbers if each.failure), Result([each.value for each in numbers]))

@@ -7,15 +7,15 @@ from typing import Self
 
 import jinja2
 
-from orchestrator.buffer.groups import Rollout
 from orchestrator.data.chat import Chat, Tokenizer
 from orchestrator.data.columns import BadRow, Row
 from orchestrator.data.problems import Problems, read_problems
 from orchestrator.data.prompts import Prompts
-from orchestrator.envs.advantages import Advantages
+from orchestrator.envs.advantages import GroupAdvantages
 from orchestrator.envs.episodes import Episode, EpisodeRunner
 from orchestrator.envs.rewards import Progress, Reward, score_group
 from orchestrator.envs.tools import Tools
+from orchestrator.rollouts.rollout import Rollout
 from orchestrator.servers.engine import Sampling
 from orchestrator.servers.server import Server
 from orchestrator.workers.pool import WorkerPools
@@ -26,15 +26,17 @@ from shared.runtime.teardown import together
 
 @dataclass(frozen=True)
 class Environment:
+    """Generates and scores the problems of one [[env]] or [[eval.env]] table."""
+
     config: EnvConfig
     problems: Problems
     runner: EpisodeRunner
     rewards: list[Reward]
-    advantages: Advantages | None  # None for evaluation
+    advantages: GroupAdvantages | None  # None for evaluation
 
     @classmethod
     async def open(
-        cls, config: EnvConfig, tokenizer: Tokenizer, workers: WorkerPools, advantages: Advantages | None
+        cls, config: EnvConfig, tokenizer: Tokenizer, workers: WorkerPools, advantages: GroupAdvantages | None
     ) -> Self:
         """With every row checked. Threads keep Ctrl-C prompt."""
         prompts, chat = Prompts(config), Chat(tokenizer, config.use_chat_template, config.chat_template_args)
@@ -59,7 +61,7 @@ class Environment:
 
     def first_prompt(self) -> list[int]:
         prompt = self.runner.prompt_of(self.problems[0]) or "Hello, this is a test."
-        ids: list[int] = self.runner.begin(prompt).rollout.prompt_ids.tolist()
+        ids: list[int] = self.runner.begin(prompt).sequence.token_ids.tolist()
         return ids
 
     async def generate(self, problem_id: int, server: Server, sampling: Sampling) -> list[Episode]:
@@ -108,7 +110,7 @@ async def open_environments(
 ) -> list[dict[str, Environment]]:
     """Those of `train`, and those for evaluation."""
     tokenizer = await asyncio.to_thread(Tokenizer, config.model)
-    advantages = await Advantages.open(config, workers) if train else None
+    advantages = await GroupAdvantages.open(config, workers) if train else None
     return [
         {env.name: await Environment.open(env, tokenizer, workers, own) for env in envs}
         for envs, own in ((train, advantages), (config.eval.env, None))

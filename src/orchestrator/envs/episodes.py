@@ -13,14 +13,16 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from orchestrator.buffer.groups import Rollout
 from orchestrator.data.chat import MARK, Chat
 from orchestrator.data.columns import Row, arguments_for, require_columns
 from orchestrator.data.prompts import Messages, Prompt, Prompts, as_messages, is_prompt
 from orchestrator.envs.tools import Tools, assistant_message
+from orchestrator.rollouts.rollout import Rollout, TokenSequence
+from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.engine import Completion, Sampling, seed_for
 from orchestrator.servers.server import Server
-from orchestrator.workers.pool import Method, Result, WorkerPool, as_number
+from orchestrator.workers.pool import Method, WorkerPool
+from orchestrator.workers.results import Result, as_number
 from shared.config import EnvConfig
 from shared.errors import InputError
 
@@ -29,12 +31,19 @@ _FOR_RESET, _FOR_STEP = ("prompt", "seed"), ("reply", "messages", "finish_reason
 
 @dataclass(eq=False)
 class Episode:
-    """A rollout, with the conversation that its rewards see."""
+    """A rollout in the making, with the conversation that its rewards see."""
 
     prompt: Prompt
     opening: Messages
-    rollout: Rollout
+    prompt_text: str  # the opening, after the chat template
+    sequence: TokenSequence
     turns: Messages = field(default_factory=list)  # all that came after the opening
+    completion_text: str = ""
+    last_reply_start: int = 0  # in the sequence
+    finish_reason: str = ""
+    failure: str | None = None
+    num_turns: int = 0
+    reward_parts: dict[str, float] = field(default_factory=dict)  # from the environment's steps
 
     @property
     def last_reply(self) -> str:
@@ -42,31 +51,24 @@ class Episode:
 
     def add_reply(self, reply: Completion) -> None:
         self.turns.append(assistant_message(reply.text, []))
-        outcome: dict[str, Any] = {
-            "finish_reason": reply.finish_reason,
-            "failure": reply.failure,
-            "num_turns": self.rollout.num_turns + 1,
-        }
-        if reply.failure:
-            self.rollout = replace(self.rollout, **outcome)
-        else:
-            self._extend(reply.text, reply.ids, reply.logprobs, is_sampled=True, **outcome)
+        self.finish_reason = reply.finish_reason
+        self.failure = reply.failure
+        self.num_turns += 1
+        if not reply.failure:
+            self.last_reply_start = len(self.sequence)
+            self.completion_text += reply.text
+            self.sequence = self.sequence.with_sampled(reply.ids, reply.logprobs)
 
     def add_answer(self, messages: Messages, text: str, ids: list[int]) -> None:
         self.turns += messages
-        self._extend(text, np.array(ids, np.int32), np.zeros(len(ids), np.float32), is_sampled=False)
+        self.completion_text += text
+        self.sequence = self.sequence.with_context(ids)
 
-    def _extend(self, text: str, ids: Any, logprobs: Any, *, is_sampled: bool, **fields: Any) -> None:
-        old = self.rollout
-        if (mask := old.loss_mask) is None and not is_sampled:
-            mask = np.ones(len(old.completion_ids), bool)
-        self.rollout = replace(
-            old,
-            completion=old.completion + text,
-            completion_ids=np.concatenate([old.completion_ids, ids]),
-            logprobs=np.concatenate([old.logprobs, logprobs]),
-            loss_mask=None if mask is None else np.concatenate([mask, np.full(len(ids), is_sampled)]),
-            **fields,
+    def to_rollout(self) -> Rollout:
+        """Not scored yet."""
+        payload = TokenPayload(self.prompt_text, self.completion_text, (self.sequence,))
+        return Rollout(
+            payload, self.finish_reason, failure=self.failure, reward_parts=self.reward_parts, num_turns=self.num_turns
         )
 
 
@@ -76,6 +78,8 @@ class _Failed(Exception):
 
 @dataclass(frozen=True)
 class EpisodeRunner:
+    """Plays the episodes of one environment against a server."""
+
     config: EnvConfig
     prompts: Prompts
     chat: Chat
@@ -97,14 +101,14 @@ class EpisodeRunner:
 
     def begin(self, prompt: Prompt) -> Episode:
         text = self.chat.render(opening := self.opening(prompt)).encode(errors="replace").decode()
-        return Episode(prompt, opening, Rollout.opened(text, self.chat.encode([text])[0]))
+        return Episode(prompt, opening, text, TokenSequence.of_prompt(self.chat.encode([text])[0]))
 
     async def reply(self, episodes: list[Episode], server: Server, sampling: Sampling) -> None:
         """One request for episodes that are the same so far."""
-        ids = episodes[0].rollout.tokens.tolist()
+        ids = episodes[0].sequence.token_ids.tolist()
         max_tokens = min(sampling.max_tokens, self._seq_len - len(ids))
         stop = self.chat.tokenizer.stop_token_ids
-        replies = await server.complete(
+        replies = await server.generate(
             ids, replace(sampling, n=len(episodes), max_tokens=max_tokens, stop_token_ids=stop)
         )
         for episode, reply in zip(episodes, replies, strict=True):
@@ -112,19 +116,19 @@ class EpisodeRunner:
 
     async def play(self, row: Row, server: Server, sampling: Sampling, index: int) -> Episode:
         """The group's `index`-th episode. Every `reset` of a group gets the same seed, to pose the same problem."""
-        episode = Episode("", [], Rollout.opened("", []))
+        episode = Episode("", [], "", TokenSequence.of_prompt([]))
         try:
             async with self.environment.episode() if self.environment else nullcontext() as call:
                 episode = self.begin(await self._reset(call, row, sampling.seed % 2**32))
-                episode.rollout = replace(episode.rollout, reward_parts={"environment": 0.0} if call else {})
-                if len(episode.rollout.tokens) >= self._seq_len:
+                episode.reward_parts = {"environment": 0.0} if call else {}
+                if len(episode.sequence) >= self._seq_len:
                     raise _Failed(f"`reset` gave a prompt that fills model.seq_len = {self._seq_len}")
                 for turn in range(self.config.max_turns):
                     await self.reply([episode], server, replace(sampling, seed=seed_for(sampling.seed, index, turn)))
-                    if episode.rollout.failure or not await self._answer(episode, call, row):
+                    if episode.failure or not await self._answer(episode, call, row):
                         break
         except (_Failed, InputError, jinja2.TemplateError) as error:
-            episode.rollout = replace(episode.rollout, failure=str(error)[:1000])
+            episode.failure = str(error)[:1000]
         return episode
 
     async def _reset(self, call: Method | None, row: Row, seed: int) -> Prompt:
@@ -144,17 +148,18 @@ class EpisodeRunner:
 
     async def _answer(self, episode: Episode, call: Method | None, row: Row) -> bool:
         """Answer the last reply. Returns whether the model gets another turn."""
-        rollout, decode = episode.rollout, self.chat.tokenizer.own.decode
+        token_ids = episode.sequence.token_ids
+        is_truncated = episode.finish_reason != "stop"
         calls = []
-        if self.tools and not rollout.is_truncated:
-            start = len(rollout.prompt_ids) + rollout.start_of_last_reply
-            calls = self.tools.calls_in(decode(rollout.tokens[:start]), decode(rollout.tokens[start:]))
+        if self.tools and not is_truncated:
+            context, reply = map(self.chat.tokenizer.own.decode, np.split(token_ids, [episode.last_reply_start]))
+            calls = self.tools.calls_in(context, reply)
             episode.turns[-1] = assistant_message(episode.last_reply, calls)
         answers = [] if calls or not call else await self._step(episode, call, row)
-        if not (calls or answers) or rollout.is_truncated:
+        if not (calls or answers) or is_truncated:
             return False
-        if rollout.num_turns == self.config.max_turns:
-            episode.rollout = replace(episode.rollout, finish_reason="max_turns")
+        if episode.num_turns == self.config.max_turns:
+            episode.finish_reason = "max_turns"
             return False
         if self.tools and calls:
             answers = await self.tools.answer(calls)
@@ -162,22 +167,20 @@ class EpisodeRunner:
         else:
             text = self.chat.between(episode.opening, assistant_message(MARK, []), answers)
         [ids] = self.chat.encode([text], is_start=False)
-        ids = ids[ids[:1] == rollout.completion_ids[-1:].tolist() :]  # the model wrote the stop token itself
-        if len(rollout.tokens) + len(ids) >= self._seq_len:
-            episode.rollout = replace(episode.rollout, finish_reason="length")
+        ids = ids[ids[:1] == token_ids[-1:].tolist() :]  # the model wrote the stop token itself
+        if len(token_ids) + len(ids) >= self._seq_len:
+            episode.finish_reason = "length"
             return False
         episode.add_answer(answers, text, ids)
         return True
 
     async def _step(self, episode: Episode, call: Method, row: Row) -> Messages:
-        rollout = episode.rollout
-        values = (episode.last_reply, [*episode.opening, *episode.turns], rollout.finish_reason)
+        values = (episode.last_reply, [*episode.opening, *episode.turns], episode.finish_reason)
         match await self._call(call, "step", row, dict(zip(_FOR_STEP, values, strict=True))):
             case [answer, reward] if answer is None or answer == "" or is_prompt(answer):
                 if (number := as_number(Result(reward))).failure:
                     raise _Failed(f"`step` {number.failure} as its reward")
-                total = rollout.reward_parts["environment"] + number.value
-                episode.rollout = replace(rollout, reward_parts={"environment": total})
+                episode.reward_parts["environment"] += number.value
                 return [] if answer is None else as_messages(answer)
             case other:
                 raise _Failed(f"`step` returned {other!r:.60}, not (the next message or None, a reward)")

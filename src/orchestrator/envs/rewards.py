@@ -5,11 +5,12 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orchestrator.buffer.groups import Rollout
 from orchestrator.data.columns import BadRow, Row, arguments_for, columns_for, require_columns
 from orchestrator.envs.builtin_rewards import BUILT_IN, is_answer
 from orchestrator.envs.episodes import Episode
-from orchestrator.workers.pool import Result, WorkerPool, as_number, as_numbers
+from orchestrator.rollouts.rollout import Rollout
+from orchestrator.workers.pool import WorkerPool
+from orchestrator.workers.results import Result, as_number, as_numbers
 from shared.config import EnvConfig, RewardConfig
 from shared.errors import InputError
 from shared.runtime.logs import log
@@ -28,13 +29,15 @@ _FOR_A_GROUP = (
 
 @dataclass(frozen=True)
 class Progress:
-    """Under the names of TRL's `trainer_state`."""
+    """How far the run is, under the names of TRL's `trainer_state`."""
 
     global_step: int
     max_steps: int
 
 
 class Reward:
+    """One reward function of an environment: the arguments that it takes, and calling it."""
+
     def __init__(self, config: RewardConfig, env: EnvConfig, code: WorkerPool) -> None:
         self.name, self.weight = config.label, config.weight
         self._config, self._env, self._code = config, env, code
@@ -83,11 +86,11 @@ class Reward:
             "completion": episode.last_reply,
             "prompt": episode.prompt,
             "messages": [*episode.opening, *episode.turns],
-            "finish_reason": episode.rollout.finish_reason,
-            "num_turns": episode.rollout.num_turns,
+            "finish_reason": episode.finish_reason,
+            "num_turns": episode.num_turns,
         }
         if "completion_ids" in self._signature.names:
-            supplied["completion_ids"] = episode.rollout.completion_ids.tolist()
+            supplied["completion_ids"] = episode.sequence.completion_ids.tolist()
         return arguments_for(self._signature, row, self._env, supplied | self._config.args)
 
     def _group_arguments(self, row: Row, episodes: list[Episode], progress: Progress) -> dict[str, Any]:
@@ -96,8 +99,8 @@ class Reward:
         supplied = {
             "completions": [each.last_reply if is_text else each.turns for each in episodes],
             "prompts": [each.prompt if is_text else each.opening for each in episodes],
-            "completion_ids": [each.rollout.completion_ids.tolist() for each in episodes],
-            "finish_reasons": [each.rollout.finish_reason for each in episodes],
+            "completion_ids": [each.sequence.completion_ids.tolist() for each in episodes],
+            "finish_reasons": [each.finish_reason for each in episodes],
             "trainer_state": vars(progress),
             "log_extra": None,
             "log_metric": None,
@@ -108,7 +111,7 @@ class Reward:
 
 async def score_group(rewards: list[Reward], row: Row, episodes: list[Episode], progress: Progress) -> list[Rollout]:
     """A rollout that any reward fails on gets no reward at all."""
-    whole = [episode for episode in episodes if not episode.rollout.failure]
+    whole = [episode for episode in episodes if not episode.failure]
     tables = await asyncio.gather(*(reward.score(row, whole, progress) for reward in rewards if whole))
     applying = [(reward, results) for reward, results in zip(rewards, tables, strict=False) if results]
 
@@ -123,8 +126,8 @@ async def score_group(rewards: list[Reward], row: Row, episodes: list[Episode], 
             return replace(rollout, failure="every reward returned None")
         return replace(rollout, reward=total, reward_parts=parts)
 
-    done = {episode: scored(index, episode.rollout) for index, episode in enumerate(whole)}
-    return [done.get(episode, episode.rollout) for episode in episodes]
+    done = {episode: scored(index, episode.to_rollout()) for index, episode in enumerate(whole)}
+    return [done.get(episode) or episode.to_rollout() for episode in episodes]
 
 
 def _compiled(pattern: object) -> re.Pattern[str]:

@@ -26,7 +26,7 @@ _PLAIN_GUIDE = (
 
 
 class Tools:
-    """The format is learnt from the chat template: it writes a call, and a reader must get that call back."""
+    """An environment's tools. Their format is learnt from the chat template: a reader must get its call back."""
 
     def __init__(self, functions: list[WorkerPool], chat: Chat) -> None:
         self._functions = {function.schema["function"]["name"]: function for function in functions}

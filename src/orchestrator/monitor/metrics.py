@@ -3,13 +3,15 @@
 from collections import Counter
 from statistics import fmean
 
-from orchestrator.buffer.groups import Group, Rollout, State
+from orchestrator.buffer.buffer import Buffer
+from orchestrator.buffer.groups import Group, State
+from orchestrator.rollouts.rollout import Rollout
 
 
 def rollout_metrics(scored: list[Rollout]) -> dict[str, float]:
     metrics = {
         "reward": fmean(rollout.reward for rollout in scored if rollout.reward is not None),
-        "length": fmean(rollout.num_sampled for rollout in scored),
+        "length": fmean(rollout.size for rollout in scored),
         "truncated": fmean(rollout.is_truncated for rollout in scored),
         "turns": fmean(rollout.num_turns for rollout in scored),
     }
@@ -22,7 +24,7 @@ def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
     trained = [group for group in groups if group.state is State.TRAINED]
     means = rollout_metrics([rollout for group in trained for rollout in group.scored])
     staleness = [step - 1 - group.version for group in trained if group.version is not None]
-    num_trained = sum(rollout.num_sampled for group in trained for rollout in group.trainable)
+    num_trained = sum(rollout.size for group in trained for rollout in group.trainable)
     outcomes = Counter(group.state for group in groups)
     metrics = {
         "reward/mean": means["reward"],
@@ -32,7 +34,7 @@ def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
         "length/mean": means["length"],
         "truncated/mean": means["truncated"],
         "tokens/trained": num_trained,
-        "tokens/wasted": sum(rollout.num_sampled for group in groups for rollout in group.rollouts) - num_trained,
+        "tokens/wasted": sum(rollout.size for group in groups for rollout in group.rollouts) - num_trained,
         "rollouts/trained": sum(len(group.trainable) for group in trained),
         "rollouts/failed": sum(rollout.failure is not None for group in groups for rollout in group.rollouts),
     }
@@ -42,4 +44,11 @@ def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
         own = [group for group in trained if group.draw.env == env]
         summary = {"groups": len(own)} | rollout_metrics([rollout for group in own for rollout in group.scored])
         metrics |= {f"env/{env}/{name}": value for name, value in summary.items()}
+    return metrics
+
+
+def buffer_metrics(buffer: Buffer) -> dict[str, float]:
+    metrics: dict[str, float] = {f"buffer/{state}": count for state, count in buffer.counts().items()}
+    for env, pools in buffer.pools.items():
+        metrics |= {f"env/{env}/pool/{name}": size for name, size in pools.sizes.items()}
     return metrics

@@ -15,7 +15,7 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
-from orchestrator.rollouts.records import read_rollouts
+from orchestrator.monitor.rollout_log import read_rollouts
 from shared.errors import InputError
 from shared.runtime.files import write_text
 from shared.runtime.layout import RunFolder, steps_in

@@ -3,44 +3,23 @@
 import asyncio
 import os
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any
 
 import msgspec
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from orchestrator.buffer.buffer import Buffer
-from orchestrator.buffer.groups import Group, Rollout, State
-from orchestrator.rollouts.records import ROLLOUT_FIELDS, to_record
+from orchestrator.buffer.groups import Group
+from orchestrator.monitor.rollout_log import write_rollouts
 from shared.config import Config
 from shared.errors import TandemError
-from shared.runtime.files import publishing
 from shared.runtime.layout import RunFolder
 from shared.runtime.teardown import Teardown
 
-Listener = Callable[[int, dict[str, float]], None]  # hears of each step and evaluation
-
-_SCHEMA = pa.schema(
-    {
-        "step": pa.int64(),
-        "env": pa.string(),
-        "problem_id": pa.int64(),
-        "group_id": pa.int64(),
-        "epoch": pa.int64(),
-        "draw": pa.int64(),
-        "pool": pa.string(),
-        "outcome": pa.string(),
-        "reason": pa.large_string(),
-        "version": pa.int64(),
-        "server": pa.string(),
-        **dict.fromkeys(("server_clock", "generate_seconds", "score_seconds"), pa.float64()),
-        **ROLLOUT_FIELDS,
-    }
-)
+Listener = Callable[[int, dict[str, float]], None]  # called for each step and evaluation
 
 
 class RunLog:
+    """Records each step and evaluation in the run folder, and tells its listeners."""
+
     def __init__(self, config: Config, buffer: Buffer, teardown: Teardown) -> None:
         self.listeners: list[Listener] = []
         self._config, self._buffer, self._teardown = config, buffer, teardown
@@ -48,14 +27,10 @@ class RunLog:
         self._last_write: asyncio.Task[None] | None = None
 
     def write_step(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
-        # The settings that an audit holds this step to go into the file's metadata.
         rules = {"max_staleness": self._config.buffer.max_staleness, "first_draw": self._buffer.contents.first_draw}
 
         def write() -> None:
-            schema = _SCHEMA.with_metadata({name: str(value) for name, value in rules.items()})
-            table = pa.Table.from_pylist([row for group in groups for row in _rows(step, group)], schema)
-            with publishing(self._run.rollouts_at(step)) as partial:
-                pq.write_table(table, partial, use_dictionary=False, compression="zstd")  # a third of the time
+            write_rollouts(self._run.rollouts_at(step), step, groups, **rules)
             self._append(step, metrics)
 
         self._queue(write)
@@ -90,28 +65,3 @@ class RunLog:
             file.write(msgspec.json.encode({"step": step, **metrics}) + b"\n")  # NaN becomes null
             file.flush()
             os.fsync(file.fileno())
-
-
-def _rows(step: int, group: Group) -> list[dict[str, Any]]:
-    """A group that ended with no rollouts still gets one row, to account for its draw."""
-    common = {
-        "step": step,
-        "env": group.draw.env,
-        "problem_id": group.draw.problem_id,
-        "group_id": group.id,
-        "epoch": group.draw.epoch,
-        "draw": group.draw.number,
-        "pool": group.draw.pool,
-        "outcome": group.state.value,
-        "reason": group.reason,
-        "version": group.version,
-    } | (asdict(group.timing) if group.timing else {})
-    return [common | to_record(rollout) | _own_outcome(rollout, group) for rollout in group.rollouts] or [common]
-
-
-def _own_outcome(rollout: Rollout, group: Group) -> dict[str, str]:
-    if rollout.failure:
-        return {"outcome": "failed", "reason": rollout.failure}
-    if rollout.is_masked and group.state is State.TRAINED:
-        return {"outcome": "filtered", "reason": "it is truncated"}
-    return {}

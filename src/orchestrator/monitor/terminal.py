@@ -28,15 +28,16 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 class TerminalView:
+    """Shows the loop's state, from its metrics and from the objects themselves."""
+
     def __init__(self, loop: Loop, history: list[dict[str, float]], console: Console) -> None:
         self._loop, self._console = loop, console
         self._envs = [env.name for env in loop.config.eval.env]
         self._rewards = [line["reward/mean"] for line in history if is_step(line)]
         self._recent: deque[dict[str, float]] = deque(maxlen=20)
         self._evaluation = ""
-        for line in filter(is_evaluation, history):
-            envs = [env for env in self._envs if line.get(f"eval/{env}/reward") is not None]
-            self._evaluation = evaluation_line(int(line["step"]), envs, line).removeprefix("eval ") if envs else ""
+        if last := next(filter(is_evaluation, reversed(history)), None):
+            self._note_evaluation(int(last["step"]), last)
 
     def show(self, teardown: Teardown) -> None:
         if not self._console.is_interactive:
@@ -69,8 +70,14 @@ class TerminalView:
             is_notable = metrics.get("update_skipped") or metrics["rollouts/failed"]
             log.log(logging.DEBUG if self._console.is_interactive and not is_notable else logging.INFO, line)
         else:
-            log.info(line := evaluation_line(step, self._envs, metrics))
-            self._evaluation = line.removeprefix("eval ")
+            log.info(self._note_evaluation(step, metrics))
+
+    def _note_evaluation(self, step: int, metrics: dict[str, float]) -> str:
+        """Keep its line for the live view, and return it. An earlier start may have had other environments."""
+        envs = [env for env in self._envs if metrics.get(f"eval/{env}/reward") is not None]
+        line = evaluation_line(step, envs, metrics)
+        self._evaluation = line.removeprefix("eval ") if envs else ""
+        return line
 
     @property
     def _last_step(self) -> int:
@@ -123,7 +130,7 @@ class TerminalView:
 
 
 def _is_in_service(server: Server) -> bool:
-    return server.weights is not None
+    return server.state.is_in_service
 
 
 def _describe(server: Server) -> str:

@@ -9,6 +9,8 @@ from orchestrator.servers.server import Server
 
 @dataclass(frozen=True)
 class Throughput:
+    """The means over some steps."""
+
     step_seconds: float
     generated: float  # tokens a second
     trained: float  # tokens a second

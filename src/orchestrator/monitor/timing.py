@@ -1,5 +1,6 @@
 """Where a step's time goes, on the trainer's side and on the servers'."""
 
+import math
 from collections.abc import Awaitable
 from typing import TypeVar
 
@@ -11,13 +12,17 @@ _PARTS = ("wait_rollouts", "wait_sync", "sync")
 
 
 class StepTimer:
+    """Times the parts of each step."""
+
     def __init__(self, fleet: Fleet) -> None:
         self.waits: set[str] = set()  # the parts that are under way
         self._servers = fleet.servers
         self.restart()
 
-    def restart(self) -> None:
-        self._start, self._parts, self._usage = now(), dict.fromkeys(_PARTS, 0.0), self._total_usage()
+    def restart(self, usage: dict[str, float] | None = None) -> None:
+        self._start = now()
+        self._parts = dict.fromkeys(_PARTS, 0.0)
+        self._usage = usage or self._total_usage()
 
     async def wait(self, part: str, work: Awaitable[T]) -> T:
         start = now()
@@ -30,17 +35,19 @@ class StepTimer:
                 self._parts[part] += now() - start
 
     def step_timings(self) -> dict[str, float]:
-        """The metrics since the last call. Those of the servers are means over them, but for the tokens."""
-        seconds, usage = now() - self._start, self._total_usage()
+        """The metrics since the last call. Those of the servers are means over the ones in service, but for tokens."""
+        seconds = now() - self._start
+        usage = self._total_usage()
         used = {name: value - self._usage[name] for name, value in usage.items()}
+        in_service = used["in_service"] or math.inf  # seconds, summed over the servers
         metrics = {f"time/{name}": value for name, value in ({"step": seconds} | self._parts).items()} | {
-            "time/servers_idle": used["idle"] / len(self._servers),
-            "time/servers_paused": used["paused"] / len(self._servers),
-            "servers/load": used["load"] / len(self._servers) / seconds if seconds else 0.0,
-            "servers/in_service": sum(server.weights is not None for server in self._servers),
+            "time/servers_idle": seconds * used["idle"] / in_service,
+            "time/servers_paused": seconds * used["paused"] / in_service,
+            "servers/load": used["load"] / in_service,
+            "servers/in_service": sum(server.state.is_in_service for server in self._servers),
             "tokens/generated": used["tokens"],
         }
-        self._start, self._parts, self._usage = now(), dict.fromkeys(_PARTS, 0.0), usage
+        self.restart(usage)
         return metrics
 
     def _total_usage(self) -> dict[str, float]:

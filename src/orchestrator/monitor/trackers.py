@@ -19,11 +19,15 @@ CLOSE_SECONDS, HURRIED_CLOSE_SECONDS = 60, 5
 
 
 class Tracker(Protocol):
+    """A service that takes metrics. Its methods may block."""
+
     def write(self, step: int, metrics: dict[str, float]) -> None: ...
     def close(self, *, has_failed: bool) -> None: ...
 
 
 class WeightsAndBiases:
+    """One run there for all starts of a run here."""
+
     def __init__(self, config: Config, run_id: str) -> None:
         import wandb
 
@@ -34,7 +38,7 @@ class WeightsAndBiases:
             id=run_id,
             resume="allow",
             dir=config.output_dir,
-            config=config.model_dump(mode="json", exclude={"inference": {"urls", "vllm_args"}}),  # these may hold keys
+            config=config.without_secrets(),
             settings=wandb.Settings(console="off", silent=True),
         )
         self._run.define_metric("*", step_metric="step")  # its own counter drops steps that a resume runs again
@@ -47,6 +51,8 @@ class WeightsAndBiases:
 
 
 class TensorBoard:
+    """Writes event files, with no torch."""
+
     def __init__(self, config: Config, first_step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter

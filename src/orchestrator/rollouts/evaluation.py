@@ -5,10 +5,11 @@ import math
 from collections import Counter
 from statistics import fmean
 
-from orchestrator.buffer.groups import Rollout
 from orchestrator.envs.environment import Environment
 from orchestrator.envs.rewards import Progress
 from orchestrator.monitor.metrics import rollout_metrics
+from orchestrator.rollouts.rollout import Rollout
+from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.engine import RequestRefused, Sampling, ServerError, seed_for
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.routing import Lease
@@ -17,6 +18,8 @@ from shared.runtime.logs import log
 
 
 class Evaluator:
+    """Generates and scores every held-out problem."""
+
     def __init__(self, config: Config, fleet: Fleet, envs: dict[str, Environment]) -> None:
         self._config, self._fleet, self._envs = config, fleet, envs
 
@@ -41,7 +44,7 @@ class Evaluator:
         try:
             episodes = await self._fleet.use_any(lease, lambda server: env.generate(problem_id, server, sampling))
         except (ServerError, RequestRefused) as error:
-            return [Rollout.opened("", [], failure=str(error))] * own.group_size
+            return [Rollout(TokenPayload(), "", failure=str(error))] * own.group_size
         return await env.score(problem_id, episodes, progress)
 
 

@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from orchestrator.buffer.buffer import Buffer
-from orchestrator.buffer.groups import Group, Rollout, State, Timing
+from orchestrator.buffer.groups import Group, State, Timing
 from orchestrator.envs.rewards import Progress
+from orchestrator.rollouts.rollout import Rollout
 from orchestrator.servers.engine import BAD_REPLY, RequestRefused, Sampling, ServerError, seed_for
 from orchestrator.servers.fleet import MAX_LOST_SERVERS, Fleet
 from orchestrator.servers.routing import Lease
@@ -20,10 +21,10 @@ from shared.runtime.clock import now
 from shared.runtime.logs import log
 
 BURST = 8  # groups to start in one turn of the event loop, since each tokenizes its prompt
-WINDOW, MAX_BAD_SHARE = 256, 0.1  # of the last rollouts, those that a server may spoil
+WINDOW, MAX_BAD_SHARE = 256, 0.1  # of the last rollouts, those that a server may send with bad log-probabilities
 
 
-class Task(Protocol):
+class RolloutSource(Protocol):
     """An environment, or the planner's model of one."""
 
     async def generate(self, problem_id: int, server: Server, sampling: Sampling) -> list[Any]: ...
@@ -32,7 +33,9 @@ class Task(Protocol):
 
 
 class RolloutProducer:
-    def __init__(self, config: Config, buffer: Buffer, fleet: Fleet, envs: Mapping[str, Task]) -> None:
+    """Generates and scores each group that the buffer admits, as a task of its own."""
+
+    def __init__(self, config: Config, buffer: Buffer, fleet: Fleet, envs: Mapping[str, RolloutSource]) -> None:
         self._config, self._buffer, self._fleet, self._envs = config, buffer, fleet, envs
         self._changes = fleet.changes
         self._running: dict[int, asyncio.Task[None]] = {}
@@ -51,10 +54,10 @@ class RolloutProducer:
                 else:
                     await asyncio.sleep(0)
 
-    async def take(self, patience: float) -> list[Group]:
+    async def take(self, max_wait: float) -> list[Group]:
         """More of the coming step's groups, or none once the batch is whole.
 
-        After the first, it waits up to `patience` seconds for others: one call to the trainer costs less than two.
+        After the first, it waits up to `max_wait` seconds for others: one call to the trainer costs less than two.
         """
         groups: list[Group] = []
         with suppress(TimeoutError):
@@ -63,7 +66,7 @@ class RolloutProducer:
                     if not (more := self._buffer.take()):
                         await self._changes.next()
                     elif not groups:
-                        limit.reschedule(now() + patience)
+                        limit.reschedule(now() + max_wait)
                     groups += more
         return groups
 
@@ -93,7 +96,8 @@ class RolloutProducer:
         return True
 
     async def _roll_out(self, group: Group, lease: Lease) -> None:
-        config, env, problem_id = self._config, self._envs[group.draw.env], group.draw.problem_id
+        config = self._config
+        env, problem_id = self._envs[group.draw.env], group.draw.problem_id
         seed = seed_for(config.seed, group.id)
         sampling = Sampling(config.group_size, config.sampling.temperature, config.sampling.max_tokens, seed)
         began = lease.server.usage.clock()
@@ -109,7 +113,8 @@ class RolloutProducer:
             self._buffer.fail(group, str(error))
         else:
             progress = Progress(self._buffer.step, last_step(config, self._buffer.contents))
-            seconds, scoring_began = lease.server.usage.clock() - began, now()
+            seconds = lease.server.usage.clock() - began
+            scoring_began = now()
             rollouts = await env.score(problem_id, episodes, progress)
             group.timing = Timing(lease.server.url, began, seconds, now() - scoring_began)
             self._buffer.finish(group, rollouts)

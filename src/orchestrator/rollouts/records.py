@@ -1,56 +1,106 @@
-"""A rollout as a record of Arrow, the same in `rollouts/` and in a saved buffer."""
+"""A rollout as an Arrow record, the same in `rollouts/` and in a saved buffer. docs/watching.md lists the columns."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from orchestrator.buffer.groups import Rollout
-from shared.errors import InputError
+from orchestrator.rollouts.rollout import Attachment, Payload, Rollout, TokenSequence
+from orchestrator.rollouts.tokens import TokenPayload
 
-ROLLOUT_FIELDS = {
+Record = dict[str, Any]
+
+PAYLOAD_KINDS: dict[str, type[Payload]] = {TokenPayload.kind: TokenPayload}
+
+_INTS, _FLOATS = pa.large_list(pa.int32()), pa.large_list(pa.float32())
+_NAMED_NUMBERS = pa.large_list(pa.struct({"name": pa.string(), "value": pa.float64()}))
+_ARRAY = {"name": pa.string(), "dtype": pa.string(), "shape": pa.large_list(pa.int64()), "data": pa.large_binary()}
+
+SUMMARY_FIELDS = {
     "reward": pa.float64(),
-    "reward_parts": pa.large_list(pa.struct({"name": pa.string(), "value": pa.float64()})),
+    "reward_parts": _NAMED_NUMBERS,
+    "metrics": _NAMED_NUMBERS,
     "advantage": pa.float64(),
     "is_masked": pa.bool_(),
     "finish_reason": pa.string(),
     "num_turns": pa.int64(),
     "failure": pa.large_string(),
+    "length": pa.int64(),
     "prompt": pa.large_string(),
     "completion": pa.large_string(),
-    "prompt_ids": pa.large_list(pa.int32()),
-    "completion_ids": pa.large_list(pa.int32()),
-    "logprobs": pa.large_list(pa.float32()),
+}
+PAYLOAD_FIELDS = {
+    "kind": pa.string(),
+    "sequences": pa.large_list(pa.struct({"token_ids": _INTS, "positions": _INTS, "logprobs": _FLOATS})),
+    "arrays": pa.large_list(pa.struct(_ARRAY)),
+    "attachments": pa.large_list(
+        pa.struct({"name": pa.string(), "media_type": pa.string(), "data": pa.large_binary()})
+    ),
+}
+# The last sequence again, in the form that users' scripts read. Tandem does not read these back.
+LAST_SEQUENCE_FIELDS = {
+    "prompt_ids": _INTS,
+    "completion_ids": _INTS,
+    "logprobs": _FLOATS,
     "loss_mask": pa.large_list(pa.bool_()),
 }
-_ARRAYS = {"prompt_ids": np.int32, "completion_ids": np.int32, "logprobs": np.float32, "loss_mask": np.bool_}
+ROLLOUT_FIELDS = SUMMARY_FIELDS | PAYLOAD_FIELDS | LAST_SEQUENCE_FIELDS
+
+_SCALARS = ("reward", "advantage", "is_masked", "finish_reason", "num_turns", "failure")
 
 
-def to_record(rollout: Rollout) -> dict[str, Any]:
-    parts = [{"name": name, "value": value} for name, value in rollout.reward_parts.items()]
-    return {name: getattr(rollout, name) for name in ROLLOUT_FIELDS} | {"reward_parts": parts}
-
-
-def from_record(record: dict[str, Any]) -> Rollout:
-    fields: dict[str, Any] = {
-        name: np.array(value, _ARRAYS[name]) if name in _ARRAYS and value is not None else value
-        for name, value in record.items()
+def to_record(rollout: Rollout) -> Record:
+    payload = rollout.payload
+    return {
+        **{name: getattr(rollout, name) for name in _SCALARS},
+        "reward_parts": [{"name": name, "value": value} for name, value in rollout.reward_parts.items()],
+        "metrics": [{"name": name, "value": value} for name, value in rollout.metrics.items()],
+        "length": rollout.size,
+        "prompt": payload.prompt,
+        "completion": payload.completion,
+        "kind": payload.kind,
+        "sequences": [
+            {"token_ids": each.token_ids, "positions": each.positions, "logprobs": each.logprobs}
+            for each in payload.sequences
+        ],
+        "arrays": [
+            {"name": name, "dtype": array.dtype.str, "shape": array.shape, "data": array.tobytes()}
+            for name, array in payload.arrays.items()
+        ],
+        "attachments": [
+            {"name": name, "media_type": each.media_type, "data": each.data}
+            for name, each in payload.attachments.items()
+        ],
+        **(_as_prompt_and_completion(payload.sequences[-1]) if payload.sequences else {}),
     }
-    fields["reward_parts"] = {part["name"]: part["value"] for part in record["reward_parts"]}
-    return Rollout(**fields)
 
 
-def read_rollouts(path: Path) -> list[dict[str, Any]]:
-    """A step's rows, with the `length` that was sampled in place of the arrays."""
-    try:
-        table = pq.read_table(path, columns=[name for name in pq.read_schema(path).names if name != "logprobs"])
-        sizes, masks = table["completion_ids"].combine_chunks().value_lengths(), table["loss_mask"].to_pylist()
-    except (OSError, KeyError, pa.ArrowException) as error:
-        raise InputError(f"cannot read the rollouts in {path}: {error}") from None
-    rows = table.select([name for name in table.column_names if name not in _ARRAYS]).to_pylist()
-    return [
-        row | {"length": sum(mask) if mask else size or 0}
-        for row, size, mask in zip(rows, sizes.to_pylist(), masks, strict=True)
-    ]
+def from_record(record: Record) -> Rollout:
+    sequences = tuple(
+        TokenSequence(
+            np.array(each["token_ids"], np.int32),
+            np.array(each["positions"], np.int32),
+            np.array(each["logprobs"], np.float32),
+        )
+        for each in record["sequences"]
+    )
+    arrays = {
+        each["name"]: np.frombuffer(each["data"], each["dtype"]).reshape(each["shape"]) for each in record["arrays"]
+    }
+    attachments = {each["name"]: Attachment(each["media_type"], each["data"]) for each in record["attachments"]}
+    return Rollout(
+        PAYLOAD_KINDS[record["kind"]](record["prompt"], record["completion"], sequences, arrays, attachments),
+        reward_parts={each["name"]: each["value"] for each in record["reward_parts"]},
+        metrics={each["name"]: each["value"] for each in record["metrics"]},
+        **{name: record[name] for name in _SCALARS},
+    )
+
+
+def _as_prompt_and_completion(sequence: TokenSequence) -> Record:
+    prompt_ids, completion_ids = sequence.prompt_ids, sequence.completion_ids
+    logprobs, mask = sequence.logprobs, None
+    if len(logprobs) < len(completion_ids):
+        logprobs, mask = np.zeros(len(completion_ids), np.float32), np.zeros(len(completion_ids), bool)
+        mask[sequence.positions - len(prompt_ids)] = True
+        logprobs[mask] = sequence.logprobs
+    return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": logprobs, "loss_mask": mask}

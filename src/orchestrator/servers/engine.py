@@ -1,15 +1,13 @@
-"""What the orchestrator asks of one server, whatever carries it: HTTP, or the planner's model."""
+"""What the orchestrator asks of an inference engine: vLLM, the embedded server, or the planner's model of one."""
 
-import asyncio
 import hashlib
-from abc import ABC, abstractmethod
-from collections.abc import Coroutine
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Literal, Protocol
 
-from shared.rpc.wire import Floats, Ints
+from shared.rpc.samples import Floats, Ints
 
-T = TypeVar("T")
+Part = Literal["weights", "kv_cache"]  # of a sleeping engine
 
 BAD_REPLY = "the server sent missing or invalid log-probabilities"
 
@@ -28,6 +26,8 @@ class RequestRefused(Exception):
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings of one request, for `n` completions of one prompt."""
+
     n: int
     temperature: float
     max_tokens: int
@@ -40,6 +40,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Completion:
+    """One sampled reply. If it has a `failure`, its tokens cannot be trained on."""
+
     text: str
     ids: Ints
     logprobs: Floats
@@ -52,43 +54,45 @@ def seed_for(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 2
 
 
-class Connection(ABC):
-    def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
-        self._calls: dict[asyncio.Timeout, None] = {}  # in order, so that a seeded schedule repeats
-        self._why_dropped = ""
+class Engine(Protocol):
+    """One engine's operations, with no memory of them: `Server` keeps that. Each can raise ServerError."""
 
-    async def complete(self, model: str, salt: str, prompt: list[int], sampling: Sampling) -> list[Completion]:
-        return await self._until_dropped(self._complete(model, salt, prompt, sampling))
+    url: str
 
-    async def control(self, method: str, route: str, body: Any = None, *, timeout: float) -> Any:
-        return await self._until_dropped(self._call(method, route, body, timeout))
+    async def generate(
+        self, prompt: list[int], sampling: Sampling, *, cache_salt: str, adapter: str | None
+    ) -> list[Completion]:
+        """Only requests with the same salt share a cached prefix. Raises RequestRefused for a bad request."""
 
-    def drop_calls(self, why: str) -> None:
-        """End the calls that wait on a server which will never answer."""
-        self._why_dropped = why
-        for call in self._calls:
-            if not call.expired():
-                call.reschedule(0)
+    async def check_health(self, timeout: float) -> None: ...
 
-    @abstractmethod
+    async def check_settings(self) -> str:
+        """Raises InputError, with the fix, if it was not started as this run needs. Returns its label."""
+
+    async def read_label(self, timeout: float) -> str:
+        """The label is text that the engine keeps for us, to name the weights that it holds."""
+
+    async def write_label(self, label: str) -> None: ...
+
+    async def pause(self) -> None:
+        """Running requests freeze, and after `resume` they go on with whatever weights it holds by then."""
+
+    async def resume(self) -> None: ...
+
+    async def is_paused(self) -> bool: ...
+
+    async def load_weights(self, path: Path) -> None: ...
+
+    async def load_adapter(self, name: str, path: Path) -> None: ...
+
+    async def unload_adapter(self, name: str) -> None:
+        """Does nothing if it has no such adapter."""
+
+    async def sleep(self) -> None:
+        """Free the device. Requests are held until both parts are awake."""
+
+    async def wake(self, part: Part | None = None) -> None: ...
+
+    async def is_sleeping(self) -> bool: ...
+
     async def close(self) -> None: ...
-
-    @abstractmethod
-    async def _complete(self, model: str, salt: str, prompt: list[int], sampling: Sampling) -> list[Completion]: ...
-
-    @abstractmethod
-    async def _call(self, method: str, route: str, body: Any, timeout: float) -> Any: ...
-
-    async def _until_dropped(self, work: Coroutine[Any, Any, T]) -> T:
-        call = asyncio.timeout(None)
-        try:
-            async with call:
-                self._calls[call] = None
-                return await work
-        except TimeoutError:
-            if call.expired():
-                raise ServerError(self._why_dropped) from None
-            raise
-        finally:
-            self._calls.pop(call, None)

@@ -5,10 +5,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from orchestrator.servers.engine import Connection, RequestRefused, ServerError
+from orchestrator.servers.engine import Engine, Part, RequestRefused, ServerError
 from orchestrator.servers.rate_limit import RateLimiter
 from orchestrator.servers.routing import Lease, Router
-from orchestrator.servers.server import Server, Weights
+from orchestrator.servers.server import Deliver, Server
+from orchestrator.servers.state import ServerEvent
+from orchestrator.servers.weights import WeightsId, WeightsKind
 from shared.config import Config
 from shared.errors import InputError, TandemError
 from shared.runtime.changes import Changes
@@ -25,11 +27,15 @@ MAX_LOST_SERVERS = 5  # a request that meets this many failing servers may be wh
 
 
 class Fleet:
-    def __init__(self, connections: Sequence[Connection], config: Config, teardown: Teardown) -> None:
+    """All servers of a run. Two tasks tend each: one checks its health, and one keeps it on the target weights."""
+
+    def __init__(self, engines: Sequence[Engine], config: Config, teardown: Teardown) -> None:
         rate_limiter = RateLimiter(config.inference.max_requests_per_second)
-        self.servers, self.changes = [Server(each, config, rate_limiter) for each in connections], Changes()
+        self.servers = [Server(each, config, rate_limiter) for each in engines]
+        self.changes = Changes()
         self.check_seconds = CHECK_SECONDS
-        self.target: Weights | None = None
+        self.target: WeightsId | None = None  # what every server should hold
+        self._deliver: Deliver | None = None
         self._config, self._teardown = config.inference, teardown
         self.router = Router(self.servers, config, self.changes)
         self._new_target = Changes()
@@ -44,18 +50,19 @@ class Fleet:
         enough = all if wait_for_all else any
         try:
             async with asyncio.timeout(self._config.startup_timeout):
-                await self.changes.until(lambda: enough(each.is_reachable for each in self.servers))
+                await self.changes.until(lambda: enough(each.state.is_reachable for each in self.servers))
         except TimeoutError:
             raise TandemError(
                 f"the servers did not come up within {self._config.startup_timeout:g} s: {self._errors()}"
             ) from None
         with suppress(TimeoutError):  # or the quickest to answer would get all the first groups
             async with asyncio.timeout(FIRST_ANSWER_SECONDS):
-                await self.changes.until(lambda: all(each.is_reachable or each.error for each in self.servers))
+                await self.changes.until(lambda: all(each.state.is_reachable or each.error for each in self.servers))
         self._has_started = True
 
-    async def install(self, weights: Weights) -> None:
-        self.target = weights
+    async def update(self, weights: WeightsId, deliver: Deliver) -> None:
+        """Run `deliver` on every server, and on each that joins until the next call."""
+        self.target, self._deliver = weights, deliver
         self._num_targets += 1
         self._new_target.announce()
         await self.settle()
@@ -68,11 +75,11 @@ class Fleet:
 
         def is_settled() -> bool:
             held = {server.weights for server in self.servers} - {None}
-            return self._is_none_installing() and (held == {self.target} or (not held and self._is_asleep))
+            return self._is_none_loading() and (held == {self.target} or (not held and self._is_asleep))
 
         await self.changes.until(is_settled)
 
-    async def reinstall(self, server: Server, why: str) -> None:
+    async def reload(self, server: Server, why: str) -> None:
         """Give a server the current weights again. Returns when it is back, or known to be down."""
         self.lose(server, ServerError(why))
         self._new_target.announce()
@@ -83,12 +90,12 @@ class Fleet:
     async def sleep(self) -> None:
         """Free the servers' device. Requests are held meanwhile."""
         self._is_asleep = True
-        await self.changes.until(self._is_none_installing)
+        await self.changes.until(self._is_none_loading)
         await self._on_all(Server.sleep)
 
-    async def wake(self, tag: str) -> None:
-        await self._on_all(lambda server: server.wake(tag))
-        if tag == "kv_cache":
+    async def wake(self, part: Part) -> None:
+        await self._on_all(lambda server: server.wake(part))
+        if part == "kv_cache":
             self._is_asleep = False
             self._new_target.announce()
 
@@ -99,7 +106,13 @@ class Fleet:
             except (ServerError, InputError) as error:
                 self._set_aside(server, error)
 
-        await asyncio.gather(*(on_one(server) for server in self.servers if server.is_reachable and not server.is_torn))
+        await asyncio.gather(
+            *(
+                on_one(server)
+                for server in self.servers
+                if server.state.is_reachable and not server.has_incomplete_weights
+            )
+        )
 
     async def use(self, lease: Lease, work: Callable[[Server], Awaitable[T]]) -> T:
         """Generate one group on the leased server. A ServerError means that it should run again elsewhere."""
@@ -109,7 +122,7 @@ class Fleet:
         except TimeoutError:
             raise RequestRefused(f"it took over inference.group_timeout = {self._config.group_timeout:g} s") from None
         except ServerError as error:
-            if lease.server.weights:
+            if lease.server.state.is_in_service:
                 self.lose(lease.server, error)
             raise
         finally:
@@ -128,42 +141,39 @@ class Fleet:
     async def _ping(self, server: Server) -> None:
         """Apart from `_supply`, so that a server that freezes in the middle of a reload is noticed too."""
         while True:
+            was_reachable = server.state.is_reachable
             try:
-                await server.ask("/health", self._config.outage_timeout / 2)
+                await server.check_health()
             except ServerError as error:
-                server.is_reachable = False
-                self.lose(server, error)
+                self.lose(server, error, ServerEvent.WENT_SILENT)
             else:
-                if not server.is_reachable:
-                    server.is_reachable = True
+                if not was_reachable:
                     self.changes.announce()
             await asyncio.sleep(self.check_seconds if self._has_started else STARTUP_CHECK_SECONDS)
 
     async def _supply(self, server: Server) -> None:
         while True:
             target = self.target
-            if target and server.is_reachable and (server.weights or not self._is_asleep):
-                try:
-                    await self._bring_up_to_date(server, target)
-                except (ServerError, InputError) as error:
-                    self._set_aside(server, error)
+            if target and server.state.is_reachable and (server.weights or not self._is_asleep):
+                await self._bring_up_to_date(server, target)
             if target is self.target:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self.check_seconds):
                         await self._new_target.next()
 
-    async def _bring_up_to_date(self, server: Server, target: Weights) -> None:
-        if server.weights is target:
-            await server.check_label()
-            return
-        server.is_installing = True
+    async def _bring_up_to_date(self, server: Server, target: WeightsId) -> None:
+        assert self._deliver
+        is_returning = not server.state.is_in_service and server.joined_at is not None
         try:
-            is_returning = server.weights is None and server.joined_at is not None
-            await server.install(target)
+            await (server.check_label() if server.weights == target else server.update(target, self._deliver))
+        except (ServerError, InputError) as error:
+            self._set_aside(server, error)
+        else:
             if is_returning:
                 log.info(f"{server.url} is back, with version {target.version}")
         finally:
-            server.is_installing = False
+            if server.state.is_loading:  # the run is ending, and must not wait for it
+                server.mark_down(ServerError(f"{server.url} was left in the middle of an update"))
             self.changes.announce()
 
     def _set_aside(self, server: Server, error: ServerError | InputError) -> None:
@@ -174,31 +184,33 @@ class Fleet:
             raise InputError(str(error)) from None
         self.lose(server, error)
 
-    def lose(self, server: Server, error: ServerError) -> None:
+    def lose(self, server: Server, error: ServerError, event: ServerEvent = ServerEvent.FAILED) -> None:
+        """Take a server out of service, and end the run if none has worked for too long."""
         if server.weights and not server.usage.load and now() - (server.joined_at or 0) > self._config.outage_timeout:
             self._outage_start = None  # it has long been back, and only had no request to show it with
         if server.weights or (error.needs_restart and not server.needs_restart):
             log.warning(f"Taking a server out of service: {error}")
-        server.mark_down(error)
+        server.mark_down(error, event)
         self.changes.announce()
-        if not self._has_started or any(each.weights or each.is_installing for each in self.servers):
+        if not self._has_started or any(each.weights or each.state.is_loading for each in self.servers):
             return
         self._outage_start = self._outage_start or now()
         is_hopeless = all(each.needs_restart for each in self.servers)
         if is_hopeless or now() - self._outage_start > self._config.outage_timeout:
             self._teardown.fail(TandemError(f"no server is working: {self._errors()}"))
 
-    def _is_none_installing(self) -> bool:
-        return not any(server.is_installing for server in self.servers)
+    def _is_none_loading(self) -> bool:
+        return not any(server.state.is_loading for server in self.servers)
 
     def _errors(self) -> str:
         return "; ".join(str(server.error or f"{server.url} did not answer") for server in self.servers)
 
     async def _stop(self, tasks: list[asyncio.Task[None]]) -> None:
-        is_simulated = self.target and self.target.simulated_seconds is not None
-        self.target, self._has_started = None, False
-        if not is_simulated:  # a reload that is cut short leaves a server torn
-            await self.changes.until(self._is_none_installing)
+        is_simulated = self.target and self.target.kind is WeightsKind.SIMULATED
+        self.target = None
+        self._has_started = False
+        if not is_simulated:  # a reload that is cut short leaves a server with half of its weights
+            await self.changes.until(self._is_none_loading)
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)

@@ -30,6 +30,8 @@ class Lease:
 
 
 class Router:
+    """Picks the least loaded server among those with the newest weights."""
+
     def __init__(self, servers: list[Server], config: Config, changes: Changes) -> None:
         self._servers, self._changes = servers, changes
         self._max_inflight = max_inflight(config, len(servers))
@@ -57,5 +59,5 @@ class Router:
         # A server that is still on older weights must not keep work from one that is ahead.
         best = min(versions, key=lambda server: (-versions[server], server.usage.load))
         # Nor may the first one to end its reload take all the work that the new version opens up.
-        reloading = [each.usage.load for each in versions if each.is_installing and versions[each] < versions[best]]
+        reloading = [each.usage.load for each in versions if each.state.is_loading and versions[each] < versions[best]]
         return None if reloading and best.usage.load >= min(reloading) + self._fair_share else best

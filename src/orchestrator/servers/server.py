@@ -1,69 +1,85 @@
-"""One server of the fleet: which weights it holds, and the steps that change them."""
+"""One server of the fleet: its state, the weights that it holds, and what was done to its engine."""
 
 import asyncio
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from orchestrator.servers import preflight
-from orchestrator.servers.engine import Completion, Connection, Sampling, ServerError
+from orchestrator.servers.calls import OpenCalls
+from orchestrator.servers.engine import Completion, Engine, Part, Sampling, ServerError
 from orchestrator.servers.rate_limit import RateLimiter
+from orchestrator.servers.state import ServerEvent, ServerState, transition
 from orchestrator.servers.usage import Usage
+from orchestrator.servers.weights import INCOMPLETE_LABEL, WeightsId, WeightsKind
 from shared.config import Config
 from shared.runtime.clock import now
 
+T = TypeVar("T")
+
 RETRY_SECONDS = (0.1, 0.4, 1.6)
 
-
-@dataclass(frozen=True)
-class Weights:
-    version: int
-    label: str  # a version alone names no weights, since rewinds and other runs reuse it
-    path: Path | None  # None for the model that a server of our own started with
-    simulated_seconds: float | None = None  # if set, nothing is loaded or labelled: a sync only pauses for this long
+Deliver = Callable[["Server"], Awaitable[None]]  # the weight sync's steps for one server
 
 
 class Server:
-    """It is in service while `weights` is set: `install` sets that, and `mark_down` clears it."""
+    """An engine, with all that the orchestrator knows about it."""
 
-    def __init__(self, connection: Connection, config: Config, rate_limiter: RateLimiter) -> None:
-        self.connection, self.url, self.usage = connection, connection.url, Usage()
-        self.weights: Weights | None = None  # what it is known to hold
+    def __init__(self, engine: Engine, config: Config, rate_limiter: RateLimiter) -> None:
+        self.engine = engine
+        self.url = engine.url
+        self.state = ServerState.UNREACHABLE
+        self.weights: WeightsId | None = None  # set exactly while it is in service
         self.error: ServerError | None = None  # why it is out of service
         self.joined_at: float | None = None  # when it last came into service
-        self.is_reachable = False  # it answered the last health check
-        self.is_installing = False
-        self.is_torn = False  # a reload began, and is not known to have ended well
-        self.adapters: list[Weights] = []  # loaded, so their folders must stay
+        self.usage = Usage()
         self._config, self._rate_limiter = config, rate_limiter
-        self._model = config.model.name  # the name that it serves the model under
-        self._requests: Counter[Weights] = Counter()
-        self._is_paused = self._is_asleep = False  # by us
+        self._calls = OpenCalls()
+        self._requests: Counter[WeightsId] = Counter()
+        # What we did to the engine, and have to undo whatever its state:
+        self.adapters: list[WeightsId] = []
+        self.has_incomplete_weights = False  # a reload began, and is not known to have ended well
+        self._is_paused = self._is_asleep = False
 
     @property
     def needs_restart(self) -> bool:
         return self.error is not None and self.error.needs_restart
 
-    async def complete(self, prompt: list[int], sampling: Sampling) -> list[Completion]:
+    # Requests and routine checks
+
+    async def generate(self, prompt: list[int], sampling: Sampling) -> list[Completion]:
         for delay in RETRY_SECONDS:
             try:
-                return await self._complete_once(prompt, sampling)
+                return await self._generate_once(prompt, sampling)
             except ServerError as error:
-                if error.status in (401, 403, 404) or self.weights is None:
+                if error.status in (401, 403, 404) or not self.state.is_in_service:
                     raise
             await asyncio.sleep(delay)
             await self.check_label()  # it may have restarted, on its base weights
-        return await self._complete_once(prompt, sampling)
+        return await self._generate_once(prompt, sampling)
 
-    async def _complete_once(self, prompt: list[int], sampling: Sampling) -> list[Completion]:
+    async def check_health(self) -> None:
+        await self._check(self.engine.check_health, self._config.inference.outage_timeout / 2)
+        self._on(ServerEvent.ANSWERED)
+
+    async def check_label(self) -> None:
+        if self.weights and self.weights.kind is WeightsKind.SIMULATED:
+            return
+        label = await self._check(self.engine.read_label, self._config.inference.startup_timeout)
+        if not (self.weights and self.weights.shares_history_with(label)):
+            raise ServerError(f"{self.url} holds the weights {label!r}: it restarted, or another run uses it")
+
+    async def _generate_once(self, prompt: list[int], sampling: Sampling) -> list[Completion]:
         await self._rate_limiter.wait()
         if (weights := self.weights) is None:
             raise ServerError(str(self.error))
         self._requests[weights] += 1
         try:
-            replies = await self.connection.complete(self._name_for(weights), weights.label, prompt, sampling)
+            async with self._calls.open():
+                replies = await self._generate_with(weights, prompt, sampling)
         finally:
             self._requests[weights] -= 1
             if not self._requests[weights]:
@@ -71,139 +87,130 @@ class Server:
         self.usage.add_tokens(sum(len(reply.ids) for reply in replies))
         return replies
 
-    async def ask(self, route: str, timeout: float) -> Any:
-        """A routine check. One broken connection is no reason to give up all that the server is generating."""
-        for delay in RETRY_SECONDS[:2]:
-            start = now()
-            try:
-                return await self.connection.control("GET", route, timeout=timeout)
-            except ServerError:
-                if self.weights is None or now() - start > timeout / 2:
-                    raise
-            await asyncio.sleep(delay)
-        return await self.connection.control("GET", route, timeout=timeout)
+    async def _generate_with(self, weights: WeightsId, prompt: list[int], sampling: Sampling) -> list[Completion]:
+        adapter = weights.label if weights in self.adapters else None
+        return await self.engine.generate(prompt, sampling, cache_salt=weights.label, adapter=adapter)
 
-    async def check_label(self) -> None:
-        if self.weights and self.weights.simulated_seconds is not None:
-            return
-        label = (await self.ask("/weight_info", self._config.inference.startup_timeout)).get("weight_version")
-        if not (self.weights and str(label).rpartition("-")[0] == self.weights.label.rpartition("-")[0]):
-            raise ServerError(f"{self.url} holds the weights {label!r}: it restarted, or another run uses it")
+    async def _check(self, ask: Callable[[float], Awaitable[T]], timeout: float) -> T:
+        """One broken connection is no reason to give up all that the server is generating."""
+        async with self._calls.open():
+            for delay in RETRY_SECONDS[:2]:
+                start = now()
+                try:
+                    return await ask(timeout)
+                except ServerError:
+                    if not self.state.is_in_service or now() - start > timeout / 2:
+                        raise
+                await asyncio.sleep(delay)
+            return await ask(timeout)
 
-    async def install(self, weights: Weights) -> None:
+    # Changes of state
+
+    async def update(self, weights: WeightsId, deliver: Deliver) -> None:
         """Raises InputError if the server is joining and its settings do not fit the run."""
-        if is_joining := self.weights is None:
-            await self._prepare(weights)
-        if weights.simulated_seconds is None:
-            await self._load(weights, is_joining=is_joining)
-        elif not is_joining:
-            await self._pause()
-            await asyncio.sleep(weights.simulated_seconds)
-        await self._unpause()
-        if is_joining and weights.simulated_seconds is None:
-            await preflight.check_logprobs(self.connection, self._name_for(weights), weights.label, self._config)
-        if self.weights is None:
-            self.joined_at = now()
-        self.weights, self.error = weights, None
-        await self._unload([each for each in self.adapters if each is not weights and not self._requests[each]])
+        self._on(ServerEvent.UPDATE_BEGAN)
+        is_joining = self.state is ServerState.JOINING
+        async with self._calls.open():
+            if is_joining:
+                await self._prepare_to_join(weights)
+            await deliver(self)
+            if is_joining and weights.kind is not WeightsKind.SIMULATED:
+                await preflight.check_logprobs(self.url, partial(self._generate_with, weights), self._config)
+            if self.state.is_loading:
+                self.weights = weights
+                await self._unload([each for each in self.adapters if each != weights and not self._requests[each]])
+        if not self.state.is_loading:  # it was marked down just as its last call came back
+            raise ServerError(str(self.error))
+        self.error = None
+        self.joined_at = now() if is_joining else self.joined_at
+        self._on(ServerEvent.UPDATE_ENDED)
 
-    async def sleep(self) -> None:
-        if self.weights is None:  # it has not joined, but it takes up the device all the same
-            await self._check_settings(needs_published=bool(self._config.model.lora))
-        self._is_asleep = True
-        self.usage.set_paused(True)
-        await self._call("POST", "/sleep?level=1&mode=keep")  # the default mode aborts requests
-
-    async def wake(self, tag: str) -> None:
-        if self._is_asleep:
-            await self._call("POST", f"/wake_up?tags={tag}")
-            self._is_asleep = tag != "kv_cache"
-            self.usage.set_paused(self._is_asleep)
-
-    def mark_down(self, error: ServerError) -> None:
-        """The first error stays, but for one that needs a restart, and that it was not up yet explains nothing."""
+    def mark_down(self, error: ServerError, event: ServerEvent = ServerEvent.FAILED) -> None:
+        """The first error is the one that stays, unless a later one needs a restart or the server never joined."""
         if not self.needs_restart and (error.needs_restart or self.error is None or self.joined_at is None):
             self.error = error
         self.weights = None
-        self.connection.drop_calls(str(error))
+        self._on(event)
+        self._calls.drop_all(str(error))
 
     async def close(self) -> None:
         with suppress(ServerError, TimeoutError):
             async with asyncio.timeout(self._config.inference.outage_timeout / 2 if self.weights else 2):
-                await self._unpause()
+                await self.resume()
                 await self._unload(list(self.adapters))
-        await self.connection.close()
+        await self.engine.close()
 
-    async def _prepare(self, weights: Weights) -> None:
+    def _on(self, event: ServerEvent) -> None:
+        self.state = transition(self.state, event)
+        self.usage.set_in_service(self.state.is_in_service)
+
+    async def _prepare_to_join(self, weights: WeightsId) -> None:
         """Nothing is assumed of a server that joins: it may have restarted, or have served another run."""
-        await self._check_settings(needs_published=weights.label.startswith(preflight.ON_PUBLISHED))
+        await self._check_settings(needs_published=weights.kind is WeightsKind.ADAPTER)
         self._is_asleep = False
-        if (await self._call("GET", "/is_sleeping")).get("is_sleeping"):
-            await self._call("POST", "/wake_up")
+        if await self.engine.is_sleeping():
+            await self.engine.wake()
         self._is_paused = True  # a run that was killed may have left it so
         await self._unload(list(self.adapters))
-
-    async def _load(self, weights: Weights, *, is_joining: bool) -> None:
-        if is_joining:  # should we die in the load, it is not taken for untouched
-            await self._relabel(f"{weights.label}+")
-        if weights.path:
-            await (self._add_adapter(weights) if self._config.model.lora else self._reload(weights))
-        await self._relabel(weights.label)
+        await self.write_label(weights, suffix="+")  # should we die in the load, it is not taken for untouched
 
     async def _check_settings(self, *, needs_published: bool) -> None:
-        if self.is_torn and self.needs_restart and (await self._call("GET", "/is_paused")).get("is_paused"):
+        if self.has_incomplete_weights and self.needs_restart and await self.engine.is_paused():
             raise ServerError(str(self.error), needs_restart=True)
-        self._model = await preflight.check_settings(self.connection, self._config, needs_published=needs_published)
+        await preflight.check_settings(self.engine, self._config, needs_published=needs_published)
 
-    async def _relabel(self, label: str) -> None:
-        await self._call("POST", "/update_weight_version", {"new_version": label})
+    # The steps of a weight sync
 
-    async def _reload(self, weights: Weights) -> None:
-        """Running requests freeze, and go on with the new weights."""
+    async def pause(self) -> None:
         if not self._is_asleep:  # then it is paused already, and resumes only when its KV cache is back
-            await self._pause()
-        self.is_torn = True
+            self._is_paused = True
+            self.usage.set_paused(True)
+            await self.engine.pause()
+
+    async def load_weights(self, path: Path) -> None:
+        self.has_incomplete_weights = True
         try:
-            with preflight.explaining_unseen(weights.path):
-                arguments = {"weights_path": str(weights.path)}
-                await self._call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": arguments})
+            await self.engine.load_weights(path)
         except ServerError as error:
-            if error.needs_restart:  # otherwise only the connection broke, and the reload is made again
+            if error.needs_restart:
                 with suppress(ServerError):
-                    await self._relabel(preflight.TORN)
+                    await self.engine.write_label(INCOMPLETE_LABEL)
             raise
-        self.is_torn = False
+        self.has_incomplete_weights = False
 
-    async def _add_adapter(self, weights: Weights) -> None:
-        """Under a new name, so that running requests finish on theirs and nothing has to pause."""
+    async def load_adapter(self, weights: WeightsId, path: Path) -> None:
         self.adapters.append(weights)
-        with preflight.explaining_unseen(weights.path):
-            await self._call(
-                "POST", "/v1/load_lora_adapter", {"lora_name": weights.label, "lora_path": str(weights.path)}
-            )
+        await self.engine.load_adapter(weights.label, path)
 
-    async def _unload(self, adapters: list[Weights]) -> None:
-        for adapter in adapters:
-            try:
-                await self._call("POST", "/v1/unload_lora_adapter", {"lora_name": adapter.label})
-            except ServerError as error:
-                if error.status != 404:  # after a restart it has none
-                    raise
-            self.adapters.remove(adapter)
+    async def write_label(self, weights: WeightsId, suffix: str = "") -> None:
+        if weights.kind is not WeightsKind.SIMULATED:
+            await self.engine.write_label(weights.label + suffix)
 
-    async def _pause(self) -> None:
-        self._is_paused = True
-        self.usage.set_paused(True)
-        await self._call("POST", "/pause?mode=keep")
-
-    async def _unpause(self) -> None:
-        if self._is_paused and not self.is_torn:
-            await self._call("POST", "/resume")
+    async def resume(self) -> None:
+        """Never with half of a reload, which would kill the engine."""
+        if self._is_paused and not self.has_incomplete_weights:
+            await self.engine.resume()
             self._is_paused = False
             self.usage.set_paused(self._is_asleep)
 
-    def _name_for(self, weights: Weights) -> str:
-        return weights.label if weights in self.adapters else self._model
+    async def _unload(self, adapters: list[WeightsId]) -> None:
+        for adapter in adapters:
+            await self.engine.unload_adapter(adapter.label)
+            self.adapters.remove(adapter)
 
-    async def _call(self, method: str, route: str, body: Any = None) -> Any:
-        return await self.connection.control(method, route, body, timeout=self._config.inference.startup_timeout)
+    # Colocation
+
+    async def sleep(self) -> None:
+        async with self._calls.open():
+            if not self.state.is_in_service:  # it has not joined, but it takes up the device all the same
+                await self._check_settings(needs_published=bool(self._config.model.lora))
+            self._is_asleep = True
+            self.usage.set_paused(True)
+            await self.engine.sleep()
+
+    async def wake(self, part: Part) -> None:
+        if self._is_asleep:
+            async with self._calls.open():
+                await self.engine.wake(part)
+            self._is_asleep = part != "kv_cache"
+            self.usage.set_paused(self._is_asleep)

@@ -1,7 +1,6 @@
 """The servers that the orchestrator starts for itself."""
 
 import asyncio
-import os
 import socket
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from shared.config import Config
 from shared.config.cli import CONFIG_VARIABLE
 from shared.errors import InputError, TandemError, describe_exit
-from shared.runtime.cores import num_cores
+from shared.runtime.cores import fixed_share
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log, tail
 from shared.runtime.placement import Placement
@@ -18,6 +17,8 @@ from shared.runtime.teardown import Teardown
 
 
 class ServerSupervisor:
+    """Starts a server for each place in the placement, watches them, and stops them."""
+
     def __init__(self, config: Config, placement: Placement, teardown: Teardown) -> None:
         self.are_all_needed = True  # until they have started; after that, the run goes on while one is left
         self._config, self._placement, self._teardown = config, placement, teardown
@@ -33,12 +34,13 @@ class ServerSupervisor:
         for index, (port, gpus) in enumerate(zip(self._ports, self._placement.server_gpus, strict=True)):
             config = self._config.model_copy(deep=True)
             config.inference.host, config.inference.port = "127.0.0.1", port
-            config.inference.colocate, config.trainer.simulate = self._placement.is_colocated, None
+            config.inference.colocate = self._placement.is_colocated
+            config.trainer.simulate = None
             env = {CONFIG_VARIABLE: config.model_dump_json(), "VLLM_API_KEY": ""}  # only our own key counts
             if gpus:
                 env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-            if (gpus or not self._placement.ranks) and "OMP_NUM_THREADS" not in os.environ:
-                env["OMP_NUM_THREADS"] = str(max(1, num_cores() // (len(self._ports) + self._placement.ranks)))
+            if gpus or not self._placement.ranks:  # otherwise it splits the CPU with the trainer by itself
+                env |= fixed_share(len(self._ports) + self._placement.ranks)
             log_path = RunFolder(config.output_dir).log(f"inference_{index}" if index else "inference")
             process = await spawn("inference", env, log_path)
             self._watching[process] = self._teardown.spawn(self._watch(process, log_path))

@@ -4,10 +4,12 @@ from shared.runtime.clock import now
 
 
 class Usage:
+    """Running totals for one server. One that is out of service is neither idle nor paused."""
+
     def __init__(self) -> None:
         self.load = 0  # rollouts being generated
-        self.is_paused = False
-        self._totals = dict.fromkeys(("tokens", "seconds", "idle", "paused", "load"), 0.0)
+        self.is_paused = self._is_in_service = False
+        self._totals = dict.fromkeys(("tokens", "seconds", "in_service", "idle", "paused", "load"), 0.0)
         self._time = now()
 
     def add_load(self, size: int) -> None:
@@ -21,8 +23,12 @@ class Usage:
         self._tick()
         self.is_paused = is_paused
 
+    def set_in_service(self, is_in_service: bool) -> None:
+        self._tick()
+        self._is_in_service = is_in_service
+
     def totals(self) -> dict[str, float]:
-        """Generated `tokens`, `seconds` in all, `idle` and `paused`, and `load` as rollouts times seconds."""
+        """Generated `tokens`; `seconds`, and those `in_service`, `idle` and `paused`; `load` in rollout-seconds."""
         self._tick()
         return dict(self._totals)
 
@@ -32,9 +38,10 @@ class Usage:
         return self._time - self._totals["paused"]
 
     def _tick(self) -> None:
-        before, self._time = self._time, now()
-        elapsed = self._time - before
+        elapsed = now() - self._time
+        self._time += elapsed
         self._totals["seconds"] += elapsed
         self._totals["load"] += elapsed * self.load
-        if self.is_paused or not self.load:
+        self._totals["in_service"] += elapsed * self._is_in_service
+        if self._is_in_service and (self.is_paused or not self.load):
             self._totals["paused" if self.is_paused else "idle"] += elapsed

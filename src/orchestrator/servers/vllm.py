@@ -1,117 +1,142 @@
-"""HTTP to one server: OpenAI's completions route, and vLLM's control routes."""
+"""The engine behind vLLM's routes, which the embedded server has too."""
 
-import os
-import struct
+import asyncio
+from pathlib import Path
 from typing import Any
 
-import aiohttp
 import msgspec
-import numpy as np
 
-from orchestrator.servers.engine import BAD_REPLY, Completion, Connection, RequestRefused, Sampling, ServerError
+from orchestrator.servers.completions import read_reply, request_body
+from orchestrator.servers.engine import Completion, Part, RequestRefused, Sampling, ServerError
+from orchestrator.servers.http import HttpClient
+from shared.config import Config
 from shared.config.cli import API_KEY_VARIABLE
+from shared.errors import InputError
 
-_NOT_SAMPLED = -9999  # vLLM's stand-in for minus infinity
-
-
-class _Logprobs(msgspec.Struct):
-    token_logprobs: list[float | None] | None = None
+_MODELS = "/v1/models"
 
 
-class _Choice(msgspec.Struct):
-    index: int
-    text: str
-    finish_reason: str | None
-    token_ids: list[int]
-    logprobs: _Logprobs | None = None
+class VllmEngine:
+    """An `Engine` over HTTP."""
 
+    def __init__(self, url: str, config: Config) -> None:
+        self._http, self._config = HttpClient(url), config
+        self.url = self._http.url
+        self._served_name = config.model.name
 
-class _Reply(msgspec.Struct):
-    choices: list[_Choice]
-
-
-_decode_reply = msgspec.json.Decoder(_Reply).decode
-
-
-class HttpConnection(Connection):
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
-        key = os.environ.get(API_KEY_VARIABLE) or "none"
-        self._session = aiohttp.ClientSession(
-            # With no limit, a control call never queues behind requests. vLLM closes an idle connection after 5 s.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
-            headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
-            read_bufsize=1 << 20,
-        )
-
-    async def _complete(self, model: str, salt: str, prompt: list[int], sampling: Sampling) -> list[Completion]:
-        # A field that is left out would be filled in from the model's generation_config.json.
-        body = {
-            "model": model,
-            "prompt": prompt,
-            "n": sampling.n,
-            "seed": sampling.seed,
-            "temperature": sampling.temperature,
-            "max_tokens": sampling.max_tokens,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
-            "stop_token_ids": sampling.stop_token_ids,
-            "skip_special_tokens": True,
-            "user": sampling.purpose,
-            "logprobs": 0,
-            "return_token_ids": True,
-            "cache_salt": salt,  # vLLM's prefix cache survives a reload
-        }
+    async def generate(
+        self, prompt: list[int], sampling: Sampling, *, cache_salt: str, adapter: str | None
+    ) -> list[Completion]:
+        body = request_body(adapter or self._served_name, prompt, sampling, cache_salt)
         try:
-            raw = await self._request("POST", "/v1/completions", body, None)
-            choices = sorted(_decode_reply(raw).choices, key=lambda choice: choice.index)
+            raw = await self._http.openai("/completions", body)
         except ServerError as error:
             raise RequestRefused(str(error)) if error.status in (400, 413, 422) else error from None
-        except msgspec.DecodeError as error:
-            raise ServerError(f"{self.url} sent a reply that is no completion with token ids: {error}") from None
-        if len(choices) != sampling.n or any(choice.finish_reason not in ("stop", "length") for choice in choices):
-            raise ServerError(f"{self.url} broke off a request")  # a fragment is no answer
-        return [_completion(choice, sampling.max_tokens) for choice in choices]
+        return read_reply(raw, sampling, self.url)
 
-    async def _call(self, method: str, route: str, body: Any, timeout: float) -> Any:
+    async def check_health(self, timeout: float) -> None:
+        await self._call("GET", "/health", timeout=timeout)
+
+    async def check_settings(self) -> str:
+        model = self._config.model
+        listing = await self._require("GET", _MODELS, "inference.urls must name vLLM servers")
+        served = [card for card in listing.get("data", []) if not card.get("parent")]
+        card = next((card for card in served if _serves(card, model.name)), None)
+        if card is None:
+            names = ", ".join(str(each.get("root") or each.get("id")) for each in served)
+            raise InputError(
+                f"{self.url} serves {names}, not {model.name}: start it with that model, "
+                f"or with --served-model-name {model.name} if this is a copy of it."
+            )
+        if (context := card.get("max_model_len") or model.seq_len) < model.seq_len:
+            raise InputError(
+                f"{self.url} has a context of {context} tokens: start it with --max-model-len {model.seq_len}, "
+                "or lower model.seq_len."
+            )
+        self._served_name = str(card["id"])
+        info = await self._require("GET", "/weight_info", "start vLLM with VLLM_SERVER_DEV_MODE=1")
+        if model.lora:
+            fix = "start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+            await self._require("POST", "/v1/load_lora_adapter", fix, {})
+        return str(info.get("weight_version"))
+
+    async def read_label(self, timeout: float) -> str:
+        return str((await self._call("GET", "/weight_info", timeout=timeout)).get("weight_version"))
+
+    async def write_label(self, label: str) -> None:
+        await self._call("POST", "/update_weight_version", {"new_version": label})
+
+    async def pause(self) -> None:
+        await self._call("POST", "/pause?mode=keep")  # the default mode aborts requests
+
+    async def resume(self) -> None:
+        await self._call("POST", "/resume")
+
+    async def is_paused(self) -> bool:
+        return bool((await self._call("GET", "/is_paused")).get("is_paused"))
+
+    async def load_weights(self, path: Path) -> None:
+        await self._load(path, "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(path)}})
+
+    async def load_adapter(self, name: str, path: Path) -> None:
+        await self._load(path, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(path)})
+
+    async def unload_adapter(self, name: str) -> None:
         try:
-            return msgspec.json.decode(await self._request(method, route, body, timeout))
+            await self._call("POST", "/v1/unload_lora_adapter", {"lora_name": name})
+        except ServerError as error:
+            if error.status != 404:  # after a restart it has none
+                raise
+
+    async def sleep(self) -> None:
+        await self._call("POST", "/sleep?level=1&mode=keep")
+
+    async def wake(self, part: Part | None = None) -> None:
+        await self._call("POST", f"/wake_up?tags={part}" if part else "/wake_up")
+
+    async def is_sleeping(self) -> bool:
+        return bool((await self._call("GET", "/is_sleeping")).get("is_sleeping"))
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def _load(self, path: Path, route: str, body: Any) -> None:
+        try:
+            await self._call("POST", route, body)
+        except ServerError as error:
+            if error.status is None:  # only the connection broke, and the load can be made again
+                raise
+            fix = "see that it has the run folder at the same path, and restart it"
+            message = f"a server cannot load {path}: {fix} ({error})"
+            raise ServerError(message, error.status, needs_restart=True) from None
+
+    async def _require(self, method: str, route: str, fix: str, body: Any = None) -> Any:
+        """A call that turns a missing route or a wrong key into one sentence with its fix."""
+        try:
+            return await self._call(method, route, body, timeout=self._config.inference.outage_timeout)
+        except ServerError as error:
+            if error.status in (401, 403):
+                raise InputError(f"{self.url} refuses the API key: set {API_KEY_VARIABLE} to its key.") from None
+            if error.status == 404:
+                raise InputError(f"{self.url} has no route {route}: {fix}.") from None
+            if error.status not in (400, 422):  # then the route is there
+                raise
+        return {}
+
+    async def _call(self, method: str, route: str, body: Any = None, *, timeout: float | None = None) -> Any:
+        timeout = timeout or self._config.inference.startup_timeout
+        try:
+            async with asyncio.timeout(timeout):
+                raw = await (
+                    self._http.openai("/models") if route == _MODELS else self._http.control(method, route, body)
+                )
+            return msgspec.json.decode(raw)
+        except TimeoutError:
+            raise ServerError(f"{self.url} cannot be reached: no answer to {route} within {timeout:g} s") from None
         except (msgspec.DecodeError, UnicodeDecodeError):  # some routes answer in plain text
             return {}
 
-    async def _request(self, method: str, route: str, body: Any, timeout: float | None) -> bytes:
-        data, limit = None if body is None else msgspec.json.encode(body), aiohttp.ClientTimeout(total=timeout)
-        try:
-            async with self._session.request(method, self.url + route, data=data, timeout=limit) as response:
-                content = await response.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            cause = (
-                f"no answer to {route} within {timeout:g} s" if timeout and isinstance(error, TimeoutError) else error
-            )
-            raise ServerError(f"{self.url} cannot be reached: {cause}") from None
-        if response.status != 200:
-            said = content[:500].decode(errors="replace")
-            raise ServerError(f"{self.url} answered {route} with {response.status}: {said}", response.status)
-        return content
 
-    async def close(self) -> None:
-        await self._session.close()
-
-
-def _completion(choice: _Choice, max_tokens: int) -> Completion:
-    listed = (choice.logprobs and choice.logprobs.token_logprobs) or []
-    try:  # struct turns a list into an array four times as fast as numpy does
-        ids = np.frombuffer(struct.pack(f"{len(choice.token_ids)}i", *choice.token_ids), np.int32)
-        logprobs = np.frombuffer(struct.pack(f"{len(listed)}f", *listed), np.float32)
-    except (struct.error, OverflowError):  # a null, or a number out of range
-        return Completion(choice.text, np.empty(0, np.int32), np.empty(0, np.float32), "stop", BAD_REPLY)
-    failure = None
-    if not 0 < len(ids) <= max_tokens:
-        failure = "the server sent no tokens, or more than were asked for"
-    elif len(logprobs) != len(ids) or not ((logprobs > _NOT_SAMPLED) & (logprobs < 1e-3)).all():
-        failure = BAD_REPLY
-    return Completion(choice.text, ids, logprobs, choice.finish_reason or "", failure)
+def _serves(card: dict[str, Any], name: str) -> bool:
+    names = [each for each in (card.get("root"), card.get("id")) if isinstance(each, str)]
+    return any(name in (each, str(Path(each).resolve())) for each in names)

@@ -1,119 +1,114 @@
-"""The trainer's verbs as a training loop sees them, with the turns on a shared device and the weights' way hidden."""
+"""The trainer as a training loop sees it, whether or not it shares a device with the servers."""
 
 import asyncio
 from collections.abc import Awaitable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from orchestrator.servers.fleet import Fleet
-from orchestrator.servers.preflight import ON_PUBLISHED
-from orchestrator.servers.server import Weights
-from orchestrator.training.colocation import Turns
+from orchestrator.checkpoint.history import Identity
+from orchestrator.servers.weights import WeightsId, WeightsKind
+from orchestrator.training.colocation import Devices
 from orchestrator.training.connection import TrainerConnection
-from orchestrator.training.logprob_check import LogprobCheck
 from shared.config import Config
-from shared.rpc.wire import ForwardBackward, Metrics, Sample
-from shared.runtime.files import discard, sync
-from shared.runtime.layout import KEEP_MARK, RunFolder, is_kept, steps_in
+from shared.rpc.samples import Sample
+from shared.rpc.wire import ForwardBackward, Metrics
+from shared.runtime.files import sync
+from shared.runtime.layout import KEEP_MARK, RunFolder, is_kept
 
 
 class Trainer(Protocol):
     """What the loop needs, of the real trainer or the simulated one."""
 
     @property
-    def version(self) -> int: ...
+    def weights(self) -> WeightsId: ...
     async def forward_backward(self, samples: list[Sample], temperature: float) -> None: ...
     async def finish_gradient(self) -> None: ...
     async def optim_step(self, lr: float) -> Metrics: ...
-    async def save_weights_for_sampler(self) -> None: ...
     async def yield_device(self) -> None: ...
     def save_state(self, path: Path) -> Awaitable[object]: ...
-    async def keep_weights(self, *, is_final: bool = False) -> Path | None: ...
+    async def keep_weights(self, *, is_final: bool = False) -> None: ...
 
 
-@dataclass
 class TrainerClient:
-    config: Config
-    link: TrainerConnection
-    fleet: Fleet
-    turns: Turns
-    agreement: LogprobCheck
-    attempt: str  # names this start of this run
+    """The real trainer. Each method first gets it the device, if it needs that."""
+
+    def __init__(self, config: Config, identity: Identity, connection: TrainerConnection, devices: Devices) -> None:
+        self.connection = connection
+        self._config, self._identity, self._devices = config, identity, devices
+        self._last_export: tuple[WeightsId, asyncio.Future[Any]] | None = None
 
     @property
-    def version(self) -> int:
-        return self.link.version
+    def weights(self) -> WeightsId:
+        """Those that the trainer holds."""
+        kind = WeightsKind.ADAPTER if self._config.model.lora else WeightsKind.FULL
+        connection = self.connection
+        return WeightsId(self._identity.run, self._identity.attempt, connection.version, connection.num_loads, kind)
 
     async def forward_backward(self, samples: list[Sample], temperature: float, loss: str | None = None) -> None:
-        await self.turns.feed(ForwardBackward(samples, temperature, loss))
+        await self._devices.feed(ForwardBackward(samples, temperature, loss))
 
     async def finish_gradient(self) -> None:
         """The part of `optim_step` that can be long, and can be interrupted."""
-        await self.turns.for_update()
+        await self._devices.for_update()
 
     async def optim_step(self, lr: float) -> Metrics:
         await self.finish_gradient()
-        return await self.link.optim_step(lr)
+        return await self.connection.optim_step(lr)
 
     async def yield_device(self) -> None:
         """Let servers that share the trainer's device go on, with the weights that they have."""
-        await self.turns.for_servers()
-
-    async def save_weights_for_sampler(self) -> None:
-        """Generation goes on during the export. Does nothing if the servers hold the trainer's weights already."""
-        if self.fleet.target and self.fleet.target.label == self._label:
-            return
-        is_held_from_start = not self.config.inference.urls and self.version == self.link.num_loads == 0
-        path = None if is_held_from_start else await self._export()
-        await self.turns.for_servers(Weights(self.version, self._label, path))
-        needed = {path, *(adapter.path for server in self.fleet.servers for adapter in server.adapters)}
-        await asyncio.to_thread(self._prune, needed)
-        await self.agreement.after_sync()
+        await self._devices.for_servers()
 
     def save_state(self, path: Path) -> Awaitable[object]:
         """The state as of this call. Training can go on while it is written."""
-        return self.link.save_state(path)
+        return self.connection.save_state(path)
 
     async def load_state(self, path: Path) -> None:
-        await self.link.load_state(path)
-        self.turns.discard_batch()
+        await self.connection.load_state(path)
+        self._devices.discard_batch()
+
+    def queue_export(self) -> None:
+        """Send the request that `export` waits for. The trainer must have the device."""
+        if self._needs_export:
+            self._last_export = self.weights, self.connection.export_weights(self._export_path)
+
+    async def export(self) -> Path:
+        """Have the trainer's weights in weights/step_N. Each set of weights is written once."""
+        if self._needs_export:
+            await self._devices.for_model()
+            self.queue_export()
+        if self._last_export:
+            try:
+                await self._last_export[1]
+            except BaseException:
+                self._last_export = None
+                raise
+        return self._export_path
+
+    async def keep_weights(self, *, is_final: bool = False) -> None:
+        """Have the trainer's weights stay under weights/ for good."""
+        await self._finish_model(await self.export(), is_final=is_final)
 
     async def save_model(self, path: Path) -> None:
-        await self.turns.for_model()
-        await self.link.export_weights(path)
+        await self._devices.for_model()
+        await self.connection.export_weights(path)
         await self._finish_model(path, is_final=True)
 
-    async def keep_weights(self, *, is_final: bool = False) -> Path | None:
-        """Have the trainer's weights stay under weights/ for good."""
-        target = self.fleet.target
-        path = (target.path if target and target.label == self._label else None) or await self._export()
-        await self._finish_model(path, is_final=is_final)
-        return path
-
     async def _finish_model(self, path: Path, *, is_final: bool) -> None:
-        lora = self.config.model.lora
-        await self.turns.for_servers()
+        lora = self._config.model.lora
+        await self.yield_device()
         await asyncio.to_thread(_mark_kept, path)
         if is_final and lora and lora.merge and not (path / "merged").exists():
-            await self.link.merge_adapter(path)
+            await self.connection.merge_adapter(path)
 
     @property
-    def _label(self) -> str:
-        kind = ON_PUBLISHED if self.config.model.lora else ""
-        return f"{kind}{self.attempt}.{self.link.num_loads}-v{self.version}"
+    def _export_path(self) -> Path:
+        return RunFolder(self._config.output_dir).weights_at(self.connection.version)
 
-    async def _export(self) -> Path:
-        path = RunFolder(self.config.output_dir).weights_at(self.version)
-        if not is_kept(path):  # a resume has moved aside the kept weights of any other history
-            await self.turns.for_model()
-            await self.link.export_weights(path)
-        return path
-
-    def _prune(self, needed: set[Path | None]) -> None:
-        for path in steps_in(RunFolder(self.config.output_dir).weights).values():
-            if path not in needed and not is_kept(path):
-                discard(path)
+    @property
+    def _needs_export(self) -> bool:
+        """Kept weights are this history's, since a resume moves aside those of any other."""
+        return not (is_kept(self._export_path) or (self._last_export and self._last_export[0] == self.weights))
 
 
 def _mark_kept(folder: Path) -> None:

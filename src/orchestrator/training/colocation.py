@@ -1,13 +1,15 @@
 """Who has the device. With a device each, trainer and servers never wait for it; with one, they take turns."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
 from orchestrator.servers.fleet import Fleet
-from orchestrator.servers.server import Weights
 from orchestrator.training.connection import TrainerConnection
 from shared.rpc.wire import ForwardBackward
 
 
-class Turns:
-    """With a device each."""
+class Devices:
+    """Trainer and servers each have devices of their own, so there is nothing to hand over."""
 
     def __init__(self, trainer: TrainerConnection, fleet: Fleet) -> None:
         self._trainer, self._fleet = trainer, fleet
@@ -25,14 +27,19 @@ class Turns:
     async def for_update(self) -> None:
         """Make the trainer ready for `optim_step`."""
 
-    async def for_servers(self, weights: Weights | None = None) -> None:
-        """Let the servers generate, with new weights if there are any."""
-        if weights:
-            await self._fleet.install(weights)
+    async def for_servers(self) -> None:
+        """Let the servers generate."""
+        async with self.handover():
+            pass
+
+    @asynccontextmanager
+    async def handover(self) -> AsyncIterator[None]:
+        """Inside the block the servers can load weights, and after it they generate."""
+        yield
 
 
-class SharedDevice(Turns):
-    """Starts with the trainer offloaded. The order of each hand-over keeps the peak of memory low."""
+class Colocation(Devices):
+    """They take turns, and start with the trainer offloaded. The order of a hand-over keeps peak memory low."""
 
     def __init__(self, trainer: TrainerConnection, fleet: Fleet) -> None:
         super().__init__(trainer, fleet)
@@ -63,13 +70,15 @@ class SharedDevice(Turns):
             await self._trainer.place(model=True, optimizer=True)
             self._is_ready_to_update = True
 
-    async def for_servers(self, weights: Weights | None = None) -> None:
+    @asynccontextmanager
+    async def handover(self) -> AsyncIterator[None]:
         if not self._is_trainers_turn:
-            return await super().for_servers(weights)
+            yield
+            return
         self._is_ready_to_update = False
         await self._trainer.place(model=True, optimizer=False)
         await self._fleet.wake("weights")
-        await super().for_servers(weights)
+        yield
         await self._trainer.place(model=False, optimizer=False)
         await self._fleet.wake("kv_cache")
         self._is_trainers_turn = False

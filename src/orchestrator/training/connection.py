@@ -14,6 +14,7 @@ from shared.config import Config
 from shared.config.cli import SECRET_VARIABLE
 from shared.errors import InputError, Stopped, TandemError, describe, exit_code_of
 from shared.rpc import sockets, wire
+from shared.rpc.samples import Sample
 from shared.runtime import exit_reason
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
@@ -24,7 +25,7 @@ EXIT_REASON_SECONDS = 1.0  # for the trainer's launcher to note which rank died
 
 
 class TrainerConnection:
-    """A request is sent when its method is called, so requests take effect in the order of the calls.
+    """The socket to the trainer. A request is sent when its method is called, so they take effect in that order.
 
     Nothing is ever sent twice. A connection that breaks ends the run, and every wait with it.
     """
@@ -82,7 +83,7 @@ class TrainerConnection:
         self.version = reply.version
         return reply.metrics
 
-    async def measure_gap(self, samples: list[wire.Sample], temperature: float) -> tuple[float, bool]:
+    async def measure_gap(self, samples: list[Sample], temperature: float) -> tuple[float, bool]:
         """The mean gap, and whether the trainer computes in float32."""
         metrics = (await self._request(wire.MeasureGap(samples, temperature))).metrics
         return metrics["logprob_gap/mean"], bool(metrics["is_float32"])
@@ -168,10 +169,10 @@ def _is_running(published: wire.PublishedAddress) -> bool:
         return False
 
 
-def _within_message_limit(samples: list[wire.Sample]) -> Iterator[list[wire.Sample]]:
+def _within_message_limit(samples: list[Sample]) -> Iterator[list[Sample]]:
     start = size = 0
     for index, sample in enumerate(samples):
-        size += 3 * len(sample.token_bytes) + 32
+        size += sample.num_bytes + 32
         if size > wire.MAX_MESSAGE_BYTES // 2:
             yield samples[start : index + 1]
             start, size = index + 1, 0

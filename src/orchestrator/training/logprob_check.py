@@ -10,11 +10,11 @@ from orchestrator.servers.engine import RequestRefused, Sampling, ServerError
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.preflight import CHECK
 from orchestrator.servers.server import Server
-from orchestrator.training.colocation import Turns
+from orchestrator.training.colocation import Devices
 from orchestrator.training.connection import TrainerConnection
 from shared.config import Config
 from shared.errors import InputError, TandemError
-from shared.rpc.wire import Sample
+from shared.rpc.samples import Sample
 from shared.runtime.logs import log
 
 SYNCS_BETWEEN_CHECKS = 3
@@ -23,13 +23,16 @@ FLOAT32_GAP, FLOAT32_LIMIT = 1e-4, 1e-3  # two sides that start this close can b
 
 
 class LogprobCheck:
+    """Compares every server with the trainer after the first sync, every third one, and one that follows a join."""
+
     def __init__(
-        self, config: Config, trainer: TrainerConnection, fleet: Fleet, turns: Turns, prompt: list[int]
+        self, config: Config, trainer: TrainerConnection, fleet: Fleet, devices: Devices, prompt: list[int]
     ) -> None:
-        self._trainer, self._fleet, self._turns = trainer, fleet, turns
+        self._trainer, self._fleet, self._devices = trainer, fleet, devices
         self._prompt = prompt[: min(MAX_PROMPT, (len(prompt) + 1) // 2)]  # in mid-text, no token is certain
         self._max_tokens = min(NUM_TOKENS, config.model.seq_len - len(self._prompt))
-        self._temperature, self._default_limit = config.sampling.temperature, config.inference.max_logprob_gap
+        self._temperature = config.sampling.temperature
+        self._default_limit = config.inference.max_logprob_gap
         self._timeout = config.inference.group_timeout
         self._limits: dict[Server, float] = {}
         self._num_syncs = 0
@@ -37,7 +40,8 @@ class LogprobCheck:
     async def after_sync(self) -> None:
         """Call while the trainer is still at the version that the servers hold."""
         has_newcomer = any(server.weights and server not in self._limits for server in self._fleet.servers)
-        is_first, is_due = self._num_syncs == 0, has_newcomer or self._num_syncs % SYNCS_BETWEEN_CHECKS == 0
+        is_first = self._num_syncs == 0
+        is_due = has_newcomer or self._num_syncs % SYNCS_BETWEEN_CHECKS == 0
         self._num_syncs += 1
         if not is_due or not (faults := await self._faults()):
             return
@@ -46,7 +50,7 @@ class LogprobCheck:
                 f"{next(iter(faults.values()))}: start the server with this model, its overrides and no quantization, "
                 "or raise inference.max_logprob_gap."
             )
-        await asyncio.gather(*(self._fleet.reinstall(server, fault) for server, fault in faults.items()))
+        await asyncio.gather(*(self._fleet.reload(server, fault) for server, fault in faults.items()))
         if faults := await self._faults():
             raise TandemError(f"{next(iter(faults.values()))}, even after a second load: it ignores updates")
         log.warning("A server had missed an update. Its last rollouts may be staler than their recorded version.")
@@ -54,7 +58,7 @@ class LogprobCheck:
     async def _faults(self) -> dict[Server, str]:
         servers = [server for server in self._fleet.servers if server.weights]
         probes = await asyncio.gather(*map(self._probe, servers))
-        await self._turns.for_model()
+        await self._devices.for_model()
         faults = {}
         for server, samples in zip(servers, probes, strict=True):
             if samples:
@@ -66,7 +70,7 @@ class LogprobCheck:
                         f"{server.url} and the trainer differ by {gap:.2g} in log-probability "
                         f"at version {self._trainer.version}, where the limit is {limit:g}"
                     )
-        await self._turns.for_servers()
+        await self._devices.for_servers()
         return faults
 
     async def _probe(self, server: Server) -> list[Sample]:
@@ -75,7 +79,7 @@ class LogprobCheck:
         sampling = Sampling(NUM_SAMPLES, self._temperature, max_tokens, self._num_syncs * NUM_SAMPLES, (), CHECK)
         try:
             async with asyncio.timeout(self._timeout):
-                replies = await server.complete(self._prompt, sampling)
+                replies = await server.generate(self._prompt, sampling)
         except TimeoutError:
             self._fleet.lose(server, ServerError(f"{server.url} generated nothing in {self._timeout:g} s"))
             return []

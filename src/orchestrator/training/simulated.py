@@ -2,52 +2,40 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
 
-from orchestrator.servers.fleet import Fleet
-from orchestrator.servers.server import Weights
+from orchestrator.servers.server import Server
+from orchestrator.servers.weights import WeightsId
+from orchestrator.training.weight_sync import WeightUpdate
 from shared.config import Config
-from shared.rpc.wire import Metrics, Sample
+from shared.rpc.samples import Sample
+from shared.rpc.wire import Metrics
 
 
 @dataclass
 class SimulatedTrainer:
-    fleet: Fleet
-    attempt: str
-    seconds_for: Callable[[list[Sample]], float]  # to compute their gradient
-    min_step_seconds: float
-    sync_seconds: float  # for which the servers are paused
-    export_seconds: float = 0.0  # before that, while they go on
-    version: int = 0
+    """Like the real trainer, it works on each group as it arrives."""
+
+    config: Config
+    step_seconds: float  # for a whole batch
+    weights: WeightsId
+    cost_of: Callable[[Sample], float] = lambda sample: 1.0  # relative to an average rollout
+    min_step_seconds: float = 0.0  # also for a batch that is not whole
     _busy_seconds: float = 0.0
 
-    @classmethod
-    def of(cls, config: Config, fleet: Fleet, attempt: str, version: int) -> Self:
-        """Like the real one, it works on each group as it arrives. The sleeps of a step add up to `step_seconds`."""
-        own = config.trainer.simulate
-        assert own
-        each = own.step_seconds / config.rollouts_per_step
-        return cls(fleet, attempt, lambda samples: each * len(samples), own.step_seconds, own.sync_seconds, 0, version)
-
     async def forward_backward(self, samples: list[Sample], temperature: float) -> None:
-        await self._work(self.seconds_for(samples))
+        await self._work(self.step_seconds * sum(map(self.cost_of, samples)) / self.config.rollouts_per_step)
 
     async def finish_gradient(self) -> None:
         await self._work(max(0.0, self.min_step_seconds - self._busy_seconds))
 
     async def optim_step(self, lr: float) -> Metrics:
         await self.finish_gradient()
-        metrics, self._busy_seconds = {"time/trainer": self._busy_seconds}, 0.0
-        self.version += 1
+        metrics = {"time/trainer": self._busy_seconds}
+        self._busy_seconds = 0.0
+        self.weights = replace(self.weights, version=self.weights.version + 1)
         return metrics
-
-    async def save_weights_for_sampler(self) -> None:
-        if (held := self.fleet.target) is None or held.version != self.version:
-            await asyncio.sleep(self.export_seconds if held else 0)
-            label = f"simulated-{self.attempt}-v{self.version}"
-            await self.fleet.install(Weights(self.version, label, None, simulated_seconds=self.sync_seconds))
 
     async def yield_device(self) -> None:
         pass
@@ -56,9 +44,34 @@ class SimulatedTrainer:
         """The version is the checkpoint's step, and there is nothing else."""
         return asyncio.sleep(0)
 
-    async def keep_weights(self, *, is_final: bool = False) -> Path | None:
-        return None
+    async def keep_weights(self, *, is_final: bool = False) -> None:
+        pass
 
     async def _work(self, seconds: float) -> None:
         self._busy_seconds += seconds
         await asyncio.sleep(seconds)
+
+
+@dataclass
+class SimulatedTransport(WeightUpdate):
+    """It is its own update, in which nothing moves. The first sync, and a server that joins, take no time."""
+
+    pause_seconds: float
+    export_seconds: float = 0.0  # before the pause, while the servers go on
+
+    def queue_export(self, weights: WeightsId) -> None:
+        pass
+
+    async def export(self, weights: WeightsId) -> WeightUpdate:
+        await asyncio.sleep(self.export_seconds if weights.version else 0)
+        return self
+
+    async def prune(self, in_use: set[WeightsId]) -> None:
+        pass
+
+    def needs_pause(self, server: Server) -> bool:
+        return server.state.is_in_service
+
+    async def load(self, server: Server) -> None:
+        if self.needs_pause(server):
+            await asyncio.sleep(self.pause_seconds)

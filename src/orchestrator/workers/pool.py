@@ -5,10 +5,11 @@ import itertools
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from orchestrator.workers.output import WorkerOutput
+from orchestrator.workers.results import Result, Signature
 from orchestrator.workers.worker import MAX_RESULT_BYTES
 from shared.errors import InputError, describe_exit
 from shared.runtime.clock import now
@@ -22,49 +23,18 @@ QUICK_SECONDS = 0.002
 MARGIN_SECONDS = 2  # a worker enforces the time limit itself, unless async code blocks it
 
 Kind = Literal["function", "tool", "environment"]
-Method = Callable[[str, dict[str, Any]], Awaitable["Result"]]
-
-
-@dataclass(frozen=True)
-class Result:
-    value: Any = None
-    failure: str | None = None  # such as "raised KeyError: 'a'"
-    seconds: float = 0.0  # that plain code took
-
-
-def as_number(result: Result) -> Result:
-    if result.failure:
-        return result
-    if not isinstance(result.value, int | float):
-        return Result(failure="returned None" if result.value is None else f"returned {result.value!r:.60}, no number")
-    is_finite = abs(result.value) < 1e30  # false for NaN too; the trainer computes in float32
-    return Result(float(result.value)) if is_finite else Result(failure=f"returned {result.value!r:.60}")
-
-
-def as_numbers(result: Result, size: int) -> list[Result]:
-    if isinstance(result.value, list) and len(result.value) == size:
-        return [as_number(Result(value)) for value in result.value]
-    return [Result(failure=result.failure or f"returned {result.value!r:.60}, not a list of {size} numbers")] * size
-
-
-@dataclass(frozen=True)
-class Signature:
-    required: list[str]
-    optional: list[str]
-    takes_all: bool
-
-    @property
-    def names(self) -> list[str]:
-        return self.required + self.optional
+Method = Callable[[str, dict[str, Any]], Awaitable[Result]]
 
 
 class _Worker:
     def __init__(self, process: asyncio.subprocess.Process, timeout: float) -> None:
-        self.process, self.ending = process, ""
+        self.process = process
+        self.ending = ""  # why it ended, once it has
         self.num_episodes = 0
         self.turn = asyncio.Semaphore()  # its episodes' calls to plain code go one at a time
         self.calls: dict[int, tuple[asyncio.Future[Result], float]] = {}  # each with its deadline, oldest first
-        self._timeout, self._ids = timeout, itertools.count()
+        self._timeout = timeout
+        self._ids = itertools.count()
         self._limit: asyncio.Timeout | None = None
 
     def send(self, message: Any) -> None:
@@ -109,14 +79,17 @@ class _Worker:
 
 
 class WorkerPool:
-    """Plain code gets up to a worker for each core, one call at a time. Async code shares a single worker."""
+    """The workers of one function or class.
+
+    Plain code gets up to a worker for each core, one call at a time. Async code shares a single worker.
+    """
 
     signatures: dict[str, Signature]  # by method; a function's is under ""
     schema: dict[str, Any]  # of a tool
 
-    def __init__(self, spec: str, kind: Kind, timeout: float, log_path: Path, teardown: Teardown) -> None:
+    def __init__(self, spec: str, kind: Kind, timeout: float, output: WorkerOutput, teardown: Teardown) -> None:
         self._spec, self._kind, self._timeout = spec, kind, timeout
-        self._log_path, self._teardown = log_path, teardown
+        self._output, self._teardown = output, teardown
         self._workers: list[_Worker] = []
         self._choosing = asyncio.Lock()
         self._episode_ids = itertools.count()
@@ -173,15 +146,17 @@ class WorkerPool:
             return min(self._workers, key=load)
 
     async def _add_worker(self) -> _Worker:
-        pipes = dict.fromkeys(("stdin", "stdout"), asyncio.subprocess.PIPE)
-        process = await spawn("orchestrator.workers.worker", {}, self._log_path, limit=2 * MAX_RESULT_BYTES, **pipes)
+        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout"), asyncio.subprocess.PIPE)
+        process = await spawn(
+            "orchestrator.workers.worker", {}, stderr=self._output.pipe, limit=2 * MAX_RESULT_BYTES, **pipes
+        )
         worker = _Worker(process, self._timeout)
         try:
             worker.send([self._spec, self._kind, self._timeout])
-            greeting: Any = {"failure": f"{self._spec} did not load within {LOAD_SECONDS} s: see {self._log_path}"}
+            greeting: Any = {"failure": f"{self._spec} did not load within {LOAD_SECONDS} s: see {self._output.path}"}
             with suppress(TimeoutError):
                 greeting = await asyncio.wait_for(worker.receive(), LOAD_SECONDS)
-            greeting = greeting or {"failure": f"{self._spec} ended its process: see {self._log_path}"}
+            greeting = greeting or {"failure": f"{self._spec} ended its process: see {self._output.path}"}
             if "failure" in greeting:
                 raise InputError(greeting["failure"])
         except BaseException:
@@ -208,12 +183,11 @@ class WorkerPools:
     """All of a run's user code. Environments that name the same code with the same limits share its workers."""
 
     def __init__(self, log_path: Path, teardown: Teardown) -> None:
-        self._log_path, self._teardown = log_path, teardown
+        self._output = WorkerOutput(log_path, teardown)
+        self._teardown = teardown
         self._started: dict[object, WorkerPool] = {}
 
     async def load(self, spec: str, kind: Kind, timeout: float, concurrency: int) -> WorkerPool:
         if (key := (spec, kind, timeout, concurrency)) not in self._started:
-            self._started[key] = await WorkerPool(spec, kind, timeout, self._log_path, self._teardown).start(
-                concurrency
-            )
+            self._started[key] = await WorkerPool(spec, kind, timeout, self._output, self._teardown).start(concurrency)
         return self._started[key]

@@ -20,7 +20,6 @@ import pydantic
 
 from orchestrator.envs.builtin_rewards import BUILT_IN
 from shared.errors import InputError
-from shared.runtime.logs import PrintableStream
 from shared.runtime.processes import run_program
 from shared.runtime.usercode import load_callable
 
@@ -79,7 +78,7 @@ def work() -> None:
     calls, results = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what the user's code prints goes to the log
-    sys.stdout = sys.stderr = PrintableStream(os.fdopen(os.dup(2), "wb", buffering=0), "utf-8", write_through=True)
+    sys.stdout = sys.stderr = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
     spec, kind, timeout = json.loads(calls.readline())
     try:
         host = _Host(spec, kind)

@@ -134,7 +134,7 @@ class AdvantageConfig(Section):
     normalize: bool = False
     """Divide reward minus the group's mean by the group's standard deviation."""
     function: str | None = None
-    """Your own, as "file.py:name". It takes a group's `rewards`, and returns a list of advantages."""
+    """Your own, as "file.py:name". From a group's `rewards` to an advantage for each rollout or token."""
     mask_truncated: bool = False
     """Do not train a rollout that was cut off by a cap on tokens or turns. It stays in its group's baseline."""
 

@@ -1,7 +1,7 @@
 """The top-level keys, and the checks that span tables."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -62,6 +62,10 @@ class Config(Section):
         config = self.model_copy(deep=True)
         config.ckpt.resume_step, config.buffer.from_scratch = step, False
         return config
+
+    def without_secrets(self) -> dict[str, Any]:
+        """As JSON for others to see. A server's address and arguments may hold a key."""
+        return self.model_dump(mode="json", exclude={"inference": {"urls", "vllm_args"}})
 
     @field_validator("output_dir")
     @classmethod

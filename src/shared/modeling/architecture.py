@@ -24,8 +24,7 @@ def load_architecture(model: ModelConfig) -> PreTrainedConfig:
 
 def changed_fields(model: ModelConfig) -> dict[str, Any]:
     """The top-level fields that the overrides change, with those that follow from them."""
-    published = _published(model)
-    before, after = published.to_dict(), _overridden(published, model).to_dict()
+    before, after = _published(model).to_dict(), load_architecture(model).to_dict()
     return {name: value for name, value in after.items() if value != before.get(name) and not name.startswith("_")}
 
 

@@ -18,6 +18,8 @@ _NAME = "tandem_tree"
 
 
 class Tile(NamedTuple):
+    """A run of Q queries, with the K keys that any of them can see."""
+
     keys: Tensor  # [K], indices
     is_ancestor: Tensor  # [Q, K]; a node is its own ancestor
     query_depths: Tensor  # [Q]

@@ -18,6 +18,8 @@ MIN_SECRET_LENGTH = 16
 
 @dataclass(frozen=True)
 class KeyPair:
+    """One side's CURVE keys."""
+
     public: bytes
     secret: bytes
 

@@ -1,69 +1,39 @@
 """The messages between orchestrator and trainer: msgpack in one ZeroMQ frame, with arrays as raw bytes."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from shared.config import Config
 from shared.config.trainer import BUILT_IN_LOSSES
 from shared.errors import InputError
+from shared.rpc.samples import Sample
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_MESSAGE_BYTES = 64 << 20
 
-Ints = NDArray[np.int32]
-Floats = NDArray[np.float32]
 Metrics = dict[str, float]
 
 
-class Sample(msgspec.Struct, array_like=True):
-    """One rollout as the trainer sees it."""
-
-    token_bytes: bytes
-    position_bytes: bytes
-    logprob_bytes: bytes
-    advantage: float
-
-    @classmethod
-    def of(cls, tokens: Any, positions: Any, logprobs: Any, advantage: float) -> Self:
-        return cls(
-            np.asarray(tokens, "<i4").tobytes(),
-            np.asarray(positions, "<i4").tobytes(),
-            np.asarray(logprobs, "<f4").tobytes(),
-            float(advantage),
-        )
-
-    @property
-    def tokens(self) -> Ints:
-        """Prompt and completion."""
-        return np.frombuffer(self.token_bytes, "<i4")
-
-    @property
-    def positions(self) -> Ints:
-        """The places in `tokens` that carry loss, rising."""
-        return np.frombuffer(self.position_bytes, "<i4")
-
-    @property
-    def logprobs(self) -> Floats:
-        """The sampler's log-probability at each of `positions`. Empty if nothing was sampled, for cross-entropy."""
-        return np.frombuffer(self.logprob_bytes, "<f4")
-
-
 class Message(msgspec.Struct, tag=True, forbid_unknown_fields=True):
-    pass
+    """Whatever crosses the socket. Its class's name is its tag."""
 
 
 class Hello(Message):
+    """The first request. Both sides must have the same protocol and config."""
+
     protocol: int
     nonce: str | None
     config: dict[str, Any]
 
 
 class ForwardBackward(Message):
+    """Add these samples' gradient to the pending one."""
+
     samples: list[Sample]
     temperature: float
     loss: str | None = None  # a built-in one, in place of the config's
@@ -84,26 +54,38 @@ class Place(Message):
 
 
 class MergeAdapter(Message):
+    """Write the model with the adapter at `path` merged in, to `path`/merged."""
+
     path: str
 
 
 class OptimStep(Message):
+    """Update the weights with the pending gradient, and raise the version."""
+
     lr: float
 
 
 class ExportWeights(Message):
+    """Write the weights as they are now, in the form that servers load."""
+
     path: str
 
 
 class SaveState(Message):
+    """Write model and optimizer as they are now."""
+
     path: str
 
 
 class LoadState(Message):
+    """Go back to a saved model and optimizer, and drop the pending gradient."""
+
     path: str
 
 
 class Close(Message):
+    """The last request. The trainer exits with this code."""
+
     exit_code: int
     reason: str
 
@@ -130,6 +112,8 @@ class Request(msgspec.Struct):
 
 
 class Reply(Message):
+    """The request with this id is done, at this version of the weights."""
+
     id: int
     version: int
     metrics: Metrics
@@ -143,6 +127,8 @@ class Refusal(Message):
 
 
 class Heartbeat(Message):
+    """Sent by the trainer a few times a second."""
+
     stop_signal: int | None = None
     """Set once the trainer was told to stop. It keeps answering for the grace period."""
 
@@ -161,29 +147,24 @@ decode_request = msgspec.msgpack.Decoder(Request).decode
 decode_answer = msgspec.msgpack.Decoder(Reply | Refusal | Heartbeat).decode
 
 
-def check_samples(verb: ForwardBackward | MeasureGap, seq_len: int, vocab_size: int, first_index: int = 0) -> None:
+def check_samples(
+    verb: ForwardBackward | MeasureGap, fault_in_inputs: Callable[[Sample], str | None], first_index: int = 0
+) -> None:
+    """Raises InputError for the first sample that cannot be trained on. `fault_in_inputs` speaks for the policy."""
     if not 0 < verb.temperature < math.inf:
         raise InputError(f"the temperature must be positive, not {verb.temperature}")
     if isinstance(verb, ForwardBackward) and verb.loss not in (None, *BUILT_IN_LOSSES):
         raise InputError(f"the loss must be one of {', '.join(BUILT_IN_LOSSES)}, not {verb.loss!r}")
     may_be_unsampled = isinstance(verb, ForwardBackward) and verb.loss == "cross_entropy"
     for index, sample in enumerate(verb.samples, first_index):
-        if fault := _fault_of(sample, seq_len, vocab_size, may_be_unsampled=may_be_unsampled):
+        if fault := fault_in_inputs(sample):
             raise InputError(f"sample {index} {fault}")
-
-
-def _fault_of(sample: Sample, seq_len: int, vocab_size: int, *, may_be_unsampled: bool) -> str | None:
-    tokens, positions, logprobs = sample.tokens, sample.positions, sample.logprobs
-    if not 2 <= len(tokens) <= seq_len:
-        return f"has {len(tokens)} tokens, but needs from 2 to model.seq_len = {seq_len}"
-    if tokens.min() < 0 or tokens.max() >= vocab_size:
-        return f"has a token outside the vocabulary of {vocab_size}"
-    if not len(positions) or (np.diff(positions, prepend=0, append=len(tokens)) <= 0).any():
-        return "needs loss positions that rise, after the first token and up to the last"
-    has_enough = len(logprobs) == len(positions) or (may_be_unsampled and not len(logprobs))
-    if not (has_enough and np.isfinite(logprobs).all() and math.isfinite(sample.advantage)):
-        return "needs a finite advantage, and a finite log-probability at each loss position"
-    return None
+        logprobs, advantages = sample.logprobs, sample.advantages
+        has_enough = len(logprobs) == len(advantages) or (may_be_unsampled and not len(logprobs))
+        if not (has_enough and np.isfinite(logprobs).all() and np.isfinite(advantages).all()):
+            raise InputError(
+                f"sample {index} needs a finite advantage, and a finite log-probability at each loss position"
+            )
 
 
 def agreed_config(config: Config) -> dict[str, Any]:

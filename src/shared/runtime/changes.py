@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 
 class Changes:
+    """A condition variable for tasks of one event loop, which need no lock."""
+
     def __init__(self) -> None:
         self._event = asyncio.Event()
 

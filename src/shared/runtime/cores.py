@@ -18,6 +18,11 @@ def num_cores() -> int:
     return len(_cores())
 
 
+def fixed_share(num_processes: int) -> dict[str, str]:
+    """The variables that hold a child to an even share of all cores, unless the user has set the number."""
+    return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, num_cores() // num_processes)))}
+
+
 class CoreShare:
     """The cores of one side. Torch processes that compete for cores slow down tenfold, so each has its own.
 

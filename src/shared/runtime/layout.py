@@ -10,6 +10,8 @@ _STEP = re.compile(r"step_(\d+)(\.parquet)?")
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths in a run folder."""
+
     root: Path
 
     @property

@@ -1,6 +1,5 @@
 """Tandem's own messages go to the terminal and the log; its libraries' messages go to the log alone."""
 
-import io
 import logging
 import os
 import re
@@ -18,12 +17,6 @@ def printable(text: str) -> str:
     return _CONTROL.sub(
         lambda match: f"\\x{ord(match[0]):02x}" if match[0] <= "\xff" else f"\\u{ord(match[0]):04x}", text
     )
-
-
-class PrintableStream(io.TextIOWrapper):
-    def write(self, text: str) -> int:
-        super().write(printable(text))
-        return len(text)
 
 
 class _Formatter(logging.Formatter):

@@ -11,6 +11,8 @@ from shared.errors import InputError
 
 @dataclass(frozen=True)
 class Placement:
+    """Which GPUs train, and which serve."""
+
     ranks: int  # they take the first GPUs; 0 if the servers have the machine to themselves
     server_gpus: list[list[str]]  # for each server to start; with no GPU there is one server, and it has none
     is_colocated: bool

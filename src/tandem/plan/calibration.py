@@ -9,7 +9,7 @@ from statistics import fmean, median
 from typing import Any
 
 from orchestrator.monitor.metrics_file import is_step, read_metrics
-from orchestrator.rollouts.records import read_rollouts
+from orchestrator.monitor.rollout_log import read_rollouts
 from shared.config import Config
 from shared.errors import InputError
 from shared.runtime.layout import RunFolder, steps_in
@@ -67,8 +67,7 @@ def _measure(folder: Path, config: Config) -> dict[str, Any]:
     for step, path in reversed(steps_in(run.rollouts).items()):
         if step in steps and len(rows) < NUM_GROUPS * config.group_size:
             rows += [
-                row | {"length": max(1, row["length"]), "prompt": None, "completion": None}
-                for row in read_rollouts(path)
+                row | {"length": row["length"] or 1, "prompt": None, "completion": None} for row in read_rollouts(path)
             ]
     by_group = defaultdict(list)
     for row in rows:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Speed:
+    """How a server slows down with its batch."""
+
     rollout: float  # tokens a second of one rollout alone
     server: float  # tokens a second of a saturated server
     is_sharp: bool = False
@@ -19,6 +21,8 @@ class Speed:
 
 
 class Decoder:
+    """The rollouts that one server is generating, and how far each has come."""
+
     def __init__(self, speed: Speed) -> None:
         self._speed = speed
         self._num_steps = 0.0

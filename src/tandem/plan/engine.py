@@ -1,34 +1,37 @@
-"""A modelled server, behind the same Connection as a real one."""
+"""The planner's model of an inference engine."""
 
 import asyncio
 import itertools
 import math
-from typing import Any
+from pathlib import Path
 
-from orchestrator.servers.engine import Completion, Connection, Sampling
+from orchestrator.servers.engine import Completion, Part, Sampling
+from orchestrator.servers.weights import UNTOUCHED_LABEL
 from shared.runtime.clock import now
 from tandem.plan.decoding import Decoder
 from tandem.plan.workload import Workload
 
 
-class ModelledServer(Connection):
-    """A prompt is the number of one of the workload's groups."""
+class ModelledEngine:
+    """An `Engine` that only takes time. A prompt is the number of one of the workload's groups."""
 
-    def __init__(self, url: str, model: str, workload: Workload) -> None:
-        super().__init__(url)
+    def __init__(self, url: str, workload: Workload) -> None:
+        self.url = url
+        self.label = UNTOUCHED_LABEL
         self.cancelled_tokens = 0.0
-        self.is_paused = False
-        self._model, self._workload = model, workload
-        self._decoder, self._time = Decoder(workload.speed), now()
+        self._is_paused = False
+        self._workload = workload
+        self._decoder = Decoder(workload.speed)
+        self._time = now()
         self._waiting: dict[int, asyncio.Future[None]] = {}
         self._ids = itertools.count()
         self._timer: asyncio.TimerHandle | None = None
 
-    async def close(self) -> None:
-        pass
-
-    async def _complete(self, model: str, salt: str, prompt: list[int], sampling: Sampling) -> list[Completion]:
-        group, request = self._workload.groups[prompt[0]], next(self._ids)
+    async def generate(
+        self, prompt: list[int], sampling: Sampling, *, cache_salt: str, adapter: str | None
+    ) -> list[Completion]:
+        group = self._workload.groups[prompt[0]]
+        request = next(self._ids)
         self._catch_up()
         self._decoder.add(request, group.lengths)
         done = self._waiting[request] = asyncio.get_running_loop().create_future()
@@ -42,15 +45,43 @@ class ModelledServer(Connection):
             raise
         return group.completions
 
-    async def _call(self, method: str, route: str, body: Any, timeout: float) -> Any:
-        if route.startswith(("/pause", "/resume")):
-            self._catch_up()
-            self.is_paused = route != "/resume"
-            self._set_timer()
-        return {"data": [{"id": self._model}]} if route == "/v1/models" else {}
+    async def pause(self) -> None:
+        self._set_paused(True)
+
+    async def resume(self) -> None:
+        self._set_paused(False)
+
+    async def is_paused(self) -> bool:
+        return self._is_paused
+
+    async def check_settings(self) -> str:
+        return self.label
+
+    async def read_label(self, timeout: float) -> str:
+        return self.label
+
+    async def write_label(self, label: str) -> None:
+        self.label = label
+
+    async def is_sleeping(self) -> bool:
+        return False
+
+    # It never fails, and has neither weights nor a device.
+    async def check_health(self, timeout: float) -> None: ...
+    async def load_weights(self, path: Path) -> None: ...
+    async def load_adapter(self, name: str, path: Path) -> None: ...
+    async def unload_adapter(self, name: str) -> None: ...
+    async def sleep(self) -> None: ...
+    async def wake(self, part: Part | None = None) -> None: ...
+    async def close(self) -> None: ...
+
+    def _set_paused(self, is_paused: bool) -> None:
+        self._catch_up()
+        self._is_paused = is_paused
+        self._set_timer()
 
     def _catch_up(self) -> None:
-        for request in [] if self.is_paused else self._decoder.advance(now() - self._time):
+        for request in [] if self._is_paused else self._decoder.advance(now() - self._time):
             if not (done := self._waiting.pop(request)).done():
                 done.set_result(None)
         self._time = now()
@@ -58,7 +89,7 @@ class ModelledServer(Connection):
     def _set_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
-        if not self.is_paused and (seconds := self._decoder.seconds_to_next()) < math.inf:
+        if not self._is_paused and (seconds := self._decoder.seconds_to_next()) < math.inf:
             self._timer = asyncio.get_running_loop().call_later(seconds, self._on_timer)
 
     def _on_timer(self) -> None:

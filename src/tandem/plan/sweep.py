@@ -2,26 +2,29 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from orchestrator.buffer.buffer import Buffer, BufferState
 from orchestrator.buffer.groups import Group
 from orchestrator.buffer.sampler import ProblemSampler
-from orchestrator.loop import Loop, Record
+from orchestrator.loop import Loop, Recorder
 from orchestrator.monitor.throughput import Throughput
 from orchestrator.rollouts.evaluation import Evaluator
 from orchestrator.rollouts.producer import RolloutProducer
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.routing import max_inflight
-from orchestrator.training.simulated import SimulatedTrainer
+from orchestrator.servers.weights import WeightsId, WeightsKind
+from orchestrator.training import token_advantages
+from orchestrator.training.simulated import SimulatedTrainer, SimulatedTransport
+from orchestrator.training.weight_sync import WeightSync, WeightTransport
 from shared.config import Config, EnvConfig, RewardConfig
-from shared.rpc.wire import Sample
+from shared.rpc.samples import Sample
 from shared.runtime.teardown import Teardown
 from tandem.plan.calibration import workload_of
 from tandem.plan.clock import run_virtually
-from tandem.plan.engine import ModelledServer
+from tandem.plan.engine import ModelledEngine
 from tandem.plan.workload import Workload
 
 _ENV = EnvConfig(data="modelled", reward=[RewardConfig(function="exact_match")])
@@ -29,7 +32,7 @@ _ENV = EnvConfig(data="modelled", reward=[RewardConfig(function="exact_match")])
 
 @dataclass
 class _Memory:
-    servers: Sequence[ModelledServer]
+    servers: Sequence[ModelledEngine]
     steps: list[dict[str, float]] = field(default_factory=list)
 
     def write_step(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
@@ -45,44 +48,55 @@ class _Memory:
         pass
 
 
-def modelled_trainer(config: Config, workload: Workload, fleet: Fleet) -> SimulatedTrainer:
-    each = workload.step_seconds / config.rollouts_per_step
+def modelled_trainer(config: Config, workload: Workload) -> tuple[SimulatedTrainer, SimulatedTransport]:
+    def cost_of(sample: Sample) -> float:
+        return 1 if workload.is_step_fixed else len(sample.advantages) / (workload.step_length or workload.mean_length)
 
-    def seconds_for(samples: list[Sample]) -> float:
-        by_length = sum(len(sample.positions) for sample in samples) / (workload.step_length or workload.mean_length)
-        return each * (len(samples) if workload.is_step_fixed else by_length)
-
-    return SimulatedTrainer(fleet, "plan", seconds_for, 0, workload.sync_seconds, workload.export_seconds)
+    trainer = SimulatedTrainer(
+        config, workload.step_seconds, WeightsId("plan", 0, 0, kind=WeightsKind.SIMULATED), cost_of
+    )
+    return trainer, SimulatedTransport(workload.sync_seconds, workload.export_seconds)
 
 
 async def run_loop(
     config: Config,
     workload: Workload,
-    servers: Sequence[ModelledServer],
-    record: Record,
-    make_trainer: Callable[[Fleet], SimulatedTrainer],
+    engines: Sequence[ModelledEngine],
+    recorder: Recorder,
+    trainer: SimulatedTrainer,
+    transport: WeightTransport,
     check_seconds: float,
-) -> None:
+) -> Fleet:
     """The production loop, with no data, evaluation or checkpoint."""
     config = config.model_copy(deep=True)
     config.env, config.eval.env, config.epochs = [_ENV], [], None
     buffer = Buffer(config, BufferState({_ENV.name: ProblemSampler.new(len(workload.groups), _ENV.name, config.seed)}))
     async with Teardown() as teardown:
-        fleet = Fleet(servers, config, teardown)
+        fleet = Fleet(engines, config, teardown)
         fleet.check_seconds = check_seconds
         await fleet.start(wait_for_all=False)
-        stream, evaluator = RolloutProducer(config, buffer, fleet, {_ENV.name: workload}), Evaluator(config, fleet, {})
-        no_checkpoint = partial(asyncio.sleep, 0)
-        await Loop(config, buffer, stream, make_trainer(fleet), fleet, evaluator, record, no_checkpoint).run()
+        loop = Loop(
+            config,
+            buffer,
+            RolloutProducer(config, buffer, fleet, {_ENV.name: workload}),
+            token_advantages.from_rewards,
+            trainer,
+            WeightSync(fleet, transport),
+            Evaluator(config, fleet, {}),
+            recorder,
+            begin_checkpoint=partial(asyncio.sleep, 0),
+        )
+        await loop.run()
+    return fleet
 
 
 def plan_steps(config: Config, workload: Workload, num_servers: int) -> list[dict[str, float]]:
     """The metrics of each of `config.max_steps` steps."""
 
     async def run() -> list[dict[str, float]]:
-        servers = [ModelledServer(f"server-{index}", config.model.name, workload) for index in range(num_servers)]
+        servers = [ModelledEngine(f"server-{index}", workload) for index in range(num_servers)]
         memory = _Memory(servers)  # these never fail, so checks on them would only cost time
-        await run_loop(config, workload, servers, memory, partial(modelled_trainer, config, workload), math.inf)
+        await run_loop(config, workload, servers, memory, *modelled_trainer(config, workload), math.inf)
         return memory.steps
 
     return run_virtually(run())

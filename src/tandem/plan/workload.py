@@ -8,23 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.buffer.groups import Rollout
 from orchestrator.envs.rewards import Progress
+from orchestrator.rollouts.rollout import Rollout, TokenSequence
+from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.engine import Completion, Sampling
 from orchestrator.servers.server import Server
-from shared.rpc.wire import Sample
+from shared.rpc.samples import Floats, Sample
 from tandem.plan.decoding import Speed
 
 
-class _Blank(Rollout):
+class _BlankPayload(TokenPayload):
     """Its tokens take no memory, and no time to copy."""
 
-    def to_sample(self) -> Sample:
-        return Sample(b"", bytes(self.completion_ids.nbytes), b"", 0.0)  # only as many positions as it has tokens
+    def to_samples(self, advantages: Floats) -> list[Sample]:
+        return [Sample(b"", b"", b"", advantages.tobytes())]
 
 
 @dataclass(frozen=True)
 class ModelledGroup:
+    """The lengths and rewards of one problem's rollouts."""
+
     lengths: list[int]
     rewards: list[float]  # for the buffer's filters, if they come from a run
 
@@ -35,13 +38,17 @@ class ModelledGroup:
 
     @cached_property
     def rollouts(self) -> list[Rollout]:
-        pairs = zip(self.completions, self.rewards, strict=True)
-        return [_Blank("", "", each.ids[:0], each.ids, each.logprobs, "stop", reward, 0.0) for each, reward in pairs]
+        sequences = [TokenSequence(each.ids, each.ids, each.logprobs) for each in self.completions]
+        pairs = zip(sequences, self.rewards, strict=True)
+        return [Rollout(_BlankPayload(sequences=(each,)), "stop", reward, 0.0) for each, reward in pairs]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Also the environment of a planned run. Its problems are its groups, so a slow problem stays slow."""
+    """The model of a job, and the environment of a planned run.
+
+    Its problems are its groups, so a slow problem stays slow.
+    """
 
     groups: list[ModelledGroup]
     speed: Speed
@@ -58,7 +65,7 @@ class Workload:
         return fmean(length for group in self.groups for length in group.lengths)
 
     async def generate(self, problem_id: int, server: Server, sampling: Sampling) -> list[Completion]:
-        return await server.complete([problem_id], sampling)
+        return await server.generate([problem_id], sampling)
 
     async def score(self, problem_id: int, episodes: list[Completion], progress: Progress) -> list[Rollout]:
         if self.reward_seconds:

@@ -8,20 +8,21 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from shared.config import ModelConfig
 from shared.modeling.loading import compute_dtype
 from shared.runtime.files import publishing
-from trainer.learner import Learner
+from trainer.world import World
 
 
 class Exporter:
-    def __init__(self, learner: Learner, config: ModelConfig) -> None:
-        self._model, self._world = learner.policy.model, learner.world
-        self._config, self._trained = config, learner.parameters
-        self._dtype = compute_dtype(config, learner.world.device)
+    """Writes a language model's weights, or its adapter, under the names of the published checkpoint."""
+
+    def __init__(self, model: PreTrainedModel, config: ModelConfig, world: World) -> None:
+        self._model, self._config, self._world = model, config, world
+        self._dtype = compute_dtype(config, world.device)
         self._tokenizer = AutoTokenizer.from_pretrained(config.name)
         self._architecture = copy.deepcopy(self._model.config)
         self._architecture.dtype = self._dtype
@@ -32,7 +33,7 @@ class Exporter:
         Where nothing is sharded or cast they are the live tensors, so the write must end before the next update.
         """
         if self._config.lora:
-            sharded = {name: parameter.detach() for name, parameter in self._trained.items()}
+            sharded = {name: each.detach() for name, each in self._model.named_parameters() if each.requires_grad}
             cast = set()
         else:
             sharded = self._model.state_dict()

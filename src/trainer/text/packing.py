@@ -15,7 +15,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from shared.rpc.wire import Ints, Sample
+from shared.rpc.samples import Ints, Sample
 
 Indices = NDArray[np.int64]
 
@@ -30,6 +30,10 @@ class Tree:
     subtree_end: Indices  # [T]
     predictors: Indices  # [P], the node whose output predicts each target, sample after sample
     targets: Indices  # [P]
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens)
 
 
 def pack(samples: list[Sample], *, share_prefixes: bool = True) -> Tree:

@@ -6,8 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.buffer.buffer import Buffer, BufferState
-from orchestrator.buffer.groups import Rollout, State
+from orchestrator.buffer.groups import State
 from orchestrator.buffer.sampler import ProblemSampler
+from orchestrator.rollouts.rollout import Rollout, TokenSequence
+from orchestrator.rollouts.tokens import TokenPayload
 from shared.config import Config
 
 
@@ -26,8 +28,8 @@ def make_buffer(config, size=7):
 
 
 def rollouts(*rewards):
-    ids = np.zeros(1, np.int32)
-    return [Rollout("", "", ids, ids, np.zeros(1, np.float32), "stop", reward) for reward in rewards]
+    payload = TokenPayload(sequences=(TokenSequence.of_prompt([0]).with_sampled(np.int32([0]), np.float32([0])),))
+    return [Rollout(payload, "stop", reward) for reward in rewards]
 
 
 def admit_all(buffer, version):

@@ -1,5 +1,5 @@
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import datasets
 import numpy as np
@@ -7,8 +7,9 @@ import pyarrow as pa
 import pytest
 
 from orchestrator.buffer import dataset as buffer_dataset
-from orchestrator.buffer.groups import Rollout
 from orchestrator.data.problems import read_problems
+from orchestrator.rollouts.rollout import Attachment, Rollout, TokenSequence
+from orchestrator.rollouts.tokens import TokenPayload
 from shared.config import EnvConfig
 from tests.orchestrator.buffer.test_buffer import admit_all, make_buffer, make_config, rollouts
 
@@ -24,10 +25,16 @@ def busy_buffer():
     """With groups in every state, and more than one for some problems."""
     buffer = make_buffer(make_config(bound=3, batch=4, weights=(1, 2), max_steps=9), size=len(ANSWERS))
     groups = admit_all(buffer, 0)
-    ids = np.array([5, 2**31 - 1], np.int32)
+    sequence = TokenSequence(np.int32([5, 2**31 - 1, 6, 7]), np.int32([1, 3]), np.float32([-0.1, -7]))
+    payload = TokenPayload(
+        "é\n",
+        "\x00",
+        (sequence, TokenSequence.of_prompt([]), sequence),
+        {"teacher_logprobs": np.float32([-1, -2, -3, -4])},
+        {"image": Attachment("image/png", b"\x89PNG\x00")},
+    )
     for group in groups[1::2]:
-        odd = Rollout("é\n", "\x00", ids, ids, np.array([-0.1, -7], np.float32), "length", 0.1, -0.3)
-        odd = replace(odd, reward_parts={"a": 0.5}, num_turns=2, loss_mask=np.array([False, True]))
+        odd = Rollout(payload, "length", 0.1, -0.3, reward_parts={"a": 0.5}, metrics={"b": 2.0}, num_turns=2)
         buffer.finish(group, [odd, *rollouts(1, None)])
     buffer.take()
     buffer.finish(groups[0], rollouts(1, 1))
@@ -42,7 +49,7 @@ def test_everything_comes_back(tmp_path):
     loaded = buffer_dataset.load(tmp_path / "buffer")
     np.testing.assert_equal(asdict(loaded), asdict(buffer.snapshot()))
     assert list(loaded.pending) == list(buffer.contents.pending)
-    assert loaded.pending[1].rollouts[0].prompt_ids.dtype == np.int32
+    assert loaded.pending[1].rollouts[0].payload.sequences[0].token_ids.dtype == np.int32
 
 
 def test_a_snapshot_does_not_change_with_the_buffer():

@@ -20,6 +20,7 @@ from shared.errors import InputError, Stopped, TandemError
 from shared.runtime.layout import steps_in
 from tandem.audit import audit
 from tests.support.models import make_model
+from tests.support.scripted import sequence_of
 
 ON_POLICY = "--buffer.max-staleness 0"
 
@@ -237,7 +238,7 @@ def test_the_format_1_checkpoint_resumes(project, start_server, train):
     torch.testing.assert_close(weights(project, 5), load_file(project.folder / "step_2.safetensors"), atol=0, rtol=0)
     for group in ready.values():
         trained = [row["completion_ids"] for row in project.rollouts("trained") if row["group_id"] == group.id]
-        assert trained == [rollout.completion_ids.tolist() for rollout in group.rollouts]
+        assert trained == [sequence_of(rollout).completion_ids.tolist() for rollout in group.rollouts]
     assert not audit(project.run.root).breaches
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.envs.advantages import Advantages
+from orchestrator.envs.advantages import GroupAdvantages
 from orchestrator.workers.pool import WorkerPools
 from shared.runtime.teardown import Teardown
 from tests.orchestrator.buffer.test_buffer import make_config, rollouts
@@ -12,7 +12,7 @@ from tests.orchestrator.buffer.test_buffer import make_config, rollouts
 def assign(tmp_path, group, **advantage):
     async def main():
         async with Teardown() as teardown:
-            advantages = await Advantages.open(
+            advantages = await GroupAdvantages.open(
                 make_config(advantage=advantage), WorkerPools(tmp_path / "log", teardown)
             )
             return await advantages.assign(group)

@@ -1,10 +1,10 @@
 import json
-from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from shared.errors import InputError
-from tests.support.scripted import CHAT, play, text_of
+from tests.support.scripted import CHAT, play, sequence_of, text_of
 
 GAME = """
 import os, time
@@ -40,7 +40,7 @@ def play_game(tmp_path, replies, kind="def", env=(), **options):
 
 
 def trained_text(rollout):
-    sample = replace(rollout, advantage=1).to_sample()
+    [sample] = rollout.payload.to_samples(np.ones(rollout.size))
     assert (sample.logprobs < 0).all()
     return text_of(sample.tokens[sample.positions])
 
@@ -52,7 +52,7 @@ def call(name, **arguments):
 @pytest.mark.parametrize("kind", ["def", "async def"])
 def test_earlier_reasoning_keeps_its_ids_and_the_environments_tokens_carry_no_loss(tmp_path, kind):
     [rollout] = play_game(tmp_path, ["<think>hm</think>3", "<think>so</think>7"], kind)
-    assert text_of(rollout.tokens) == (
+    assert text_of(sequence_of(rollout).token_ids) == (
         "<s>user: guess</s>\nassistant: <think>hm</think>3</s>\nuser: no</s></s>\nassistant: <think>so</think>7</s>"
     )
     assert trained_text(rollout) == "<think>hm</think>3</s><think>so</think>7</s>"
@@ -66,7 +66,8 @@ def test_earlier_reasoning_keeps_its_ids_and_the_environments_tokens_carry_no_lo
 def test_turns_and_length_are_capped(tmp_path, options, num_turns, finish_reason):
     [rollout] = play_game(tmp_path, ["111"] * 9, **options)
     assert (rollout.num_turns, rollout.finish_reason, rollout.reward) == (num_turns, finish_reason, -0.25 * num_turns)
-    assert len(rollout.tokens) <= options.get("seq_len", 2000) and (num_turns == 1 or rollout.loss_mask[-1])
+    assert len(sequence_of(rollout).token_ids) <= options.get("seq_len", 2000)
+    assert sequence_of(rollout).positions[-1] == len(sequence_of(rollout)) - 1
 
 
 def test_an_episode_that_goes_wrong_fails_alone(tmp_path):
@@ -91,20 +92,22 @@ def test_a_class_without_the_two_methods_or_their_columns_is_refused(tmp_path):
 def test_tools_are_shown_called_and_answered_in_the_templates_own_format(tmp_path):
     first = f"<think>{call('hang')}</think>{call('add', a='3', b=4)}\n{call('add', a=1)}"
     [rollout] = play(tmp_path, WITH_TOOLS, [first, "7"], code=TOOLS)
-    schema = json.loads(rollout.prompt.removeprefix("<s>tools: ").partition("</s>")[0])[0]["function"]
+    schema = json.loads(rollout.payload.prompt.removeprefix("<s>tools: ").partition("</s>")[0])[0]["function"]
     assert (schema["name"], schema["description"], schema["parameters"]["required"]) == (
         "add",
         "Add two numbers.",
         ["a"],
     )
-    assert text_of(rollout.completion_ids) == f"{first}</s>\ntool: 7</s>\ntool: 2</s>\nassistant: 7</s>"
+    assert text_of(sequence_of(rollout).completion_ids) == f"{first}</s>\ntool: 7</s>\ntool: 2</s>\nassistant: 7</s>"
     assert trained_text(rollout) == f"{first}</s>7</s>" and rollout.reward == 1
 
 
 def test_what_goes_wrong_in_a_call_goes_back_to_the_model(tmp_path):
     replies = [call("fail", why="x"), call("add", a="one"), call("sub"), "<call>{oops", call("hang"), "7"]
     [rollout] = play(tmp_path, WITH_TOOLS, replies, code=TOOLS, seq_len=2048)
-    results = [line.removeprefix("tool: Error: ") for line in rollout.completion.split("\n") if "tool: " in line]
+    results = [
+        line.removeprefix("tool: Error: ") for line in rollout.payload.completion.split("\n") if "tool: " in line
+    ]
     starts = ["fail raised KeyError: 'x'", "add raised ValidationError: a: Input should be a valid integer"]
     starts += ["there is no tool 'sub'", "the tool call cannot be read", "hang took more than 1 s"]
     assert [result[: len(start)] for result, start in zip(results, starts, strict=True)] == starts
@@ -121,8 +124,8 @@ def test_a_template_without_tools_gets_them_in_its_system_prompt(tmp_path):
     template = CHAT.replace("{% if tools %}", "{% if false %}")
     reply = call("add", a=6).replace("call>", "tool_call>")
     [rollout] = play(tmp_path, WITH_TOOLS | {"system_prompt": "Be brief."}, [reply, "7"], code=TOOLS, template=template)
-    assert rollout.prompt.startswith("<s>system: Be brief.\n\nThese tools are available")
-    assert text_of(rollout.completion_ids).endswith(
+    assert rollout.payload.prompt.startswith("<s>system: Be brief.\n\nThese tools are available")
+    assert text_of(sequence_of(rollout).completion_ids).endswith(
         "</s>\nuser: <tool_response>7</tool_response></s>\nassistant: 7</s>"
     )
 
@@ -150,7 +153,7 @@ def test_a_tool_format_that_cannot_be_read_is_refused(tmp_path):
 def test_prompts(tmp_path, env, template, prompt):
     row = {"prompt": "p", "q": 1, "a b": 2, "answer": 7, "quoted": str([{"role": "user", "content": "it's"}])}
     [rollout] = play(tmp_path, env | {"reward": "exact_match"}, ["7"], row=row, template=template)
-    assert text_of(rollout.prompt_ids) == prompt
+    assert text_of(sequence_of(rollout).prompt_ids) == prompt
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from shared.runtime.layout import steps_in
 from tandem.audit import audit
 from tests.orchestrator.test_failures import edit_choices
 from tests.support.models import load_reference, reference_logprobs
+from tests.support.scripted import sequence_of
 from tests.support.threads import urls_flag
 from trainer.learner import Learner
 
@@ -192,7 +193,7 @@ def test_the_same_ids_reach_the_batch_the_log_and_the_saved_buffer(project, serv
     logged = [(*row["prompt_ids"], *row["completion_ids"]) for row in project.rollouts()]
     assert sorted(logged) == sorted(tuple(sample.tokens) for sample in received) and set(logged) <= sent
     pending = buffer_dataset.load(project.run.checkpoint_at(2) / "buffer").pending.values()
-    saved = {(*rollout.prompt_ids, *rollout.completion_ids) for group in pending for rollout in group.rollouts}
+    saved = {tuple(sequence_of(rollout).token_ids) for group in pending for rollout in group.rollouts}
     assert saved and saved <= set(logged)
 
 

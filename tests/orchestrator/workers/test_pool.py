@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from orchestrator.workers.pool import Result, WorkerPools, as_number
+from orchestrator.workers.pool import WorkerPools
+from orchestrator.workers.results import Result, as_number
 from shared.errors import InputError
 from shared.runtime.teardown import Teardown
 

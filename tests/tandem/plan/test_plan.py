@@ -1,6 +1,5 @@
 import asyncio
 import random
-from functools import partial
 
 import pytest
 
@@ -9,7 +8,7 @@ from shared.errors import InputError
 from tandem.plan.calibration import Request, _replay, fit_speed, workload_of
 from tandem.plan.clock import run_virtually
 from tandem.plan.decoding import Decoder, Speed
-from tandem.plan.engine import ModelledServer
+from tandem.plan.engine import ModelledEngine
 from tandem.plan.sweep import _Memory, modelled_trainer, predict, run_loop, sweep
 from tandem.plan.workload import ModelledGroup, Workload
 from tests.support.threads import orchestrate_here, urls_flag
@@ -103,15 +102,15 @@ def test_an_earlier_run_gives_lengths_and_speeds(project, server, command):
 
 
 def test_the_first_server_to_end_its_reload_takes_only_its_share():
-    class Staggered(ModelledServer):
-        async def _call(self, method, route, body, timeout):
-            await asyncio.sleep(0.01 * int(self.url))
-            return await super()._call(method, route, body, timeout)
+    class Staggered(ModelledEngine):
+        async def resume(self):
+            await asyncio.sleep(0.02 * int(self.url))
+            await super().resume()
 
     async def main():
-        servers = [Staggered(str(index), "m", workload) for index in range(4)]
+        servers = [Staggered(str(index), workload) for index in range(4)]
         memory = _Memory(servers)
-        await run_loop(config, workload, servers, memory, partial(modelled_trainer, config, workload), 1)
+        await run_loop(config, workload, servers, memory, *modelled_trainer(config, workload), 1)
         return memory.steps
 
     config = config_for(max_steps=4, buffer={"max_staleness": 0})

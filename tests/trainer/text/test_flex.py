@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 
-from shared.rpc.wire import Sample
+from shared.rpc.samples import Sample
 from tests.support.models import make_model
 from tests.support.ranks import whole
 from tests.support.threads import single_world

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shared.rpc.wire import Sample
+from shared.rpc.samples import Sample
 from trainer.text.packing import pack, split
 
 

@@ -1,0 +1,75 @@
+"""A step's file in `rollouts/`, with a row for each rollout that ended in that step."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from orchestrator.buffer.groups import Group, State
+from orchestrator.checkpoint.migrations import FORMAT, upgrade_step
+from orchestrator.rollouts.records import ROLLOUT_FIELDS, SUMMARY_FIELDS, to_record
+from orchestrator.rollouts.rollout import Rollout
+from shared.errors import InputError
+from shared.runtime.files import publishing
+
+_GROUP_FIELDS = {
+    "step": pa.int64(),
+    "env": pa.string(),
+    "problem_id": pa.int64(),
+    "group_id": pa.int64(),
+    "epoch": pa.int64(),
+    "draw": pa.int64(),
+    "pool": pa.string(),
+    "outcome": pa.string(),
+    "reason": pa.large_string(),
+    "version": pa.int64(),
+    "server": pa.string(),
+    **dict.fromkeys(("server_clock", "generate_seconds", "score_seconds"), pa.float64()),
+}
+
+
+def write_rollouts(path: Path, step: int, groups: list[Group], *, max_staleness: int, first_draw: int) -> None:
+    """The two settings that an audit holds this step to go into the file's metadata."""
+    metadata = {"format": FORMAT, "max_staleness": max_staleness, "first_draw": first_draw}
+    schema = pa.schema(_GROUP_FIELDS | ROLLOUT_FIELDS, {name: str(value) for name, value in metadata.items()})
+    table = pa.Table.from_pylist([row for group in groups for row in _rows(step, group)], schema)
+    with publishing(path) as partial:
+        pq.write_table(table, partial, use_dictionary=False, compression="zstd")  # a third of the time
+
+
+def read_rollouts(path: Path) -> list[dict[str, Any]]:
+    """A step's rows in any format, without their payloads."""
+    try:
+        with pq.ParquetFile(path) as file:
+            names = [name for name in file.schema_arrow.names if name in _GROUP_FIELDS or name in SUMMARY_FIELDS]
+            rows: list[dict[str, Any]] = upgrade_step(file, file.read(names)).to_pylist()
+    except (OSError, KeyError, pa.ArrowException) as error:
+        raise InputError(f"cannot read the rollouts in {path}: {error}") from None
+    return rows
+
+
+def _rows(step: int, group: Group) -> list[dict[str, Any]]:
+    """A group that ended with no rollouts still gets one row, to account for its draw."""
+    common = {
+        "step": step,
+        "env": group.draw.env,
+        "problem_id": group.draw.problem_id,
+        "group_id": group.id,
+        "epoch": group.draw.epoch,
+        "draw": group.draw.number,
+        "pool": group.draw.pool,
+        "outcome": group.state.value,
+        "reason": group.reason,
+        "version": group.version,
+    } | (asdict(group.timing) if group.timing else {})
+    return [common | to_record(rollout) | _own_outcome(rollout, group) for rollout in group.rollouts] or [common]
+
+
+def _own_outcome(rollout: Rollout, group: Group) -> dict[str, str]:
+    if rollout.failure:
+        return {"outcome": "failed", "reason": rollout.failure}
+    if rollout.is_masked and group.state is State.TRAINED:
+        return {"outcome": "filtered", "reason": "it is truncated"}
+    return {}

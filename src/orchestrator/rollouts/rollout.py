@@ -1,0 +1,116 @@
+"""A rollout is a summary and a payload.
+
+The buffer, the metrics and the planner read only the summary. Three places look inside a payload: the environment
+that makes it, `records.py`, which stores it, and the trainer's policy, which gets it as samples.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shared.config import Config
+from shared.rpc.samples import Floats, Ints, Sample
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class TokenSequence:
+    """Tokens as the model saw them, and which of them it sampled."""
+
+    token_ids: Ints
+    positions: Ints  # the sampled places in token_ids, rising
+    logprobs: Floats  # the sampler's, one for each of positions
+
+    @classmethod
+    def of_prompt(cls, token_ids: list[int]) -> Self:
+        return cls(np.array(token_ids, np.int32), np.empty(0, np.int32), np.empty(0, np.float32))
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def prompt_ids(self) -> Ints:
+        """All before the first sampled token."""
+        return self.token_ids[: self.positions[0] if len(self.positions) else None]
+
+    @property
+    def completion_ids(self) -> Ints:
+        """All from the first sampled token on, with any that the environment added."""
+        return self.token_ids[len(self.prompt_ids) :]
+
+    def with_sampled(self, token_ids: Ints, logprobs: Floats) -> Self:
+        positions = np.arange(len(self), len(self) + len(token_ids), dtype=np.int32)
+        return type(self)(
+            np.concatenate([self.token_ids, token_ids]),
+            np.concatenate([self.positions, positions]),
+            np.concatenate([self.logprobs, logprobs]),
+        )
+
+    def with_context(self, token_ids: list[int]) -> Self:
+        """These tokens carry no loss."""
+        return type(self)(
+            np.concatenate([self.token_ids, np.array(token_ids, np.int32)]), self.positions, self.logprobs
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Attachment:
+    """A file that belongs to a rollout, such as an image."""
+
+    media_type: str
+    data: bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Payload(ABC):
+    """What was sampled. All kinds are made of these parts, so one stored format holds them all.
+
+    A subclass adds no field. It says what the parts mean: how many actions they hold, and how those are trained.
+    """
+
+    kind: ClassVar[str]  # its name in a stored record
+
+    prompt: str = ""  # these two are for people to read
+    completion: str = ""
+    sequences: tuple[TokenSequence, ...] = ()
+    arrays: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # such as a value for each token, or latents
+    attachments: Mapping[str, Attachment] = field(default_factory=dict)
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The number of actions that the policy took: sampled tokens, or stochastic denoising steps."""
+
+    @abstractmethod
+    def to_samples(self, advantages: Floats) -> list[Sample]:
+        """What the trainer gets, given one advantage for each action."""
+
+    @abstractmethod
+    def why_untrainable(self, config: Config) -> str | None:
+        """Why a run that resumes with this config cannot train on it."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rollout:
+    """One attempt at a problem. The version of the weights that sampled it is its group's."""
+
+    payload: Payload
+    finish_reason: str
+    reward: float | None = None
+    advantage: float | None = None  # the mean over its actions, if they differ
+    failure: str | None = None  # why there is no reward
+    reward_parts: dict[str, float] = field(default_factory=dict)  # before their weights
+    metrics: dict[str, float] = field(default_factory=dict)  # numbers that are logged, and not trained on
+    is_masked: bool = False  # in its group's baseline, but not trained
+    num_turns: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.payload.size
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.finish_reason != "stop"

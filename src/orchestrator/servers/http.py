@@ -1,0 +1,75 @@
+"""HTTP to one server: the `openai` client for the OpenAI-compatible routes, and plain requests for vLLM's own."""
+
+import os
+from typing import Any
+
+import aiohttp
+import httpx2
+import msgspec
+import openai
+
+from orchestrator.servers.engine import ServerError
+from shared.config.cli import API_KEY_VARIABLE
+
+
+class _WholeReplies(httpx2.AsyncBaseTransport):
+    """For the `openai` client, whose own aiohttp transport reads a reply in pieces of 16 KB."""
+
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        # The session has the headers. The client's would pass OPENAI_* variables on to a server that is not OpenAI's.
+        try:
+            async with self._session.request(request.method, str(request.url), data=request.content or None) as reply:
+                return httpx2.Response(reply.status, content=await reply.read())
+        except aiohttp.ClientError as error:
+            raise httpx2.TransportError(str(error)) from error
+
+
+class HttpClient:
+    """Its requests return the body of a 200, and raise ServerError for all else. None is retried here."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        key = os.environ.get(API_KEY_VARIABLE) or "none"
+        self._session = aiohttp.ClientSession(
+            # With no limit, a control call never queues behind requests. vLLM closes an idle connection after 5 s.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+            headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
+            timeout=aiohttp.ClientTimeout(total=None),
+            read_bufsize=1 << 20,
+        )
+        http = httpx2.AsyncClient(transport=_WholeReplies(self._session))
+        self._openai = openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=http)
+
+    async def openai(self, route: str, body: Any = None) -> bytes:
+        """A route under /v1, raw: the client's typed replies would make an object for each token's log-probability."""
+        try:
+            if body is None:
+                reply = await self._openai.get(route, cast_to=httpx2.Response)
+            else:
+                reply = await self._openai.post(route, cast_to=httpx2.Response, content=msgspec.json.encode(body))
+        except openai.APIStatusError as error:
+            reply = error.response
+        except openai.APIConnectionError as error:
+            raise ServerError(f"{self.url} cannot be reached: {error.__cause__}") from None
+        return self._body_of(f"/v1{route}", reply.status_code, reply.content)
+
+    async def control(self, method: str, route: str, body: Any = None) -> bytes:
+        data = None if body is None else msgspec.json.encode(body)
+        try:
+            async with self._session.request(method, self.url + route, data=data) as reply:
+                return self._body_of(route, reply.status, await reply.read())
+        except aiohttp.ClientError as error:
+            raise ServerError(f"{self.url} cannot be reached: {error}") from None
+
+    async def close(self) -> None:
+        await self._openai.close()
+        await self._session.close()
+
+    def _body_of(self, route: str, status: int, content: bytes) -> bytes:
+        if status != 200:
+            said = content[:500].decode(errors="replace")
+            raise ServerError(f"{self.url} answered {route} with {status}: {said}", status)
+        return content

@@ -1,0 +1,42 @@
+"""Which weights are meant, and the label under which a server keeps their name."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+# A server's label outlives a run, so it tells the next run what was done to the server.
+UNTOUCHED_LABEL = "default"
+INCOMPLETE_LABEL = "torn"  # a reload failed halfway
+
+
+class WeightsKind(Enum):
+    """What holding the weights does to a server. The value begins their label."""
+
+    FULL = ""  # they may replace the published ones
+    ADAPTER = "lora-"  # the published ones stay in place, under an adapter if there is one
+    SIMULATED = "simulated-"  # nothing is loaded, and the server keeps its own label
+
+
+@dataclass(frozen=True)
+class WeightsId:
+    """Names one set of weights. A version alone does not, since rewinds and other runs reuse it."""
+
+    run: str
+    attempt: int  # which start of that run
+    version: int
+    num_loads: int = 0  # of a saved state, within that start
+    kind: WeightsKind = WeightsKind.FULL
+
+    @property
+    def label(self) -> str:
+        return f"{self._history}-v{self.version}"
+
+    def shares_history_with(self, label: str) -> bool:
+        return label.rpartition("-")[0] == self._history
+
+    @property
+    def _history(self) -> str:
+        return f"{self.kind.value}{self.run}-{self.attempt}.{self.num_loads}"
+
+
+def has_published_weights(label: str) -> bool:
+    return label == UNTOUCHED_LABEL or label.startswith(WeightsKind.ADAPTER.value)

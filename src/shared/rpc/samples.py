@@ -1,0 +1,68 @@
+"""What the trainer gets of a rollout, and the checks that it makes sense."""
+
+from typing import Self
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+
+class Sample(msgspec.Struct, array_like=True):
+    """One token sequence to train on. Only the policy reads its tokens; the losses read `logprobs` and `advantages`."""
+
+    token_bytes: bytes
+    position_bytes: bytes
+    logprob_bytes: bytes
+    advantage_bytes: bytes
+
+    @classmethod
+    def of(cls, tokens: ArrayLike, positions: ArrayLike, logprobs: ArrayLike, advantages: ArrayLike) -> Self:
+        """`advantages` is one number for each position, or one for all."""
+        positions, advantages = np.asarray(positions, "<i4"), np.asarray(advantages, "<f4")
+        return cls(
+            np.asarray(tokens, "<i4").tobytes(),
+            positions.tobytes(),
+            np.asarray(logprobs, "<f4").tobytes(),
+            advantages.tobytes() * (1 if advantages.ndim else positions.size),
+        )
+
+    @property
+    def tokens(self) -> Ints:
+        """Prompt and completion."""
+        return np.frombuffer(self.token_bytes, "<i4")
+
+    @property
+    def positions(self) -> Ints:
+        """The places in `tokens` that carry loss, rising."""
+        return np.frombuffer(self.position_bytes, "<i4")
+
+    @property
+    def logprobs(self) -> Floats:
+        """The sampler's log-probability at each of `positions`. Empty if nothing was sampled, for cross-entropy."""
+        return np.frombuffer(self.logprob_bytes, "<f4")
+
+    @property
+    def advantages(self) -> Floats:
+        """One for each of `positions`."""
+        return np.frombuffer(self.advantage_bytes, "<f4")
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(map(len, msgspec.structs.astuple(self)))
+
+
+def fault_in_tokens(sample: Sample, seq_len: int, vocab_size: int) -> str | None:
+    """Why a language model cannot score this sample, in words that follow "sample 3"."""
+    tokens, positions = sample.tokens, sample.positions
+    if not 2 <= len(tokens) <= seq_len:
+        return f"has {len(tokens)} tokens, but needs from 2 to model.seq_len = {seq_len}"
+    if tokens.min() < 0 or tokens.max() >= vocab_size:
+        return f"has a token outside the vocabulary of {vocab_size}"
+    if not len(positions) or (np.diff(positions, prepend=0, append=len(tokens)) <= 0).any():
+        return "needs loss positions that rise, after the first token and up to the last"
+    if len(sample.advantages) != len(positions):
+        return f"has {len(sample.advantages)} advantages for {len(positions)} loss positions"
+    return None
