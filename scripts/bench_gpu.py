@@ -19,7 +19,6 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from shared.config import Config
 from shared.rpc.samples import Sample
 from trainer.learner import Learner
-from trainer.text.packing import pack, split
 from trainer.world import join_world
 
 QWEN = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "vocab_size": 151936, "head_dim": 128}
@@ -59,13 +58,12 @@ def gradient_error(learner, folder, samples):
 
 def flops_of(samples, learner):
     """Forward and backward, of the tokens that are computed. Nothing that is computed again counts."""
-    model, share = learner.policy.model, learner.config.packing == "tree"
+    model = learner.policy.model
     head = model.get_output_embeddings().weight.numel()
     blocks = sum(each.numel() for each in model.base_model.layers.parameters())
     config, total = model.config, 0
     attention = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
-    for batch in split(samples, learner.micro_batch_tokens, 1, share_prefixes=share):
-        tree = pack(batch, share_prefixes=share)
+    for tree in learner.policy.pack(samples):
         total += blocks * len(tree.tokens) + head * len(set(tree.predictors)) + attention * int((tree.depths + 1).sum())
     return 6 * total
 

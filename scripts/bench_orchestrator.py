@@ -1,6 +1,6 @@
 """Completion tokens per CPU-second of the orchestrator, through HTTP, reward, buffer, ZeroMQ and the rollout log.
 
-usage: uv run scripts/bench_orchestrator.py [--steps 1000] [--rate 600000]
+usage: uv run scripts/bench_orchestrator.py [--steps 1000] [--rate 600000] [--model NAME]
 
 A second process plays 16 servers and the trainer, with no model. Each reply is 8 x 1,024 tokens with all the fields
 that vLLM sends, and comes after a delay that keeps 4,096 rollouts in flight at `rate` tokens a second.
@@ -25,10 +25,9 @@ from shared.config.sources import load_config
 from shared.rpc import wire
 from shared.runtime.cores import keep_freed_memory
 from shared.runtime.logs import log, log_to_terminal
-from shared.runtime.processes import freeze_gc, without_torch
+from shared.runtime.processes import collect_rarely, large_imports, without_torch
 from trainer.endpoint import Endpoint
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
 NUM_SERVERS, IN_FLIGHT, LENGTH, GROUP_SIZE, GROUPS_PER_STEP = 16, 4096, 1024, 8, 32
 
 
@@ -58,7 +57,7 @@ def play_trainer(config):
                 return
 
 
-async def play_servers(listeners, delay):
+async def play_servers(model, listeners, delay):
     rng, labels = np.random.default_rng(0), {}
     replies, probe = [reply_of(rng, GROUP_SIZE, LENGTH) for _ in range(32)], reply_of(rng, 4, 6)
 
@@ -68,7 +67,7 @@ async def play_servers(listeners, delay):
             await asyncio.sleep(0 if body["user"] == "check" else delay * random.uniform(0.75, 1.25))
             return web.Response(body=probe if body["user"] == "check" else random.choice(replies))
         labels[request.host] = body.get("new_version", labels.get(request.host, "default"))
-        return web.json_response({"data": [{"id": MODEL}], "weight_version": labels[request.host]})
+        return web.json_response({"data": [{"id": model}], "weight_version": labels[request.host]})
 
     app = web.Application()
     app.router.add_route("*", "/{route:.*}", answer)
@@ -80,16 +79,16 @@ async def play_servers(listeners, delay):
 
 def play_the_rest(config, listeners, delay):
     threading.Thread(target=play_trainer, args=[config], daemon=True).start()
-    asyncio.run(play_servers(listeners, delay))
+    asyncio.run(play_servers(config.model.name, listeners, delay))
 
 
 async def measure(config, others):
-    from orchestrator.checkpoint.history import claim
-    from orchestrator.monitor.metrics_file import read_metrics
-    from orchestrator.run import orchestrate
-    from shared.runtime.teardown import Teardown
-
-    freeze_gc()  # as the `orchestrator` command does
+    with large_imports():  # as the `orchestrator` command does
+        from orchestrator.checkpoint.history import claim
+        from orchestrator.monitor.metrics_file import read_metrics
+        from orchestrator.run import orchestrate
+        from shared.runtime.teardown import Teardown
+    collect_rarely()
     keep_freed_memory()
     me, lags, marks = psutil.Process(), [], []
 
@@ -125,6 +124,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--rate", type=float, default=600_000)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
     args = parser.parse_args()
     without_torch()
     log_to_terminal()
@@ -139,7 +139,7 @@ if __name__ == "__main__":
             "max_steps": args.steps,
             "groups_per_step": GROUPS_PER_STEP,
             "group_size": GROUP_SIZE,
-            "model": {"name": MODEL},
+            "model": {"name": args.model},
             "sampling": {"max_tokens": LENGTH},
             "env": [{"data": f"{scratch}/data.jsonl", "reward": f"{scratch}/reward.py:sevens"}],
             "buffer": {"max_staleness": 2 * IN_FLIGHT // (GROUPS_PER_STEP * GROUP_SIZE)},

@@ -1,6 +1,6 @@
 """The trainer and the embedded server by themselves, on the quickstart's model and data.
 
-usage: uv run scripts/bench_parts.py [--vllm PATH]
+usage: uv run scripts/bench_parts.py [--vllm PATH] [any flag of rl]
 
 It reports the server's tokens a second with 64 rollouts in flight, beside vLLM's if one is named; the trainer's share
 of this machine's matrix-multiply rate; and how time and memory grow with ten times the batch.
@@ -13,13 +13,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 from orchestrator.clients import connect_servers
 from orchestrator.envs.environment import open_environments
 from orchestrator.servers.engine import Sampling, seed_for
-from orchestrator.servers.server import Weights
+from orchestrator.servers.weights import WeightsId
+from orchestrator.training.weight_files import SavedWeights
+from orchestrator.training.weight_sync import WeightSync
 from orchestrator.workers.pool import WorkerPools
 from shared.config.cli import parse
-from shared.rpc.samples import Sample
 from shared.runtime.cores import keep_freed_memory
 from shared.runtime.teardown import Teardown
 
@@ -32,26 +35,21 @@ async def generate(name, config, batches):
     async with Teardown() as teardown:
         envs, _ = await open_environments(config, config.env, WorkerPools(config.output_dir / "log", teardown))
         fleet = await connect_servers(config, teardown)
-        await fleet.install(Weights(0, "bench-v0", None))
+        await WeightSync(fleet, SavedWeights()).sync(WeightsId("bench", 1, 0))
         for index, problems in enumerate([range(700, 701), *batches]):  # the first warms up
             start = time.perf_counter()
             groups = (
                 envs["addition"].generate(each, fleet.servers[0], Sampling(8, 1.0, 16, seed_for(each)))
                 for each in problems
             )
-            rollouts = [episode.rollout for group in await asyncio.gather(*groups) for episode in group]
+            rollouts = [episode.to_rollout() for group in await asyncio.gather(*groups) for episode in group]
             seconds, tokens = time.perf_counter() - start, sum(each.size for each in rollouts)
             if index:
                 print(
                     f"{name}, {len(rollouts)} rollouts: {seconds:.1f} s, {tokens / seconds:.0f} tokens a second",
                     flush=True,
                 )
-                found.append(
-                    [
-                        Sample.of(each.tokens, range(len(each.prompt_ids), len(each.tokens)), each.logprobs, 1)
-                        for each in rollouts
-                    ]
-                )
+                found.append([sample for each in rollouts for sample in each.payload.to_samples(np.ones(each.size))])
     return found
 
 
@@ -79,11 +77,11 @@ def train(config, batches):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--vllm", help="the vllm program of a CPU build")
-    args = parser.parse_args()
+    args, more = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
-        flags = [f"@{CONFIG}", f"--output-dir={scratch}", "--eval.env=[]"]
+        flags = [f"@{CONFIG}", f"--output-dir={scratch}", "--eval.env=[]", *more]
         batches = asyncio.run(generate("embedded", parse(flags, {}), [range(8), range(8, 88)]))
         if args.vllm:
             asyncio.run(generate("vLLM", parse([*flags, f"--inference.vllm-command={args.vllm}"], {}), [range(8)]))

@@ -1,6 +1,6 @@
 """How close each staleness bound and order comes to the limit, which is the slower side running flat out.
 
-usage: uv run scripts/bench_schedule.py [--steps 200] [--max-inflight 256 768]
+usage: uv run scripts/bench_schedule.py [--steps 200] [--max-inflight 256 768] [--large-steps 80]
 
 The production loop runs on a virtual clock: 32 groups of 8, log-normal lengths, and a trainer as fast as the fleet.
 The last line is the real time that the planner takes over an hour of a run on 64 servers.
@@ -32,6 +32,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--max-inflight", type=int, nargs=2, default=[256, 768], help="for each of the two fleets")
+    parser.add_argument("--large-steps", type=int, default=80, help="of the run on 64 servers")
     args = parser.parse_args()
     print("saturated by  order    ", *(f"bound {bound}" for bound in BOUNDS), sep="  ")
     for saturation, cap in zip((32, 256), args.max_inflight, strict=True):
@@ -43,6 +44,6 @@ if __name__ == "__main__":
             print(f"{saturation:12}  {order:9}", *(f"{share:7.2f}" for share in shares), sep="  ", flush=True)
 
     workload, start = workload_for(Speed(100, 4000), 256, 64 * 2000), time.process_time()
-    steps = plan_steps(config_for(256, max_steps=80), workload, 64)
+    steps = plan_steps(config_for(256, max_steps=args.large_steps), workload, 64)
     hours = sum(step["time/step"] for step in steps) / 3600
     print(f"64 servers, 256 groups a step: {(time.process_time() - start) / hours:.1f} s for each planned hour")

@@ -1,6 +1,7 @@
 """Tandem and TRL's GRPOTrainer in turn, on the same model, data, batch, lengths, precision and cores.
 
-usage: uv run --with 'trl==1.20.*' scripts/bench_trl.py [--shapes quickstart long] [--steps N] [--tuned-steps 2]
+usage: uv run --group bench scripts/bench_trl.py [--shapes quickstart long] [--steps N] [--tuned-steps 2]
+       [any flag of rl]
 
 TRL runs with no reference model and no gradient checkpointing, and in whichever is faster in a trial step: one pass
 for the batch, or one for each group. It runs as installed, and then for a few steps with Tandem's tuning of the
@@ -85,7 +86,7 @@ def show(name, steps, costs, tandem):
 
 
 def compare(shape, args, scratch):
-    flags = [f"@{SHAPES[shape]}", *([f"--max-steps={args.steps}"] if args.steps else [])]
+    flags = [f"@{SHAPES[shape]}", *([f"--max-steps={args.steps}"] if args.steps else []), *args.flags]
     print(f"{shape}, in {scratch}", flush=True)
     tandem, costs = run_tandem(flags, f"{scratch}/tandem")
     show("Tandem", tandem, costs, tandem)
@@ -107,11 +108,11 @@ def compare(shape, args, scratch):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--steps", type=int, help="by default 20 for the quickstart, and 6 for the long shape")
     parser.add_argument("--tuned-steps", type=int, default=2)
-    args = parser.parse_args(namespace=argparse.Namespace(way=None))
+    args, args.flags = parser.parse_known_args(namespace=argparse.Namespace(way=None))
     for shape in args.shapes:
         compare(shape, args, scratch := tempfile.mkdtemp(prefix="tandem-bench-"))
         shutil.rmtree(scratch)  # after a failure it stays, with the logs

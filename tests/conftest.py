@@ -9,10 +9,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import pytest
 from hypothesis import settings
 
-from tests.support.models import make_model
-from tests.support.processes import Command
-from tests.support.project import Project
-from tests.support.threads import ServerThread, orchestrate_here, trainer_thread, urls_flag
+from shared.runtime.processes import collect_rarely, large_imports
+
+with large_imports():
+    from tests.support.models import make_model
+    from tests.support.processes import Command
+    from tests.support.project import Project
+    from tests.support.threads import ServerThread, orchestrate_here, trainer_thread, urls_flag
+collect_rarely()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

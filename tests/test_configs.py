@@ -1,5 +1,9 @@
 """The recipes that users copy."""
 
+import asyncio
+import itertools
+import json
+import runpy
 from pathlib import Path
 
 import pyarrow as pa
@@ -7,45 +11,89 @@ import pyarrow.parquet as pq
 import pytest
 
 from orchestrator.data.problems import read_problems
+from orchestrator.envs.environment import open_environments
+from orchestrator.envs.rewards import Progress
+from orchestrator.servers.engine import Sampling
+from orchestrator.workers.pool import WorkerPools
 from shared.config.cli import parse
 from shared.errors import InputError
+from shared.runtime.teardown import Teardown
 from shared.runtime.usercode import load_callable
+from tests.support.scripted import ScriptedServer, save_scripted_model
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 
 
-@pytest.mark.parametrize(
-    ("recipe", "completion", "answer", "finish_reason", "reward"),
-    [
-        ("quickstart", "22 + 3 = 25.", "25", "stop", 1),
-        ("quickstart", "22 + 3 = 25", "25", "length", 0),
-        ("quickstart", "25 - 3 = 22", "25", "stop", 0),
-        ("quickstart", "no idea", "25", "stop", 0),
-    ],
-)
-def test_the_rewards(recipe, completion, answer, finish_reason, reward):
-    [env] = parse([f"@{CONFIGS}/{recipe}.toml"], {}).env
-    assert load_callable(env.reward[0].function)(completion, answer, finish_reason) == reward
-
-
-@pytest.mark.parametrize("recipe", sorted(CONFIGS.rglob("*.toml")), ids=lambda path: path.stem)
-def test_every_recipe_parses_and_its_code_loads(recipe):
-    config = parse([f"@{recipe}"], {})
-    for env in (*config.env, *config.eval.env):
-        specs = [env.environment, *env.tools, *(reward.function for reward in env.reward)]
-        assert all(callable(load_callable(spec)) for spec in specs if spec and ".py:" in spec)
-        assert "/" in env.data and (Path(env.data).exists() or not Path(env.data).is_absolute())
-
-
-def test_the_gsm8k_recipe_reads_a_subset_and_split_of_a_dataset_repository(tmp_path, monkeypatch):
+@pytest.fixture
+def gsm8k(tmp_path, monkeypatch):
+    """A folder that is laid out as that dataset's repository is."""
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     card = "---\nconfigs:\n- config_name: main\n  data_files:\n"
     (tmp_path / "gsm8k").mkdir()
     for split in ("train", "test"):
-        pq.write_table(pa.table({"question": [split], "answer": ["007"]}), tmp_path / "gsm8k" / f"{split}.parquet")
+        pq.write_table(pa.table({"question": [split], "answer": ["#### 007"]}), tmp_path / "gsm8k" / f"{split}.parquet")
         card += f"  - split: {split}\n    path: {split}.parquet\n"
     (tmp_path / "gsm8k" / "README.md").write_text(card + "---\n")
-    [env] = parse([f"@{CONFIGS}/gsm8k.toml", "--eval.env.0.data", str(tmp_path / "gsm8k")], {}).eval.env
-    assert list(read_problems(env)) == [{"question": "test", "answer": "007"}]
+    return tmp_path / "gsm8k"
+
+
+def running_totals(row):
+    return [f"It is {total}." for total in itertools.accumulate(row["numbers"])][1:]
+
+
+SOLUTIONS = {  # the right replies to a row, worked out from its question
+    "quickstart.toml": lambda row: [f"Let me see, 1 + 1 is 2. So {eval(row['prompt'][8:-1])}."],
+    "gsm8k.toml": lambda row: ["So it is \\boxed{7}"],
+    "own_csv/config.toml": lambda row: [f"{max(int(row['first']), int(row['second']))} is larger than 0"],
+    "running_total/config.toml": running_totals,
+}
+
+
+@pytest.mark.parametrize("recipe", sorted(str(path.relative_to(CONFIGS)) for path in CONFIGS.rglob("*.toml")))
+def test_every_recipe_checks_its_data_and_rewards_the_right_reply_alone(tmp_path, gsm8k, recipe):
+    tokenizer = save_scripted_model(tmp_path / "model")
+    flags = [f"--{key}.0.data={gsm8k}" for key in ("env", "eval.env") if recipe == "gsm8k.toml"]
+    config = parse([f"@{CONFIGS / recipe}", f"--model.name={tmp_path}/model", *flags], {})
+
+    async def reward_of(env, replies, max_tokens=99):
+        episodes = await env.generate(0, ScriptedServer(tokenizer, replies), Sampling(1, 1.0, max_tokens, 0))
+        return (await env.score(0, episodes, Progress(0, 1)))[0].reward
+
+    async def main():
+        async with Teardown() as teardown:
+            both = await open_environments(config, config.env, WorkerPools(tmp_path / "log", teardown))
+            [train], [held_out] = (envs.values() for envs in both)
+            assert not {json.dumps(row) for row in train.problems} & {json.dumps(row) for row in held_out.problems}
+            for env in (train, held_out):
+                right = SOLUTIONS[recipe](env.problems[0])
+                assert await reward_of(env, right) >= 1
+                assert await reward_of(env, right, max_tokens=len(right[0])) <= 0.2  # it was cut off
+                assert [await reward_of(env, [wrong]) <= 0.2 for wrong in ("999", "no idea")] == [True, True]
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("completion", "finish_reason", "reward"),
+    [("22 + 3 = 25.", "stop", 1), ("22 + 3 = 25", "length", 0), ("25 - 3 = 22", "stop", 0), ("no idea", "stop", 0)],
+)
+def test_the_quickstart_rewards_the_last_number(completion, finish_reason, reward):
+    [env] = parse([f"@{CONFIGS}/quickstart.toml"], {}).env
+    assert (
+        load_callable(env.reward[0].function)(completion=completion, answer="25", finish_reason=finish_reason) == reward
+    )
+
+
+@pytest.mark.slow
+def test_the_loop_of_ones_own_runs_to_its_end(tmp_path, model_of, capsys):
+    script = runpy.run_path(str(CONFIGS / "own_loop" / "loop.py"))
+    script["CONFIG"]["model"]["name"], script["CONFIG"]["output_dir"] = str(model_of("llama")), str(tmp_path / "run")
+    asyncio.run(script["main"]())
+    assert "RL step 14" in capsys.readouterr().out and (tmp_path / "run/models/final/model.safetensors").exists()
+
+
+def test_the_gsm8k_recipe_reads_a_subset_and_split_of_a_dataset_repository(gsm8k):
+    [env] = parse([f"@{CONFIGS}/gsm8k.toml", "--eval.env.0.data", str(gsm8k)], {}).eval.env
+    assert list(read_problems(env)) == [{"question": "test", "answer": "#### 007"}]
     with pytest.raises(InputError, match=r"does not load as a dataset.*other"):
         read_problems(env.model_copy(update={"subset": "other"}))

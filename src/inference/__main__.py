@@ -10,7 +10,7 @@ from shared.errors import TandemError, describe_exit
 from shared.runtime.cores import CoreShare, keep_freed_memory
 from shared.runtime.logs import capture_libraries
 from shared.runtime.placement import visible_gpus
-from shared.runtime.processes import is_child, run_program
+from shared.runtime.processes import is_child, large_imports, run_program
 
 
 def serve() -> None:
@@ -25,8 +25,8 @@ def serve() -> None:
         # This process stays, to end vLLM's processes if the orchestrator dies.
         raise TandemError(f"vLLM {describe_exit(subprocess.run(command, env=environment, check=False).returncode)}")
     keep_freed_memory()
-    from inference.server import Server
-
+    with large_imports():
+        from inference.server import Server
     capture_libraries()
     asyncio.run(Server(config, cores).serve(config.inference.host, config.inference.port))
 

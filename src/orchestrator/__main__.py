@@ -10,7 +10,7 @@ from shared.config.cli import read_config
 from shared.errors import InputError, describe
 from shared.runtime.cores import keep_freed_memory
 from shared.runtime.logs import capture_libraries, log, log_to_file
-from shared.runtime.processes import freeze_gc, run_program, without_torch
+from shared.runtime.processes import collect_rarely, large_imports, run_program, without_torch
 from shared.runtime.teardown import Teardown
 
 
@@ -28,11 +28,11 @@ def orchestrate() -> None:
         log.info("Checking the data and the rewards")
         without_torch()
         keep_freed_memory()
-        from orchestrator.monitor.closing import write_closing
-        from orchestrator.run import orchestrate
-
+        with large_imports():
+            from orchestrator.monitor.closing import write_closing
+            from orchestrator.run import orchestrate
         capture_libraries()
-        freeze_gc()
+        collect_rarely()
 
         async def protected() -> None:
             async with Teardown() as teardown:

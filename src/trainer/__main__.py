@@ -13,7 +13,7 @@ from shared.runtime.cores import CoreShare, keep_freed_memory
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import capture_libraries, log, log_to_file
 from shared.runtime.placement import place, visible_gpus
-from shared.runtime.processes import is_child, run_program, stop_signals
+from shared.runtime.processes import is_child, large_imports, run_program, stop_signals
 from trainer.endpoint import Endpoint
 
 
@@ -39,8 +39,8 @@ def train() -> int:
             if endpoint:
                 log.info(f"Listening on {endpoint.address}")
             _outlive_signals(config, endpoint)
-            from trainer.service import Service
-
+            with large_imports():
+                from trainer.service import Service
             capture_libraries()
             close = Service(config, endpoint, cores).serve()
         except KeyboardInterrupt:

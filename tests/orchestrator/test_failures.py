@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import signal
 import time
@@ -69,12 +70,12 @@ def test_a_400_is_never_retried_and_an_aborted_request_is(project, server, train
     assert {row["finish_reason"] for row in project.rollouts("trained")} <= {"stop", "length"}
 
 
-@pytest.mark.parametrize("logprobs", [None, [], "null", "nan"])
-def test_bad_logprobs_are_rejected_and_counted(project, server, train, logprobs):
+@pytest.mark.parametrize("last", ["absent", "missing", None, math.nan, -math.inf, -9999, 0.5])
+def test_bad_logprobs_are_rejected_and_counted(project, server, train, last):
     def spoil(body, choices):
-        size = len(choices[0]["token_ids"])
-        spoiled = [None if logprobs == "null" else -9999] * size if isinstance(logprobs, str) else logprobs
-        choices[0]["logprobs"] = None if spoiled is None else {"token_logprobs": spoiled}
+        logprobs = choices[0]["logprobs"]["token_logprobs"]
+        logprobs[-1:] = [] if last == "missing" else [last]
+        choices[0]["logprobs"] = None if last == "absent" else {"token_logprobs": logprobs}
 
     server.hook = edit_choices(spoil)
     train("--max-steps 1")

@@ -1,11 +1,15 @@
 """Whole runs of tasks that go beyond one turn and one reward."""
 
 import json
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
+from orchestrator.envs.episodes import Episode
 from orchestrator.rollouts.evaluation import summarise
+from orchestrator.rollouts.rollout import TokenSequence
 from shared.config import EvalConfig
 from shared.errors import TandemError
 from tandem.audit import audit
@@ -13,6 +17,7 @@ from tests.orchestrator.buffer.test_buffer import rollouts
 from tests.orchestrator.test_failures import edit_choices
 from tests.support.models import load_reference, reference_logprobs
 from tests.support.threads import urls_flag
+from trainer.learner import Learner
 
 GAME = """
 class Game:
@@ -34,6 +39,39 @@ def test_each_token_of_a_multi_turn_run_is_trained_in_the_context_it_was_sampled
     sampled = sum(sum(row["loss_mask"] or []) or len(row["completion_ids"]) for row in rows)
     assert project.steps()[0]["tokens/trained"] == sampled < sum(len(row["completion_ids"]) for row in rows)
     assert {"env/letters/reward/environment", "env/letters/reward/many_a"} <= set(project.steps()[0])
+
+
+def test_advantages_that_differ_by_token_reach_the_trainer_also_from_a_checkpoint(project, train, monkeypatch):
+    source = "def f(rewards, lengths): return [[r * n for n in range(size)] for r, size in zip(rewards, lengths)]"
+    (project.folder / "own.py").write_text(source)
+    flags = f"--advantage.function {project.folder}/own.py:f --buffer.max-staleness 3 --eval.env []"
+    train(flags)
+    received, original = [], Learner.forward_backward
+    monkeypatch.setattr(Learner, "forward_backward", lambda *args: (received.extend(args[1]), original(*args))[1])
+    train(f"{flags} --ckpt.resume-step 2")
+    rows = [row for row in project.rollouts() if row["step"] > 2]
+    assert any(row["server"] is None for row in rows)  # from the checkpoint
+    expected = [np.float32(row["reward"] * np.arange(row["length"])).tolist() for row in rows]
+    assert sorted(sample.advantages.tolist() for sample in received) == sorted(expected)
+    assert [row["advantage"] for row in rows] == pytest.approx([np.mean(each) for each in expected])
+
+
+def test_a_rollout_of_several_sequences_is_trained_logged_and_resumed(project, train, monkeypatch):
+    def with_its_first_token_again(episode):
+        rollout, whole = original(episode), episode.sequence
+        first = TokenSequence(whole.token_ids[: whole.positions[0] + 1], whole.positions[:1], whole.logprobs[:1])
+        return replace(rollout, payload=replace(rollout.payload, sequences=(first, whole)))
+
+    original, flags = Episode.to_rollout, "--buffer.max-staleness 3 --trainer.optim.lr 0 --eval.env []"
+    monkeypatch.setattr(Episode, "to_rollout", with_its_first_token_again)
+    train(flags)
+    train(f"{flags} --ckpt.resume-step 2")
+    for line in project.steps():
+        rows = [row for row in project.rollouts() if row["step"] == line["step"]]
+        assert line["logprob_gap/mean"] < 1e-4 and line["rollouts/trained"] == len(rows) == 16
+        assert line["tokens/trained"] == sum(len(row["completion_ids"]) + 1 for row in rows)
+        assert all(row["sequences"][1]["token_ids"] == row["prompt_ids"] + row["completion_ids"] for row in rows)
+    assert not audit(project.run.root).breaches
 
 
 def test_truncated_rollouts_are_masked_and_accounted_for(project, train):

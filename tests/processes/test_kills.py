@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from orchestrator.buffer import dataset as buffer_dataset
@@ -87,6 +88,18 @@ def test_sigkill_to_rl_leaves_no_process(project, command, train):
     rl.assert_all_gone()
     train(f"--ckpt.resume-step latest --max-steps {project.checkpoints()[-1] + 1}")
     assert not audit(project.run.root).breaches
+
+
+@slow
+def test_ctrl_z_says_that_the_run_goes_on_and_it_does(project, server, command):
+    rl = command("rl", f"{ENDLESS} {urls_flag(server)} --trainer.simulate {{step_seconds=0,sync_seconds=0}}")
+    rl.wait_for("step 2/")
+    rl.process.send_signal(signal.SIGTSTP)
+    wait_until(lambda: psutil.Process(rl.process.pid).status() == psutil.STATUS_STOPPED)
+    rl.wait_for(f"step {len(project.steps()) + 3}/")
+    for signum in (signal.SIGCONT, signal.SIGINT):
+        rl.process.send_signal(signum)
+    assert rl.wait() == 130 and "the run goes on" in rl.output and project.checkpoints()
 
 
 @slow

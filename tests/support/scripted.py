@@ -40,11 +40,17 @@ class ScriptedServer:
         return Completion(text[:max_tokens], np.int32(ids), logprobs, "stop" if ids[-1] == EOS else "length", None)
 
 
+def save_scripted_model(folder, template=CHAT):
+    """A config and a tokenizer, with no weights."""
+    tokenizer = make_tokenizer(ASCII, template)
+    tokenizer.save_pretrained(folder)
+    LlamaConfig(eos_token_id=EOS, max_position_embeddings=4096).save_pretrained(folder)
+    return tokenizer
+
+
 def play(folder, env, replies, *, code="", row=None, n=1, template=CHAT, seq_len=2000, max_tokens=300):
     """Returns the scored rollouts of one group. `code` becomes code.py."""
-    tokenizer = make_tokenizer(ASCII, template)
-    tokenizer.save_pretrained(folder / "model")
-    LlamaConfig(eos_token_id=EOS).save_pretrained(folder / "model")
+    tokenizer = save_scripted_model(folder / "model", template)
     (folder / "code.py").write_text(code)
     (folder / "data.jsonl").write_text(json.dumps(row or {"prompt": "hi", "answer": "7"}))
     env = json.loads(json.dumps({"data": str(folder / "data.jsonl")} | env).replace("code.py", f"{folder}/code.py"))

@@ -76,6 +76,7 @@ def test_a_mistake_is_an_error_that_leaves_the_client_as_it_was(use):
         good = client.supervised_sample("1", "a")
         for call, message in [
             (client.forward_backward([good, tandem.Sample([1, 999], [1])]), "sample 1 has a token outside"),
+            (client.forward_backward([tandem.Sample([1, 2], [1], [-1], [1, 2])]), "2 advantages for 1 loss"),
             (client.forward_backward([good], loss="ppo"), "no log-probabilities"),
             (client.sample("a" * 64), "no room for a reply"),
             (client.sample("a", 2, temperature=0), "or 0 with n = 1"),
@@ -87,6 +88,18 @@ def test_a_mistake_is_an_error_that_leaves_the_client_as_it_was(use):
         return await client.optim_step()
 
     assert use(work)["tokens/computed"] == 0
+
+
+def test_a_sample_can_have_an_advantage_for_each_token(use):
+    async def work(client):
+        norms = []
+        for positions, advantage in (([1, 2], np.array([0, 2.0])), ([2], torch.tensor(1.0))):
+            await client.forward_backward([tandem.Sample([3, 4, 5], positions, [-3.0] * len(positions), advantage)])
+            norms.append((await client.optim_step(0))["grad_norm"])
+        return norms
+
+    by_token, alone = use(work)
+    assert by_token == pytest.approx(alone) and alone > 0
 
 
 def test_a_folder_of_rl_is_refused(train, use):

@@ -50,6 +50,11 @@ def test_gspo_takes_the_geometric_mean_of_each_rollout():
     assert work_out(p, [0.1] * 5, [2.0, 2.0, 1.0, 1.0, 1.0], [2, 2, 1], function="gspo", **clips) == expected
 
 
+def test_gspo_gives_each_token_its_own_advantage():
+    found = work_out([0.2, 0.0605], [0.1] * 2, [3.0, -1.0], function="gspo", clip_low=0.2, clip_high=0.2)
+    assert found == [-1.1, -1.65, 0.55]
+
+
 def test_cross_entropy_ignores_sampler_and_advantage():
     assert work_out([0.5, 0.25], [0.1, 0.1], [0.0, -3.0], function="cross_entropy") == [math.log(8), -1, -1]
 

@@ -1,5 +1,6 @@
 """The body of a request to /v1/completions, and reading its reply."""
 
+import json
 import struct
 from typing import Any
 
@@ -27,7 +28,14 @@ class _Reply(msgspec.Struct):
     choices: list[_Choice]
 
 
-_decode_reply = msgspec.json.Decoder(_Reply).decode
+_decode_strictly = msgspec.json.Decoder(_Reply).decode
+
+
+def _decode_reply(raw: bytes) -> _Reply:
+    try:
+        return _decode_strictly(raw)
+    except msgspec.DecodeError:  # a NaN is no JSON, but it should cost one rollout and not the server
+        return msgspec.convert(json.loads(raw), _Reply)
 
 
 def request_body(model: str, prompt: list[int], sampling: Sampling, salt: str) -> dict[str, Any]:
@@ -57,7 +65,7 @@ def request_body(model: str, prompt: list[int], sampling: Sampling, salt: str) -
 def read_reply(raw: bytes, sampling: Sampling, url: str) -> list[Completion]:
     try:
         choices = sorted(_decode_reply(raw).choices, key=lambda choice: choice.index)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise ServerError(f"{url} sent a reply that is no completion with token ids: {error}") from None
     if len(choices) != sampling.n or any(choice.finish_reason not in ("stop", "length") for choice in choices):
         raise ServerError(f"{url} broke off a request")  # a fragment is no answer

@@ -5,6 +5,7 @@ list is merged as a table with the keys "0", "1" and so on, and becomes a list a
 """
 
 import copy
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -71,12 +72,17 @@ def load_config(files: Sequence[Path] | Tree, flags: Assignments, environ: Mappi
         and ("." in (key := name.removeprefix("TANDEM_").lower().replace("__", ".")) or key in Config.model_fields)
     ]
     tree = _merge(tables, _assign(EnvSettingsSource(_Keys, env_nested_delimiter="."), variables, {}))
-    tree = _assign(CliSettingsSource(_Keys), flags, tree)
+    tree = _assign(_flag_source(), flags, tree)
     anchor_paths(tree, Path.cwd())
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
         raise InputError("\n".join(dict.fromkeys(explain(detail) for detail in error.errors()))) from None
+
+
+@functools.cache
+def _flag_source() -> EnvSettingsSource:
+    return CliSettingsSource(_Keys)  # it takes a while to build
 
 
 def _merge(*trees: Tree) -> Tree:

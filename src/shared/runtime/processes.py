@@ -9,8 +9,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -64,9 +64,19 @@ def without_torch() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
 
 
-def freeze_gc() -> None:
-    """Call after the imports. Each full collection would walk all that they made, and hold the event loop."""
-    gc.freeze()
+@contextmanager
+def large_imports() -> Iterator[None]:
+    """Keep the garbage collector away from what the block makes. It would walk all of that again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def collect_rarely() -> None:
+    """For a process that makes many small objects, and must not hold its event loop."""
     gc.set_threshold(20_000, 10, 100)
 
 

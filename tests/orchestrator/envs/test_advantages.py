@@ -44,3 +44,10 @@ def test_a_masked_rollout_stays_in_the_baseline(tmp_path):
     whole, cut = rollouts(1, 0)
     group = assign(tmp_path, [whole, replace(cut, finish_reason="length")], mask_truncated=True)
     assert [(each.advantage, each.is_masked) for each in group] == [(0.5, False), (-0.5, True)]
+
+
+@pytest.mark.parametrize(("value", "said"), [("[1, 2]", "not a list of 1 numbers"), ("[None]", "returned None")])
+def test_advantages_by_token_that_do_not_fit_fail_their_rollout(tmp_path, value, said):
+    (tmp_path / "own.py").write_text(f"def f(rewards): return [[0.5], {value}, 2]")
+    first, second, third = assign(tmp_path, rollouts(1, 2, 3), function=f"{tmp_path}/own.py:f")
+    assert (first.advantage, second.reward, third.advantage) == (0.5, None, 2) and second.failure.endswith(said)

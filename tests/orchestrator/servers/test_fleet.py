@@ -1,7 +1,6 @@
 """Several servers, their settings, and the weights that they hold."""
 
 import asyncio
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -197,46 +196,6 @@ def test_the_same_ids_reach_the_batch_the_log_and_the_saved_buffer(project, serv
     assert saved and saved <= set(logged)
 
 
-def test_colocated_sides_take_turns_in_the_order_that_saves_memory(project, server, train, monkeypatch):
-    events = []
-
-    def recording(name):
-        original = getattr(Learner, name)
-
-        def method(self, *args, **parts):
-            events.append(" ".join([name, *(part for part, is_on in parts.items() if is_on)]))
-            return original(self, *args, **parts)
-
-        monkeypatch.setattr(Learner, name, method)
-
-    async def record(request, body, handler):
-        is_held = request.path == "/v1/completions" and events[-1] in ("/update_weight_version", "place")
-        if request.method == "POST" and not is_held:  # a server that is asleep holds the next batch's requests
-            events.append(request.path_qs)
-        return await handler(request)
-
-    for name in ("place", "forward_backward", "optim_step"):
-        recording(name)
-    server.hook = record
-    train(f"{ON_POLICY} --inference.colocate --max-steps 2 --eval.interval 1")
-    events = [event for before, event in pairwise(["", *events]) if event != before]
-    start = events.index("/v1/completions")
-    assert events[start : start + 12] == [
-        "/v1/completions",  # the whole batch and the evaluation
-        "/sleep?level=1&mode=keep",
-        "place model",
-        "forward_backward",
-        "place model optimizer",
-        "optim_step",
-        "place model",
-        "/wake_up?tags=weights",
-        "/collective_rpc",
-        "/update_weight_version",
-        "place",
-        "/wake_up?tags=kv_cache",
-    ]
-
-
 @pytest.mark.parametrize("colocate", [False, True])
 def test_an_adapters_folder_stays_while_a_request_uses_it(project, server, train, colocate):
     folders, still_there = {}, []
@@ -321,15 +280,25 @@ def test_a_server_that_holds_the_check_for_ever_does_not_stall_training(project,
     assert "generated nothing in 3 s" in caplog.text and len(project.steps()) == 4
 
 
-def test_on_a_shared_device_the_trainer_never_holds_it_while_the_server_is_awake(server, train, monkeypatch):
-    states, original = [], Learner.place
+def test_a_server_that_is_out_of_service_counts_as_neither_idle_nor_loaded(project, start_server, server, train):
+    async def slowly(request, body, handler):
+        await asyncio.sleep(1 if request.path == "/v1/completions" else 0)
+        return await handler(request)
 
-    def place(self, *, model, optimizer):
-        turns = [path for path, _, _ in server.calls if path in ("/sleep", "/wake_up")]
-        states.append((model, turns[-2:] != ["/wake_up"] * 2 and bool(turns)))  # waking takes two calls
-        original(self, model=model, optimizer=optimizer)
+    server.hook = slowly
+    train(f"{urls_flag(server, start_server(answering('/health', 503, {})))} --max-steps 1 --eval.env []")
+    [step] = project.steps()
+    assert step["servers/in_service"] == 1 and step["time/servers_idle"] <= step["time/step"] - 1
+    assert step["servers/load"] * step["time/step"] >= 16
 
-    monkeypatch.setattr(Learner, "place", place)
-    train("--inference.colocate --max-steps 2")
-    train("--inference.colocate --ckpt.resume-step 2")
-    assert (True, True) in states and (True, False) not in states
+
+def test_the_openai_client_passes_on_nothing_of_openais_variables(server, train, monkeypatch):
+    async def record(request, body, handler):
+        headers.extend(request.headers.values())
+        return await handler(request)
+
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_BASE_URL"):
+        monkeypatch.setenv(name, "not-for-this-server")
+    headers, server.hook = [], record
+    train("--max-steps 1")
+    assert server.bodies("/v1/completions") and not any("not-for-this-server" in value for value in headers)

@@ -38,6 +38,12 @@ def test_what_a_reward_prints_or_raises_reaches_the_log_as_text(tmp_path):
     assert (tmp_path / "log").read_text().count("\\x1b[2J\\u202e") == 2
 
 
+def test_what_its_subprocess_writes_reaches_the_log_as_text_too(tmp_path):
+    source = "import subprocess\ndef f(completion): return subprocess.run(['printf', completion]).returncode"
+    assert score_all(tmp_path, source, ["é\x1b[2J\\377"]) == [Result(0)]
+    assert (tmp_path / "log").read_text() == "é\\x1b[2J\\xff"
+
+
 def test_a_neighbour_that_a_package_of_ours_hides_is_named(tmp_path):
     (tmp_path / "shared.py").write_text("def f(completion): return 1")
     with pytest.raises(InputError, match=r"hides the shared\.py beside it"):

@@ -5,7 +5,7 @@ import torch
 
 from shared.config import ModelConfig
 from shared.errors import InputError
-from shared.modeling.architecture import load_architecture
+from shared.modeling.architecture import changed_fields, load_architecture
 from shared.modeling.loading import load_model
 
 
@@ -64,3 +64,8 @@ def test_an_override_beats_the_older_spelling_in_a_published_config(model_of, tm
 def test_a_folder_that_is_not_there_is_not_taken_for_a_hub_id(tmp_path):
     with pytest.raises(InputError, match="absent does not exist"):
         load_architecture(ModelConfig(name=str(tmp_path / "absent")))
+
+
+def test_the_overrides_for_vllm_are_held_to_seq_len_too(model_of):
+    with pytest.raises(InputError, match="more than the 32 positions"):
+        changed_fields(ModelConfig(name=str(model_of("llama")), seq_len=64, overrides={"max_position_embeddings": 32}))

@@ -1,9 +1,5 @@
 """What a CPU can check of the GPU path: FlexAttention has a forward pass there, but no backward."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -86,10 +82,3 @@ def test_blocks_are_compiled_whole_under_fsdp_and_give_the_same_gradient(model_o
         grads.append([whole(each.grad) for each in learner.parameters.values()])
     assert max(graph.count("nn.linear(") for graph in graphs) == 7
     torch.testing.assert_close(*grads)
-
-
-@pytest.mark.slow
-def test_the_gpu_benchmark_runs_on_a_tiny_model():
-    script = Path(__file__).parents[3] / "scripts" / "bench_gpu.py"
-    done = subprocess.run([sys.executable, script, "--tiny"], capture_output=True, text=True, check=False)
-    assert done.returncode == 0 and done.stdout.count("times as fast as flat") == 2, done.stdout + done.stderr

@@ -1,0 +1,56 @@
+"""What earlier versions stored. Every release must pass these with the fixtures as they are."""
+
+import json
+import shutil
+from pathlib import Path
+
+import datasets
+import pyarrow.parquet as pq
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from orchestrator.checkpoint.migrations import FORMAT
+from orchestrator.monitor.report import write_report
+from orchestrator.monitor.rollout_log import read_rollouts
+from tandem.audit import audit
+from tandem.plan.calibration import workload_of
+from tandem.rollouts import Filters, show_rollouts
+from tests.orchestrator.monitor.test_report import Page
+from tests.support.threads import urls_flag
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+
+
+@pytest.mark.parametrize("format", range(1, FORMAT + 1))
+def test_a_stored_run_resumes_whole_and_every_command_reads_the_folder(project, start_server, train, capsys, format):
+    shutil.copytree(FIXTURES / f"format_{format}", project.folder, dirs_exist_ok=True)
+    checkpoint, flags = project.run.checkpoint_at(2), f"--model.name {project.folder}/model"
+    assert json.loads((checkpoint / "manifest.json").read_text())["format"] == format
+    pending = [group for row in datasets.load_from_disk(checkpoint / "buffer") for group in row["groups"]]
+    ready = [group for group in pending if group["state"] == "ready"]
+    assert ready and len(ready) < len(pending)
+
+    server = start_server(flags=flags)
+    train(f"{flags} {urls_flag(server)} --ckpt.resume-step 2 --max-steps 5 --trainer.optim.lr 0")
+    assert [line["step"] for line in project.steps()] == [1, 2, 3, 4, 5]
+    weights = load_file(project.run.weights_at(5) / "model.safetensors")
+    torch.testing.assert_close(weights, load_file(project.folder / "step_2.safetensors"), atol=0, rtol=0)
+    for group in ready:
+        trained = [row for row in project.rollouts("trained") if row["group_id"] == group["group_id"]]
+        assert [{name: row[name] for name in group["rollouts"][0]} for row in trained] == group["rollouts"]
+        assert {row["version"] for row in trained} == {group["version"]}
+    assert len(server.group_requests()) == 12 - len(ready)
+
+    result = audit(project.run.root)
+    assert not result.breaches and result.outcomes["trained"] == 20
+    for line in project.steps():
+        rows = read_rollouts(project.run.rollouts_at(line["step"]))
+        assert sum(row["length"] for row in rows) == line["tokens/trained"]
+    assert len(workload_of(project.config(f"--plan.run {project.run.root}")).groups) == 20 - len(ready)
+    write_report([project.run.root], project.run.report)
+    oldest = pq.read_table(project.run.rollouts_at(1)).to_pylist()
+    assert ("b", f"Reward {max(row['reward'] for row in oldest):.3g}") in Page(project.run.report).texts
+    capsys.readouterr()
+    show_rollouts(project.run.root, Filters(outcome="trained"), 0)
+    assert capsys.readouterr().out.count("\ntrained, reward") == 80

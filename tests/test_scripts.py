@@ -1,0 +1,43 @@
+"""Every benchmark, at a tiny size and with a tiny model. What they measure is not checked."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import make_model
+from tests.support.processes import Command
+
+SCRIPTS = Path(__file__).parent.parent / "scripts"
+TINY_MODEL = "--model.name={model}"
+RUNS = {  # arguments, and what the output has how often
+    "bench_checkpoint.py": ("--sizes 1000 --repeats 1", "1,000 problems: loop held", 1),
+    "bench_gpu.py": ("--tiny", "times as fast as flat", 2),
+    "bench_orchestrator.py": ("--steps 3 --model {model}", "tokens a CPU-second", 1),
+    "bench_parts.py": (TINY_MODEL, "trainer, 640 rollouts", 1),
+    "bench_planner.py": (f"--steps 3 {TINY_MODEL} --trainer.simulate.step-seconds=0.2", "calibrated at bound", 2),
+    "bench_quickstart.py": (f"--seeds 0 --max-steps=1 {TINY_MODEL}", "accuracy after", 2),
+    "bench_schedule.py": ("--steps 1 --large-steps 1", "for each planned hour", 1),
+    "bench_trl.py": (f"--shapes quickstart --steps 4 --tuned-steps 0 {TINY_MODEL}", "at step 4", 2),
+    "chaos.py": ("--kills 1", "The audit is clean", 1),
+}
+
+
+def test_every_benchmark_is_listed():
+    assert {path.name for path in SCRIPTS.glob("bench_*.py")} <= set(RUNS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", RUNS)
+def test_it_runs_to_its_end(tmp_path, script):
+    if script == "bench_trl.py" and not importlib.util.find_spec("trl"):
+        pytest.skip("needs `uv sync --group bench`")
+    arguments, text, count = RUNS[script]
+    model = make_model(tmp_path / "model", max_position_embeddings=2048)
+    arguments = [str(SCRIPTS / script), *arguments.format(model=model).split()]
+    command = Command(Path(sys.executable).name, arguments, tmp_path, {"TMPDIR": str(tmp_path)})
+    try:
+        assert command.wait(390) == 0 and command.output.count(text) == count, command.output
+    finally:
+        command.kill_all()
