@@ -11,7 +11,7 @@ from shared.config.keys import documented_keys
 PAGE = Path(__file__).parent.parent / "docs" / "config-reference.md"
 INTRO = """# Config reference
 
-Every key, with its default. `scripts/config_reference.py` writes this page from `src/shared/config.py`.
+Every key, with its default. `scripts/config_reference.py` writes this page from `src/shared/config/`.
 `[[eval.env]]` takes the keys of `[[env]]`.
 """
 

@@ -30,3 +30,9 @@ def test_links_lead_somewhere_and_keys_exist(page):
             r"`((?:buffer|inference|trainer|ckpt|eval|plan|advantage|sampling|log)\.[a-z_.]+)[` ]", text
         ):
             assert key.endswith((".py", ".log")) or any(f"{known}.".startswith(f"{key}.") for known in keys), key
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    for name in re.findall(r"`((?:orchestrator|trainer|inference|shared|tandem)/[\w/]+\.py)`", page.read_text()):
+        assert (ROOT / "src" / name).exists(), name
