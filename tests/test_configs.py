@@ -12,7 +12,7 @@ import pytest
 
 from orchestrator.data.problems import read_problems
 from orchestrator.envs.environment import open_environments
-from orchestrator.envs.rewards import Progress
+from orchestrator.envs.reward_styles import Progress
 from orchestrator.servers.engine import Sampling
 from orchestrator.workers.pool import WorkerPools
 from shared.config.cli import parse
@@ -45,6 +45,8 @@ SOLUTIONS = {  # the right replies to a row, worked out from its question
     "quickstart.toml": lambda row: [f"Let me see, 1 + 1 is 2. So {eval(row['prompt'][8:-1])}."],
     "gsm8k.toml": lambda row: ["So it is \\boxed{7}"],
     "own_csv/config.toml": lambda row: [f"{max(int(row['first']), int(row['second']))} is larger than 0"],
+    "from_verl/config.toml": lambda row: [f"It is {eval(row['prompt'][0]['content'][8:-1])}."],
+    "from_trl/config.toml": lambda row: [f" {eval(row['prompt'][0]['content'][8:-1])}."],
     "running_total/config.toml": running_totals,
 }
 
@@ -67,7 +69,8 @@ def test_every_recipe_checks_its_data_and_rewards_the_right_reply_alone(tmp_path
             for env in (train, held_out):
                 right = SOLUTIONS[recipe](env.problems[0])
                 assert await reward_of(env, right) >= 1
-                assert await reward_of(env, right, max_tokens=len(right[0])) <= 0.2  # it was cut off
+                if "from_" not in recipe:  # the other trainers do not tell a reward that the reply was cut off
+                    assert await reward_of(env, right, max_tokens=len(right[0])) <= 0.2
                 assert [await reward_of(env, [wrong]) <= 0.2 for wrong in ("999", "no idea")] == [True, True]
 
     asyncio.run(main())

@@ -18,6 +18,7 @@ class CompletionRequest(msgspec.Struct):
     seed: int | None = None
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     cache_salt: str | None = None
     # What this server cannot do is refused, never ignored.
     stream: Literal[False] = False

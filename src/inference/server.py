@@ -95,7 +95,7 @@ class Server:
             for sequence in sequences:  # a client that hangs up cancels its request
                 sequence.finish_reason = sequence.finish_reason or "abort"
                 del self._unfinished[sequence]
-        choices = [self._choice(index, sequence) for index, sequence in enumerate(sequences)]
+        choices = [self._choice(index, sequence, request) for index, sequence in enumerate(sequences)]
         head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
         return _json(head | {"model": request.model, "choices": choices})
 
@@ -115,11 +115,11 @@ class Server:
             for stream in map(np.random.default_rng, seeds)
         ]
 
-    def _choice(self, index: int, sequence: Sequence) -> dict[str, Any]:
+    def _choice(self, index: int, sequence: Sequence, request: CompletionRequest) -> dict[str, Any]:
         shown = sequence.completion[: -1 if sequence.finish_reason == "stop" else None]
         return {
             "index": index,
-            "text": self._tokenizer.decode(shown, skip_special_tokens=True),
+            "text": self._tokenizer.decode(shown, skip_special_tokens=request.skip_special_tokens),
             "finish_reason": sequence.finish_reason,
             "prompt_token_ids": sequence.prompt,
             "token_ids": sequence.completion,

@@ -33,6 +33,11 @@ def find_vllm(inference: InferenceConfig, *, has_gpu: bool) -> str | None:
 
 def serve_arguments(config: Config, *, has_gpu: bool, is_colocated: bool) -> list[str]:
     model, inference = config.model, config.inference
+    changed = {}
+    if model.overrides or not model.is_seq_len_set:
+        from shared.modeling.architecture import changed_fields  # transformers takes seconds to import
+
+        changed = changed_fields(model)  # this also fits seq_len to the model
     options: dict[str, object] = {
         "host": inference.host,
         "port": inference.port,
@@ -44,9 +49,7 @@ def serve_arguments(config: Config, *, has_gpu: bool, is_colocated: bool) -> lis
     }
     switches = ["disable-uvicorn-access-log"]
     if model.overrides:
-        from shared.modeling.architecture import changed_fields  # transformers takes seconds to import
-
-        options["hf-overrides"] = json.dumps(changed_fields(model))
+        options["hf-overrides"] = json.dumps(changed)
     if model.lora:
         switches.append("enable-lora")
         options["max-lora-rank"] = next(limit for limit in _LORA_RANKS if limit >= model.lora.rank)

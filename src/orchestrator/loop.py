@@ -7,7 +7,7 @@ from typing import Protocol
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group
-from orchestrator.envs.rewards import Progress
+from orchestrator.envs.reward_styles import Progress
 from orchestrator.monitor.metrics import buffer_metrics, group_metrics
 from orchestrator.monitor.timing import StepTimer
 from orchestrator.rollouts.evaluation import Evaluator

@@ -11,7 +11,7 @@ from shared.config.cli import read_config, version_line
 from shared.errors import InputError
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import printable, redirect_terminal
-from shared.runtime.processes import run_program, without_torch
+from shared.runtime.processes import large_imports, run_program, without_torch
 
 
 def audit(args: argparse.Namespace) -> int:
@@ -32,6 +32,16 @@ def evaluate(args: argparse.Namespace) -> int:
     metrics = asyncio.run(evaluate(config, args.weights))
     print(json.dumps({name: value if value == value else None for name, value in metrics.items()}, indent=2))
     return 1 if any(value != value for value in metrics.values()) else 0
+
+
+def check(args: argparse.Namespace) -> int:
+    """Show the first prompts as the model will see them, and try the rewards. Loads no weights. Exits 1 on a fault."""
+    config = read_config("tandem check", "", args.config)
+    with large_imports():
+        from tandem.check import Check
+    result = Check(config, args.reply, max(1, args.rows), print)
+    asyncio.run(result.run())
+    return 1 if result.faults else 0
 
 
 def plan(args: argparse.Namespace) -> int:
@@ -97,6 +107,9 @@ def dispatch() -> int:
         return command
 
     add("init", init).add_argument("folder", type=Path)
+    command = add("check", check, takes_config=True)
+    command.add_argument("--reply", help="a reply of your own to score, beside the reference answer and an empty one")
+    command.add_argument("--rows", type=int, default=3, help="how many rows of each environment to show (default: 3)")
     command = add("report", report)
     command.add_argument("run_dir", type=Path, nargs="+")
     command.add_argument("-o", "--output", type=Path, help="by default report.html, in the run folder if there is one")

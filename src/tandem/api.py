@@ -14,8 +14,11 @@ from typing import Any
 
 from orchestrator import clients
 from orchestrator.checkpoint import history
-from orchestrator.data.chat import MARK, Chat, Tokenizer
-from orchestrator.data.prompts import as_messages, is_prompt
+from orchestrator.data.chat import MARK, Chat
+from orchestrator.data.columns import BadRow
+from orchestrator.data.messages import as_messages, is_prompt
+from orchestrator.data.prompts import Conversation
+from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.servers.engine import Completion, RequestRefused, Sampling, ServerError, seed_for
 from orchestrator.servers.server import Server
 from orchestrator.training.client import TrainerClient
@@ -103,7 +106,12 @@ class Client:
             return ids
         if not is_prompt(prompt):
             raise InputError(f"a prompt is text, a list of messages or a list of token ids, not {prompt!r:.80}")
-        return self._chat.encode([self._chat.render(as_messages(prompt))])[0]  # type: ignore[arg-type]
+        conversation = Conversation(as_messages(prompt))
+        try:
+            self._chat.check(conversation)
+        except BadRow as error:
+            raise InputError(f"the call {error}. Token ids are used as they are.") from None
+        return self._chat.encode([self._chat.render(conversation)])[0]
 
     def supervised_sample(self, prompt: Prompt, reply: str) -> Sample:
         """A sample that teaches this reply, and to stop after it."""
@@ -112,7 +120,7 @@ class Client:
         tokenizer, ids = self._chat.tokenizer, self.encode(prompt)
         dialogue = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
         [closing] = self._chat.encode(
-            [self._chat.render(dialogue, for_reply=False).rpartition(MARK)[2]], is_start=False
+            [self._chat.render(Conversation(dialogue), for_reply=False).rpartition(MARK)[2]], is_start=False
         )
         stop = [token for token in (*closing, self.tokenizer.eos_token_id) if token in tokenizer.stop_token_ids][:1]
         tokens = ids + self._chat.encode([reply], is_start=False)[0] + stop

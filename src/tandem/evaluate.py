@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orchestrator.clients import connect_servers
 from orchestrator.envs.environment import open_environments
-from orchestrator.envs.rewards import Progress
+from orchestrator.envs.reward_styles import Progress
 from orchestrator.rollouts.evaluation import Evaluator
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.weight_files import SavedWeights

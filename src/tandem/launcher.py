@@ -47,7 +47,7 @@ class Launcher:
         return code
 
     async def _attempt(self, config: Config) -> int:
-        env = {CONFIG_VARIABLE: config.model_dump_json()}
+        env = {CONFIG_VARIABLE: config.for_child()}
         self._run.trainer_failure.unlink(missing_ok=True)
         orchestrator = await spawn("orchestrator", env)
         self._children = [orchestrator]

@@ -11,7 +11,7 @@ from shared.runtime.teardown import Teardown
 async def start_own_trainer(config: Config, teardown: Teardown) -> None:
     run = RunFolder(config.output_dir)
     run.trainer_failure.unlink(missing_ok=True)
-    process = await spawn("trainer", {CONFIG_VARIABLE: config.model_dump_json()}, run.log("trainer"))
+    process = await spawn("trainer", {CONFIG_VARIABLE: config.for_child()}, run.log("trainer"))
 
     async def watch() -> None:
         if (code := await process.wait()) and not teardown.failure:

@@ -24,7 +24,7 @@ def run_ranks(config: Config, num_ranks: int) -> int:
     ranks = range(num_ranks)
     with tempfile.TemporaryDirectory(prefix="tandem-ranks-") as scratch:
         env = {
-            CONFIG_VARIABLE: config.model_dump_json(),
+            CONFIG_VARIABLE: config.for_child(),
             PARENT_VARIABLE: str(os.getpid()),
             STORE_VARIABLE: f"{scratch}/store",
             "WORLD_SIZE": str(num_ranks),

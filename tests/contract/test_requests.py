@@ -13,7 +13,7 @@ from orchestrator.training.weight_files import SavedWeights
 from orchestrator.training.weight_sync import WeightSync
 from shared.runtime.teardown import Teardown
 from tests.contract.conftest import LONG, SHAPE
-from tests.support.models import EOS, SECOND_EOS, load_reference, make_model, reference_logprobs
+from tests.support.models import EOS, SECOND_EOS, VOCAB, load_reference, make_model, reference_logprobs
 from tests.support.threads import single_world
 from tests.trainer.test_gradients import make_learner
 
@@ -69,6 +69,13 @@ def test_a_seed_repeats_and_either_eos_ends_a_reply(talk):
     assert {reply.ids[-1] for reply in first if reply.finish_reason == "stop"} == {EOS, SECOND_EOS}
     assert {len(reply.ids) for reply in first if reply.finish_reason == "length"} == {12}
     assert not any({EOS, SECOND_EOS} & set(reply.ids[:-1]) or "</s>" in reply.text for reply in first)
+
+
+def test_the_text_has_every_token_but_the_one_that_ended_it(talk):
+    replies = talk(lambda client: client.generate(PROMPT, Sampling(64, 2.0, 12, 5, (EOS, SECOND_EOS))))
+    for reply in replies:
+        assert reply.text == "".join(VOCAB[token] for token in reply.ids if token not in (EOS, SECOND_EOS))
+    assert any("<s>" in reply.text for reply in replies)  # a special token, as some models' think tags are
 
 
 def test_a_repeated_prompt_uses_nothing_cached_from_the_old_weights(talk, exports):

@@ -11,6 +11,7 @@ import pytest
 from aiohttp import ClientSession, web
 
 from orchestrator.buffer import dataset as buffer_dataset
+from orchestrator.buffer.sampler import ProblemSampler
 from orchestrator.monitor.run_log import RunLog
 from orchestrator.rollouts.evaluation import Evaluator
 from orchestrator.training.connection import TrainerConnection
@@ -92,6 +93,27 @@ def test_a_run_that_can_train_nothing_stops_with_counts(project, server, train, 
     with pytest.raises(TandemError, match=f"none of the last 30 groups could be trained:\n  30 {cause}"):
         train("--buffer.filter-equal-rewards --buffer.max-consecutive-drops 30")
     assert len(server.group_requests()) <= 30 + 8
+
+
+def test_a_run_whose_first_groups_all_fail_stops_there(project, server, train):
+    project.set_reward("def many_a(): return {'acc': 1}")
+    with pytest.raises(TandemError, match="first 16 groups all failed:\n  16 failed: the reward returned a dict"):
+        train("--eval.env []")
+    assert len(server.group_requests()) <= 16 + 16
+
+
+def test_a_run_goes_on_if_one_of_its_first_groups_can_be_trained(project, train):
+    first = int(ProblemSampler.new(40, "letters", 0).order[15])
+    project.set_reward(f"def many_a(answer, completion): return len(completion) if answer == {first} else None")
+    train("--eval.env [] --max-steps 1 --groups-per-step 1")
+    assert len(project.groups("failed")) >= 15 and project.checkpoints() == [1]
+
+
+def test_a_reward_that_loads_its_model_past_the_time_limit_stops_the_run(project, server, train):
+    project.set_reward("import functools, time\nload = functools.cache(lambda: time.sleep(9))\ndef many_a(): load()")
+    with pytest.raises(InputError, match=r"load that at import.*raise reward_timeout"):
+        train("--eval.env [] --env.0.reward-timeout 0.2")
+    assert len(server.group_requests()) <= 8 + 2
 
 
 def test_an_episode_has_a_time_limit(project, server, train):

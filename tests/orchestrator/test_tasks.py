@@ -74,6 +74,23 @@ def test_a_rollout_of_several_sequences_is_trained_logged_and_resumed(project, t
     assert not audit(project.run.root).breaches
 
 
+def test_a_rewards_other_numbers_are_metrics_of_steps_and_evaluations_also_after_a_resume(project, train):
+    project.set_reward("def many_a(completion): return {'score': len(completion), 'twice': 2 * len(completion)}")
+    train("--buffer.max-staleness 3")
+    train("--buffer.max-staleness 3 --ckpt.resume-step 2")
+    for lines, prefix in ((project.steps(), "env/letters"), (project.evals(), "eval/letters")):
+        assert [line[f"{prefix}/metric/many_a/twice"] for line in lines] == [
+            2 * line[f"{prefix}/reward"] for line in lines
+        ]
+
+
+@pytest.mark.slow
+def test_a_seq_len_that_is_not_set_follows_the_model(project, command):
+    project.config_path.write_text(project.config_path.read_text().replace("seq_len = 64\n", ""))
+    command("rl", "--max-steps 1 --eval.env []").succeeds()
+    assert "seq_len = 1024" in project.run.config.read_text()
+
+
 def test_truncated_rollouts_are_masked_and_accounted_for(project, train):
     train("--advantage.mask-truncated --advantage.normalize --max-steps 2")
     assert {row["finish_reason"] for row in project.rollouts("trained")} == {"stop"}

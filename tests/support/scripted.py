@@ -8,7 +8,7 @@ import numpy as np
 from transformers import LlamaConfig
 
 from orchestrator.envs.environment import open_environments
-from orchestrator.envs.rewards import Progress
+from orchestrator.envs.reward_styles import Progress
 from orchestrator.servers.engine import Completion, Sampling
 from orchestrator.workers.pool import WorkerPools
 from shared.config.sources import load_config

@@ -1,71 +1,165 @@
-"""From messages to the token ids that the model sees. This is the only place where text is tokenized."""
+"""From a conversation to the text that the model sees, with nothing lost and no turn forged on the way."""
 
-from dataclasses import dataclass, field
+import json
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from transformers import AutoTokenizer
+from orchestrator.data.columns import BadRow
+from orchestrator.data.messages import Message, Messages
+from orchestrator.data.prompts import Conversation
+from orchestrator.data.tokenizer import Escaper, Tokenizer
 
-from orchestrator.data.prompts import Messages
-from shared.config import ModelConfig
-from shared.errors import InputError
-from shared.modeling.architecture import load_architecture, stop_token_ids
+MARK = "tandemMark7f3a"  # stands for some words, to find where a template puts them
+PLAIN_TOOL_CALL = "<tool_call>"
 
-MARK = "tandemMark7f3a"  # stands for the model's own words, to find where a template puts them
-_MAX_CHARACTERS_IN_A_TOKEN = 256
+_PLAIN_GUIDE = (
+    "These tools are available:\n{tools}\nTo use one, write "
+    '<tool_call>{{"name": "its name", "arguments": {{"argument": "value"}}}}</tool_call>'
+)
+_ESCAPE_MARK = Escaper([MARK])
+_ANY_ID = "call00000"
+_QUESTION = {"role": "user", "content": MARK}
+_ANY_TOOL = {
+    "type": "function",
+    "function": {"name": MARK, "description": "", "parameters": {"type": "object", "properties": {}}},
+}
+_KNOWN_OPENERS = (
+    "<|im_start|>",
+    "<|begin_of_text|>",
+    "<|start_header_id|>",
+    "<|user|>",
+    "<|system|>",
+    "[INST]",
+    "<s>[INST]",
+    "<bos>",
+    "<start_of_turn>",
+)
 
 
-class Tokenizer:
-    """The model's tokenizer, with the tokens that end a reply."""
-
-    def __init__(self, model: ModelConfig) -> None:
-        load_architecture(model)  # for its checks
-        try:
-            self.own: Any = AutoTokenizer.from_pretrained(model.name)
-        except (OSError, ValueError) as error:
-            raise InputError(f"model.name: cannot load the tokenizer of {model.name}: {error}") from None
-        self.stop_token_ids = tuple(stop_token_ids(model, self.own))
-        self.stop_texts = [str(self.own.decode([token])) for token in self.stop_token_ids]
-        self.model = model
-
-
-@dataclass(frozen=True)
 class Chat:
     """One way to lay out a conversation: the model's chat template, or plain paragraphs if it has none."""
 
-    tokenizer: Tokenizer
-    use_template: bool = True
-    template_args: dict[str, Any] = field(default_factory=dict)
+    def __init__(
+        self, tokenizer: Tokenizer, use_template: bool = True, template_args: dict[str, Any] | None = None
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.has_template = use_template and bool(tokenizer.own.chat_template)
+        self._template_args = template_args or {}
+        self._frames: dict[str, int] = {}
+        self.knows_tools = self._try([{"role": "user", "content": "?"}], tools=[_ANY_TOOL]).count(MARK) > 0
 
-    @property
-    def has_template(self) -> bool:
-        return self.use_template and bool(self.tokenizer.own.chat_template)
+        # The less that a text's author is trusted to mean a control token, the more of them are escaped.
+        added = {token.content: token.special for token in tokenizer.own.added_tokens_decoder.values()}
+        dialogue = [_QUESTION, {"role": "assistant", "content": MARK}, _QUESTION]
+        frame = self._try(dialogue, for_reply=False) + self._try(
+            [{"role": "system", "content": MARK}, _QUESTION], for_reply=False
+        )
+        turn = {token for token in added if self.has_template and (token in frame or token in tokenizer.stop_texts)}
+        special = turn | {token for token, is_special in added.items() if is_special}
+        self._escape_data, self._escape_answer = Escaper(turn), Escaper(special)
+        self.escape_result = Escaper(special | {token for token in added if token in str(tokenizer.own.chat_template)})
+        self._openers = (
+            *_KNOWN_OPENERS,
+            *(token for token in turn if token.strip() and token not in tokenizer.stop_texts),
+        )
+        head, _, tail = self._try([_QUESTION]).partition(MARK)
+        self._user_frame = (head.strip().rpartition("\n")[2], tail.strip())
 
-    def render(self, messages: Messages, *, for_reply: bool = True) -> str:
+    def render(self, conversation: Conversation, *, for_reply: bool = True) -> str:
+        """Control tokens that the messages spell are escaped, for `encode` or `as_written`."""
+        messages, tools = conversation.messages, self._escape_data(conversation.tools)
+        messages = [(self.escape_result if each["role"] == "tool" else self._escape_data)(each) for each in messages]
+        if tools and not self.knows_tools:
+            messages, tools = with_tool_guide(messages, tools), []
         if not self.has_template:
             return "\n\n".join(message["content"] for message in messages)
-        options = self.template_args | {"tokenize": False, "add_generation_prompt": for_reply}
-        return str(self.tokenizer.own.apply_chat_template(messages, **options))
+        is_continued = for_reply and conversation.is_prefilled
+        options = self._template_args | conversation.template_args | ({"tools": tools} if tools else {})
+        options |= {"add_generation_prompt": for_reply and not is_continued, "continue_final_message": is_continued}
+        try:
+            return str(self.tokenizer.own.apply_chat_template(messages, **options | {"tokenize": False}))
+        except TypeError:  # some templates join a call's arguments to text
+            messages = [_with_arguments_as_text(each) for each in messages]
+            return str(self.tokenizer.own.apply_chat_template(messages, **options | {"tokenize": False}))
 
     def encode(self, texts: list[str], *, is_start: bool = True) -> list[list[int]]:
-        """Text that cannot possibly fit is cut first, and still does not fit."""
-        limit = _MAX_CHARACTERS_IN_A_TOKEN * self.tokenizer.model.seq_len
-        with_bos = is_start and not self.has_template  # a chat template writes its own
-        encoded = self.tokenizer.own(
-            [text[:limit] for text in texts], add_special_tokens=with_bos, return_attention_mask=False
-        )
-        ids: list[list[int]] = encoded["input_ids"]
-        return ids
+        return self.tokenizer.encode(texts, with_bos=is_start and not self.has_template)  # a template writes its own
 
-    def between(self, opening: Messages, stand_in: dict[str, Any], answers: Messages) -> str:
+    def check(self, conversation: Conversation) -> int:
+        """Raises BadRow if some of it would not reach the model as meant. Returns a bound on its length in bytes."""
+        for message in conversation.messages:
+            if self.has_template and message["role"] == "user" and self._is_templated(message["content"]):
+                raise BadRow(
+                    f"has a prompt that is in a chat template already: {message['content'][:60]!r}. Give the plain "
+                    "messages, or set use_chat_template = false to use the text as it is"
+                )
+        return self._check_shape(conversation) + len(json.dumps([conversation.messages, conversation.tools]))
+
+    def between(self, opening: Conversation, stand_in: Message, answers: Messages) -> str:
         """The text from the end of a reply, its stop token included, through `answers` to the start of the next.
 
         The reply is never rendered again: a template may drop its reasoning, and its ids may be split unusually.
         `stand_in` is a message of the same kind that holds MARK.
         """
+        before = [*opening.messages[: -1 if opening.is_prefilled else None], stand_in]
 
         def after_mark(messages: Messages) -> str:
-            return self.render([*opening, stand_in, *messages]).rpartition(MARK)[2]
+            return self.render(replace(opening, messages=before + messages)).rpartition(MARK)[2]
 
-        blank = after_mark([message | {"content": "."} for message in answers])  # real ones might spell a stop token
+        self._check_shape(replace(opening, messages=before + answers), first=len(before))
+        blank = after_mark([message | {"content": "."} for message in answers])
         end_of_reply = min((blank.index(stop) for stop in self.tokenizer.stop_texts if stop in blank), default=0)
+        # An answer that spelled MARK would move the cut.
+        answers = self._escape_answer(_ESCAPE_MARK(answers))
         return after_mark(answers)[end_of_reply:].encode(errors="replace").decode()
+
+    def _check_shape(self, conversation: Conversation, first: int = 0) -> int:
+        """Render it with a mark in place of each text, once for each shape, and see that every mark comes out."""
+        marked = []
+        wanted: dict[str, str] = {}
+        for index, message in enumerate(conversation.messages):
+            which, mark = f"message {index + 1}, whose role is {message['role']!r}", f"{MARK}x{index}x"
+            marks = {mark: which} if message["content"] else {}
+            own = {"role": message["role"], "content": mark if message["content"] else ""}
+            for number in range(len(message.get("tool_calls", []))):
+                function = {"name": f"{mark}{number}y", "arguments": {"value": "1"}}
+                own.setdefault("tool_calls", []).append({"type": "function", "id": _ANY_ID, "function": function})
+                marks[f"{mark}{number}y"] = f"a tool call of {which}"
+            marked.append(own | ({"tool_call_id": _ANY_ID, "name": "name"} if message["role"] == "tool" else {}))
+            wanted |= marks if index >= first else {}
+        shape = replace(conversation, messages=marked, tools=[_ANY_TOOL] * bool(conversation.tools))
+        if (key := repr((shape, first))) not in self._frames:
+            text = self.render(shape)
+            if dropped := next((which for mark, which in wanted.items() if mark not in text), None):
+                raise BadRow(f"has a conversation from which the chat template drops {dropped}")
+            self._frames[key] = len(text.encode())
+        return self._frames[key]
+
+    def _is_templated(self, text: str) -> bool:
+        return text.lstrip().startswith(self._openers) or all(
+            len(part) > 4 and part in text for part in self._user_frame
+        )
+
+    def _try(self, messages: Messages, *, for_reply: bool = True, **options: Any) -> str:
+        """The template's text for a made-up conversation, or nothing if it refuses that."""
+        with suppress(Exception):  # a template may raise anything
+            options = self._template_args | options | {"tokenize": False, "add_generation_prompt": for_reply}
+            return str(self.tokenizer.own.apply_chat_template(messages, **options)) if self.has_template else ""
+        return ""
+
+
+def with_tool_guide(messages: Messages, tools: list[dict[str, Any]]) -> Messages:
+    """For a template that knows no tools: the system message describes them, and how to call one."""
+    guide = _PLAIN_GUIDE.format(tools="\n".join(json.dumps(schema["function"]) for schema in tools))
+    own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
+    return [{"role": "system", "content": "\n\n".join([*own, guide])}, *messages[len(own) :]]
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    calls = [
+        call
+        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
+        for call in message.get("tool_calls", [])
+    ]
+    return message | ({"tool_calls": calls} if calls else {})

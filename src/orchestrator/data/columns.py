@@ -1,42 +1,47 @@
-"""A row's values by name, and the arguments that the user's code takes from them."""
+"""A row's values by name."""
 
-from collections.abc import Collection, Mapping
+import ast
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from orchestrator.workers.results import Signature
-from shared.config import EnvConfig
-
 Row = dict[str, Any]
+
+MISSING: Any = object()
 
 
 class BadRow(ValueError):
     """A row that cannot be used. Its message follows "row 7" in a sentence."""
 
 
-def key_of(row: Mapping[str, Any], name: str) -> str | None:
-    """A column is found whatever its case, unless two differ in nothing else."""
-    keys = [name] if name in row else [key for key in row if key.casefold() == name.casefold()]
-    return keys[0] if len(keys) == 1 else None
+def value_of(row: Mapping[str, Any], name: str) -> Any:
+    """A column, or by a dotted name a field or a list's item inside one. MISSING if there is none.
+
+    A name is found whatever its case, unless two differ in nothing else.
+    """
+    if name in row:
+        return row[name]
+    if len(keys := [key for key in row if key.casefold() == name.casefold()]) == 1:
+        return row[keys[0]]
+    outer, _, field = name.rpartition(".")
+    container = unquoted(value_of(row, outer)) if outer else None
+    if isinstance(container, list) and re.fullmatch(r"-?\d+", field) and -len(container) <= int(field) < len(container):
+        return container[int(field)]
+    return value_of(container, field) if isinstance(container, dict) else MISSING
 
 
-def arguments_for(signature: Signature, row: Row, env: EnvConfig, supplied: Mapping[str, Any]) -> dict[str, Any]:
-    """What Tandem supplies comes before a column of the same name."""
-    return columns_for(signature, row, env) | {
-        name: value for name, value in supplied.items() if signature.takes_all or name in signature.names
-    }
+def names_in(row: Row) -> list[str]:
+    """The columns, for a message. One that has fields is listed by their dotted names."""
+    fields = {name: [f"{name}.{key}" for key in value] for name, value in row.items() if isinstance(value, dict)}
+    return [each for name in row for each in fields.get(name) or [name]][:50]
 
 
-def columns_for(signature: Signature, row: Row, env: EnvConfig) -> Row:
-    names = [*signature.names, *(["answer", *row] if signature.takes_all else [])]
-    keys = {name: key_of(row, env.answer_column if name == "answer" else name) for name in names}
-    return {name: row[key] for name, key in keys.items() if key is not None}
-
-
-def require_columns(who: str, signature: Signature, row: Row, env: EnvConfig, supplied: Collection[str]) -> None:
-    for name in signature.required:
-        column = env.answer_column if name == "answer" else name
-        if name not in supplied and key_of(row, column) is None:
-            raise BadRow(
-                f"has no column {column!r}, which {who} takes. Its columns are {list(row)}; "
-                f"answer_column chooses the answer, and {who} can also take {', '.join(supplied)}"
-            )
+def unquoted(value: Any) -> Any:
+    """A table's cell holds a list or an object as text: as JSON, or as pandas writes it. All else stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):  # numpy has no commas
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value)
+    return value

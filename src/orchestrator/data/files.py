@@ -120,7 +120,7 @@ def _table(path: Path, lines: Iterator[str], usual: str, prompt_columns: list[st
     """Every cell is text."""
     csv.field_size_limit(MAX_ROW_BYTES)
     top = list(islice(lines, MAX_TITLE_LINES))
-    start, delimiter = _find_header(top, usual, {name.casefold() for name in prompt_columns})
+    start, delimiter = _find_header(top, usual, {name.partition(".")[0].casefold() for name in prompt_columns})
     is_spaced = any(f"{delimiter} " in line for line in top[start : start + 1])
     reader = csv.reader(chain(top[start:], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     line = start + 1
@@ -155,7 +155,7 @@ def _find_header(top: list[str], usual: str, wanted: set[str]) -> tuple[int, str
     for index, line in enumerate(top):
         splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in usual + ",;\t|"}
         delimiter = max(splits, key=lambda each: len(splits[each]))
-        names = {name.strip().casefold() for name in splits[delimiter]} - {""}
+        names = {name.strip().partition(".")[0].casefold() for name in splits[delimiter]} - {""}
         if names and not line.startswith("sep="):
             found.append((not wanted <= names, index, delimiter))
     return min(found, default=(True, 0, usual))[1:]

@@ -12,14 +12,19 @@ from typing import Any
 import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from orchestrator.buffer.sampler import ProblemSampler
+from orchestrator.data.arrow_rows import image_columns, tidied, undecoded
 from orchestrator.data.columns import Row
 from orchestrator.data.files import MAX_BYTES, MAX_ROW_BYTES, format_of, read_file, too_large
 from orchestrator.data.prompts import Prompts
+from orchestrator.workers.binary import pack_bytes
 from shared.config import EnvConfig
 from shared.errors import InputError
 from shared.runtime.logs import log
+
+Rows = Iterator[tuple[Row, Row]]  # each as it was read, and as it is used
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
@@ -60,35 +65,65 @@ def read_problems(env: EnvConfig, default_split: str = "train") -> Problems:
     elif (path.is_file() or (path / "state.json").exists()) and (env.subset or env.split):
         raise InputError(f"env {env.name}: {path} has no subsets or splits, so remove `subset` and `split`")
 
+    prompts = Prompts(env)
     if path.is_file():
-        rows = read_file(path, Prompts(env).columns)
+        rows = _file_rows(path, prompts)
     elif (path / "state.json").exists():
-        rows, statistics = _saved_rows(path, env.name)
+        rows, statistics = _saved_rows(path, env.name, prompts)
     elif path.is_dir() and not _has_dataset_card(path):
-        rows = chain.from_iterable(read_file(file, Prompts(env).columns) for file in _files_of(path, split, env))
+        rows = chain.from_iterable(_file_rows(file, prompts) for file in _files_of(path, split, env))
     elif path.is_dir() or not path.is_absolute():
-        rows = _hub_rows(env, split)
+        rows = _hub_rows(env, split, prompts)
     else:
         raise InputError(f"env {env.name}: its data, {path}, does not exist")
 
-    digest, chunks, texts = hashlib.sha256(), [], _as_json(rows, path)
+    digest, chunks = hashlib.sha256(), []
+    texts = _as_json(rows, path, digest)
     while chunk := list(islice(texts, 1000)):
-        digest.update("".join(chunk).encode())
         chunks.append(pa.array(chunk, pa.large_string()))
     if not chunks:
         raise InputError(f"{path} holds no problems")
     return Problems(pa.chunked_array(chunks), digest.hexdigest(), statistics)
 
 
-def _as_json(rows: Iterator[Row], path: Path) -> Iterator[str]:
+def _as_json(rows: Rows, path: Path, digest: Any) -> Iterator[str]:
+    """The fingerprint is of the rows as they were read, so that no change to the tidying can refuse a resume."""
     size = 0
-    for number, row in enumerate(rows, 1):
-        size += len(text := json.dumps(row, default=str))
+    for number, (as_read, row) in enumerate(rows, 1):
+        digest.update((text := json.dumps(as_read, default=str)).encode())
+        if row is not as_read:
+            text = json.dumps(row, default=lambda value: pack_bytes(value) if isinstance(value, bytes) else str(value))
+        size += len(text)
         if len(text) > MAX_ROW_BYTES:
             raise too_large(f"{path}: row {number}", MAX_ROW_BYTES)
         if size > MAX_BYTES:
             raise too_large(path, MAX_BYTES)
         yield text
+
+
+def _file_rows(path: Path, prompts: Prompts) -> Rows:
+    rows = read_file(path, prompts.columns)
+    if format_of(path) != "parquet":
+        yield from ((row, row) for row in rows)
+        return
+    first = list(islice(rows, 1))  # this reports a file that cannot be read
+    schema = pq.read_schema(path)
+    images = (
+        image_columns(datasets.Features.from_arrow_schema(schema)) if b"huggingface" in (schema.metadata or {}) else []
+    )
+    yield from ((row, _tidied(row, images, prompts)) for row in chain(first, rows))
+
+
+def _dataset_rows(dataset: Any, prompts: Prompts) -> Rows:
+    images = image_columns(dataset.features)
+    return ((row, _tidied(row, images, prompts)) for row in undecoded(dataset))
+
+
+def _tidied(row: Row, images: list[str], prompts: Prompts) -> Row:
+    try:
+        return tidied(row, images, prompts.source_columns(row))
+    except OSError as error:
+        raise InputError(f"an image of the data cannot be read: {error}") from None
 
 
 def _has_dataset_card(folder: Path) -> bool:
@@ -112,26 +147,27 @@ def _files_of(folder: Path, split: str, env: EnvConfig) -> list[Path]:
     return files
 
 
-def _hub_rows(env: EnvConfig, split: str) -> Iterator[Row]:
+def _hub_rows(env: EnvConfig, split: str, prompts: Prompts) -> Rows:
     """Also for a folder that is laid out like a dataset's repository."""
     try:
-        yield from datasets.load_dataset(env.data, env.subset, split=split)
+        yield from _dataset_rows(datasets.load_dataset(env.data, env.subset, split=split), prompts)
     except Exception as error:
         raise InputError(f"env {env.name}: {env.data} is no file, and does not load as a dataset: {error}") from None
 
 
-def _saved_rows(path: Path, env: str) -> tuple[Iterator[Row], pa.Table | None]:
+def _saved_rows(path: Path, env: str, prompts: Prompts) -> tuple[Rows, pa.Table | None]:
     """Of a saved buffer, the problems of the environment with this name or of the only one, with their statistics."""
     try:
         dataset: Any = datasets.load_from_disk(str(path))
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"env {env}: {path} does not load as a saved dataset: {error}") from None
     if not {"env", "problem", "num_groups", "mean_reward", "groups"} <= set(dataset.column_names):
-        return iter(dataset.with_format(None)), None
+        return _dataset_rows(dataset.with_format(None), prompts), None
     table = dataset.with_format("arrow")[:]
     names = table["env"].unique().to_pylist()
     if len(names) > 1:
         if env not in names:
             raise InputError(f"env {env}: {path} holds the environments {names}. Name this one after one of them.")
         table = table.filter(pc.equal(table["env"], env))
-    return (json.loads(text.as_py()) for text in table["problem"]), table.select(["num_groups", "mean_reward"])
+    rows = (json.loads(text.as_py()) for text in table["problem"])
+    return ((row, row) for row in rows), table.select(["num_groups", "mean_reward"])

@@ -1,20 +1,33 @@
-"""From a row of the data to the messages that open an episode."""
+"""The one place where a row of the data becomes a conversation."""
 
-import ast
 import json
 import re
-from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2.meta
 import jinja2.sandbox
 
-from orchestrator.data.columns import BadRow, Row, key_of
+from orchestrator.data.columns import MISSING, BadRow, Row, names_in, unquoted, value_of
+from orchestrator.data.messages import Messages, Prompt, as_messages, as_tool_schemas, is_prompt
 from shared.config import EnvConfig
 from shared.errors import InputError
 
-Messages = list[dict[str, Any]]
-Prompt = str | Messages
+_LOG_COLUMNS = ("messages", "conversations")  # where the prompt is looked for in a row that has no `prompt`
+_QUOTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """All that the chat template gets. If the last message is the assistant's, the model continues it."""
+
+    messages: Messages
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    template_args: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_prefilled(self) -> bool:
+        return bool(self.messages) and self.messages[-1]["role"] == "assistant"
 
 
 def _printable(value: Any) -> Any:
@@ -29,10 +42,11 @@ _JINJA = jinja2.sandbox.SandboxedEnvironment(
 
 
 class Prompts:
-    """Makes a row's prompt, as one [[env]] table says."""
+    """Makes a row's prompt and conversation, as one [[env]] table says."""
 
     def __init__(self, env: EnvConfig) -> None:
-        self._env, self._template = env, None
+        self._env = env
+        self._template = None
         self.columns = [env.prompt_column]  # those that a prompt is made from
         if env.prompt_template is not None:
             try:
@@ -44,61 +58,94 @@ class Prompts:
             self.columns = sorted(names - {"row"})
 
     def is_in(self, row: Row) -> bool:
-        return bool(self._template) or key_of(row, self._env.prompt_column) is not None
+        return bool(self._template) or value_of(row, self._env.prompt_column) is not MISSING
 
     def of(self, row: Row) -> Prompt:
-        values = {}
-        for name in self.columns:
-            if (key := key_of(row, name)) is None:
-                keys = "prompt_template" if self._template else "prompt_column"
-                raise BadRow(
-                    f"has no column {name!r}. Its columns are {list(row)}; "
-                    f"choose among them with {keys} and answer_column"
-                )
-            values[name] = row[key]
         if self._template:
+            values = {name: self._cell(row, name) for name in self.columns}
             text = self._template.render(values, row=row)
             if not text.strip() or (values and not any(str(value).strip() for value in values.values())):
-                raise BadRow(f"has nothing in the columns that prompt_template uses. Its columns are {list(row)}")
+                raise BadRow(f"has nothing in the columns that prompt_template uses. Its columns are {names_in(row)}")
             return text
-        prompt = _unquoted(values[self._env.prompt_column])
-        if not is_prompt(prompt):
-            raise BadRow(
-                f"has {json.dumps(prompt)[:80]} in the column {self._env.prompt_column!r}, where a prompt is text or "
-                f"a list of messages with `role` and text as `content`. Its columns are {list(row)}"
-            )
-        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-            raise BadRow("has a prompt that ends with the assistant's message, which would give the reply away")
-        return prompt  # type: ignore[no-any-return]
-
-    def opening(self, prompt: Prompt) -> Messages:
-        """A prompt's own system message comes before `system_prompt`."""
+        column = self._column_in(row)
+        prompt = _read_if_messages(self._cell(row, column))
+        if not isinstance(prompt, list) or not prompt:
+            if not is_prompt(prompt):
+                raise BadRow(
+                    f"has {json.dumps(prompt)[:80]} in the column {column!r}, where a prompt is text or a list of "
+                    f"messages. Its columns are {names_in(row)}"
+                )
+            return str(prompt)
         messages = as_messages(prompt)
-        if self._env.system_prompt is None or messages[0]["role"] == "system":
-            return messages
-        return [{"role": "system", "content": self._env.system_prompt}, *messages]
+        is_sharegpt = isinstance(prompt[0], dict) and "from" in prompt[0]
+        if is_sharegpt and isinstance(system := value_of(row, "system"), str):
+            messages = _with_system(messages, system or None)
+        return self._with_ending(messages, column)
 
-
-def is_prompt(value: object) -> bool:
-    if isinstance(value, list):
-        return bool(value) and all(
-            isinstance(each, dict)
-            and "role" in each
-            and (isinstance(each.get("content"), str) or each.get("tool_calls"))
-            for each in value
+    def conversation(self, row: Row, prompt: Prompt) -> Conversation:
+        """`prompt` is the row's, or the one that an environment's class wrote for it."""
+        args = unquoted(self._beside_prompt(row, self._env.chat_template_args_column)) or {}
+        if not isinstance(args, dict):
+            raise BadRow(f"has {json.dumps(args)[:80]} in {self._env.chat_template_args_column!r}, not an object")
+        return Conversation(
+            _with_system(as_messages(prompt), self._env.system_prompt),
+            as_tool_schemas(self._beside_prompt(row, self._env.tools_column)),
+            {name: value for name, value in args.items() if value is not None},
         )
-    return isinstance(value, str) and bool(value.strip())
 
+    def source_columns(self, row: Row) -> set[str]:
+        """The row's own columns that go to the chat template."""
+        names = (self._column_in(row), self._env.tools_column, self._env.chat_template_args_column)
+        wanted = {each.casefold() for name in names for each in (name, name.partition(".")[0])}
+        return {key for key in row if key.casefold() in wanted}
 
-def as_messages(prompt: Prompt) -> Messages:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    def _column_in(self, row: Row) -> str:
+        others = () if self._env.first_changed("prompt_column") else _LOG_COLUMNS
+        names = (self._env.prompt_column, *others)
+        return next((name for name in names if value_of(row, name) is not MISSING), names[0])
 
-
-def _unquoted(value: Any) -> Any:
-    """A table's cell holds messages as text: as JSON, or as pandas writes them."""
-    if not (isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content)["']""", value)):
+    def _cell(self, row: Row, name: str) -> Any:
+        if (value := value_of(row, name)) is MISSING:
+            keys = "prompt_template" if self._template else "prompt_column"
+            raise BadRow(
+                f"has no column {name!r}. Its columns are {names_in(row)}; "
+                f"choose among them with {keys} and answer_column"
+            )
         return value
-    for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):  # numpy omits the commas
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            return parse(value)
-    raise BadRow(f"has a prompt that looks like chat messages, but is not valid JSON: {value[:80]!r}")
+
+    def _beside_prompt(self, row: Row, name: str) -> Any:
+        """A logged request has its `body.tools` beside its `body.messages`."""
+        parent = self._env.prompt_column.rpartition(".")[0]
+        names = [f"{parent}.{name}"] * bool(parent) + [name] if name else []
+        return next((value for each in names if (value := value_of(row, each)) is not MISSING), None)
+
+    def _with_ending(self, messages: Messages, column: str) -> Messages:
+        """The assistant's last message is a prefill in TRL's `prompt`, and the answer itself in a logged chat."""
+        last = messages[-1]
+        if last["role"] != "assistant":
+            return messages
+        action = self._env.last_assistant_message or ("continue" if column.casefold() == "prompt" else None)
+        if len(messages) > 1 and (action == "drop" or not (last["content"] or "tool_calls" in last)):
+            return self._with_ending(messages[:-1], column)
+        if action != "continue" or "tool_calls" in last or len(messages) == 1:
+            raise BadRow(
+                "has a prompt that ends with the assistant's message, which would give the reply away. Set "
+                'last_assistant_message to "drop", or to "continue" if it is the first words of a reply'
+            )
+        return messages
+
+
+def _with_system(messages: Messages, system: str | None) -> Messages:
+    """A prompt's own system message comes first."""
+    if system is None or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
+def _read_if_messages(cell: Any) -> Any:
+    """Other text that happens to be JSON is a prompt as it stands."""
+    if not (isinstance(cell, str) and _QUOTED_MESSAGES.match(cell)):
+        return cell
+    if isinstance(messages := unquoted(cell), list):
+        return messages if is_prompt(messages) or re.match(r"\W*(role|content)", cell) else cell
+    raise BadRow(f"has a prompt that looks like chat messages, but is not valid JSON: {cell[:80]!r}")

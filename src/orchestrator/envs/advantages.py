@@ -12,7 +12,7 @@ import numpy as np
 
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.workers.pool import WorkerPool, WorkerPools
-from orchestrator.workers.results import Result, as_numbers
+from orchestrator.workers.results import Result, as_list, as_number
 from shared.config import AdvantageConfig, Config
 from shared.errors import InputError
 
@@ -60,13 +60,10 @@ class GroupAdvantages:
         columns = zip(*((each.size, each.finish_reason, each.reward_parts) for each in scored), strict=True)
         supplied, signature = dict(zip(_SUPPLIED, [rewards, *columns], strict=True)), self.code.signatures[""]
         arguments = {name: value for name, value in supplied.items() if signature.takes_all or name in signature.names}
-        result = await self.code(arguments)
-        numbers = as_numbers(result, len(scored))
-        if not (isinstance(result.value, list) and len(result.value) == len(scored)):
-            return numbers
+        results = as_list(await self.code(arguments), len(scored))
         return [
-            _per_token(value, rollout.size) if isinstance(value, list) else number
-            for rollout, value, number in zip(scored, result.value, numbers, strict=True)
+            _per_token(result, rollout.size) if isinstance(result.value, list) else as_number(result)
+            for rollout, result in zip(scored, results, strict=True)
         ]
 
     def _with(self, rollout: Rollout, result: Result) -> Rollout:
@@ -80,6 +77,6 @@ class GroupAdvantages:
         return replace(rollout, payload=payload, advantage=advantage, is_masked=is_masked)
 
 
-def _per_token(values: list[object], size: int) -> Result:
-    numbers = as_numbers(Result(values), size)
+def _per_token(result: Result, size: int) -> Result:
+    numbers = list(map(as_number, as_list(result, size)))
     return next((each for each in numbers if each.failure), Result([each.value for each in numbers]))

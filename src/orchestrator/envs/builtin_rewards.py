@@ -21,26 +21,19 @@ def regex(
     return float("answer" not in groups or groups["answer"].strip() in _accepted(answer))
 
 
-def math(completion: str, answer: Any, finish_reason: str, score_truncated: bool = False) -> float:
-    """The reply's final answer equals the answer, which may be a number, LaTeX, or a worked solution."""
-    from math_verify import parse, verify  # sympy takes a second to import
+def math(
+    completion: str, answer: Any, finish_reason: str, score_truncated: bool = False, tolerance: float = 0.0
+) -> float:
+    """The reply's final answer equals the answer: a number, LaTeX, a choice, a word or a worked solution.
+
+    `tolerance` is relative, for answers that are measured and rounded.
+    """
+    from orchestrator.envs.math_grading.grade import is_right  # sympy takes a second to import
 
     if finish_reason != "stop" and not score_truncated:
         return 0.0
     reply = _after_reasoning(completion)
-    reply = reply[max(0, reply.rfind("\\boxed")) :]  # math-verify would read several boxes as a set
-
-    def is_right(text: str) -> bool:
-        if text.casefold() in ("yes", "no", "true", "false", "odd", "even"):
-            return re.findall(r"[a-z]+", reply.casefold())[-1:] == [text.casefold()]  # as LaTeX, "no" would equal "on"
-        if re.fullmatch(r"-?[\d.]+[eE][-+]?\d{1,2}", text):
-            text = format(Decimal(text), "f")
-        is_prose = re.search(r"\\boxed|\\[(\[]|\$.+\$|(?<![\\\w{])[A-Za-z]{3,} [^\\]|\d [A-Za-z]{3,}", text)
-        if not (gold := parse(text if is_prose else f"${text.removeprefix('$')}$")):
-            raise ValueError(f"math-verify finds no mathematics in the answer {text[:80]!r}")
-        return bool(verify(gold, parse(reply)))
-
-    return float(any(is_right(text.rpartition("####")[2].strip()) for text in _accepted(answer)))
+    return float(any(is_right(reply, text, tolerance) for text in _accepted(answer)))
 
 
 def is_answer(answer: Any) -> bool:

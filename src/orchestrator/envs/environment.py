@@ -2,22 +2,22 @@
 
 import asyncio
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Self
 
 import jinja2
 
-from orchestrator.data.chat import Chat, Tokenizer
-from orchestrator.data.columns import BadRow, Row
+from orchestrator.data.chat import Chat
 from orchestrator.data.problems import Problems, read_problems
 from orchestrator.data.prompts import Prompts
+from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.advantages import GroupAdvantages
 from orchestrator.envs.episodes import Episode, EpisodeRunner
-from orchestrator.envs.rewards import Progress, Reward, score_group
+from orchestrator.envs.reward_styles import Progress
+from orchestrator.envs.rewards import Reward, score_group
+from orchestrator.envs.row_check import check_rows
 from orchestrator.envs.tools import Tools
 from orchestrator.rollouts.rollout import Rollout
-from orchestrator.servers.engine import Sampling
-from orchestrator.servers.server import Server
+from orchestrator.servers.engine import Generator, Sampling
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config, EnvConfig
 from shared.errors import InputError
@@ -54,21 +54,20 @@ class Environment:
         except jinja2.TemplateError as error:
             raise InputError(f"env {config.name}: the chat template refuses its tools: {error}") from None
         users_class = await workers.load(config.environment, "environment", *limits) if config.environment else None
-        runner = EpisodeRunner(config, prompts, tools.chat if tools else chat, tools, users_class)
-        environment = cls(config, problems, runner, rewards, advantages)
-        await asyncio.to_thread(environment._check)
-        return environment
+        runner = EpisodeRunner(config, prompts, chat, tools, users_class)
+        await asyncio.to_thread(check_rows, problems, runner, rewards)
+        return cls(config, problems, runner, rewards, advantages)
 
     def first_prompt(self) -> list[int]:
         prompt = self.runner.prompt_of(self.problems[0]) or "Hello, this is a test."
-        ids: list[int] = self.runner.begin(prompt).sequence.token_ids.tolist()
+        ids: list[int] = self.runner.begin(self.problems[0], prompt).sequence.token_ids.tolist()
         return ids
 
-    async def generate(self, problem_id: int, server: Server, sampling: Sampling) -> list[Episode]:
+    async def generate(self, problem_id: int, server: Generator, sampling: Sampling) -> list[Episode]:
         row = self.problems[problem_id]
         if self.runner.is_multi_turn:
             return await together(self.runner.play(row, server, sampling, index) for index in range(sampling.n))
-        first = self.runner.begin(self.runner.prompts.of(row))
+        first = self.runner.begin(row, self.runner.prompts.of(row))
         episodes = [replace(first, turns=[]) for _ in range(sampling.n)]
         await self.runner.reply(episodes, server, sampling)
         return episodes
@@ -76,33 +75,6 @@ class Environment:
     async def score(self, problem_id: int, episodes: list[Episode], progress: Progress) -> list[Rollout]:
         rollouts = await score_group(self.rewards, self.problems[problem_id], episodes, progress)
         return await self.advantages.assign(rollouts) if self.advantages else rollouts
-
-    def _check(self) -> None:
-        """Refuse the data if any row could not be generated from or scored."""
-        rows, too_long, seq_len = enumerate(self.problems, 1), [], self.runner.chat.tokenizer.model.seq_len
-        while batch := list(islice(rows, 1000)):
-            texts = [self._checked_prompt(number, row) for number, row in batch]
-            for (number, _), ids in zip(batch, self.runner.chat.encode(texts), strict=True):
-                if len(ids) >= seq_len:
-                    too_long.append(f"row {number} ({len(ids)} tokens)")
-        if too_long:
-            raise InputError(
-                f"{self.config.data}: model.seq_len = {seq_len} leaves no room for a reply to {len(too_long)} "
-                f"of the prompts: {', '.join(too_long[:10])}. Raise model.seq_len or remove them."
-            )
-
-    def _checked_prompt(self, number: int, row: Row) -> str:
-        try:
-            prompt = self.runner.prompt_of(row)
-            text = self.runner.chat.render(self.runner.opening(prompt)) if prompt else ""
-            text.encode()
-            self.runner.check(row)
-            for reward in self.rewards:
-                reward.check(row)
-        except Exception as error:  # a template may raise anything
-            said = error if isinstance(error, BadRow) else f"cannot be made into a prompt: {error}"
-            raise InputError(f"{self.config.data}: row {number} {said}") from None
-        return text
 
 
 async def open_environments(

@@ -14,13 +14,15 @@ import jinja2
 import numpy as np
 
 from orchestrator.data.chat import MARK, Chat
-from orchestrator.data.columns import Row, arguments_for, require_columns
-from orchestrator.data.prompts import Messages, Prompt, Prompts, as_messages, is_prompt
+from orchestrator.data.columns import BadRow, Row
+from orchestrator.data.messages import Messages, Prompt, as_messages, is_prompt
+from orchestrator.data.prompts import Conversation, Prompts
+from orchestrator.data.tokenizer import as_written
+from orchestrator.envs.arguments import arguments_for, require_columns
 from orchestrator.envs.tools import Tools, assistant_message
 from orchestrator.rollouts.rollout import Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
-from orchestrator.servers.engine import Completion, Sampling, seed_for
-from orchestrator.servers.server import Server
+from orchestrator.servers.engine import Completion, Generator, Sampling, seed_for
 from orchestrator.workers.pool import Method, WorkerPool
 from orchestrator.workers.results import Result, as_number
 from shared.config import EnvConfig
@@ -34,7 +36,7 @@ class Episode:
     """A rollout in the making, with the conversation that its rewards see."""
 
     prompt: Prompt
-    opening: Messages
+    opening: Conversation
     prompt_text: str  # the opening, after the chat template
     sequence: TokenSequence
     turns: Messages = field(default_factory=list)  # all that came after the opening
@@ -48,6 +50,15 @@ class Episode:
     @property
     def last_reply(self) -> str:
         return str(next(each["content"] for each in reversed(self.turns) if each["role"] == "assistant"))
+
+    @property
+    def messages(self) -> Messages:
+        """The whole conversation. A prefill and the reply that continues it are one message."""
+        opening = self.opening.messages
+        if not (self.opening.is_prefilled and self.turns):
+            return opening + self.turns
+        first = self.turns[0] | {"content": opening[-1]["content"] + self.turns[0]["content"]}
+        return [*opening[:-1], first, *self.turns[1:]]
 
     def add_reply(self, reply: Completion) -> None:
         self.turns.append(assistant_message(reply.text, []))
@@ -95,15 +106,15 @@ class EpisodeRunner:
             for method, supplied in (("reset", _FOR_RESET), ("step", _FOR_STEP)):
                 require_columns(f"`{method}`", self.environment.signatures[method], row, self.config, supplied)
 
-    def opening(self, prompt: Prompt) -> Messages:
-        messages = self.prompts.opening(prompt)
-        return self.tools.introduce(messages) if self.tools else messages
+    def opening(self, row: Row, prompt: Prompt) -> Conversation:
+        conversation = self.prompts.conversation(row, prompt)
+        return self.tools.introduce(conversation) if self.tools else conversation
 
-    def begin(self, prompt: Prompt) -> Episode:
-        text = self.chat.render(opening := self.opening(prompt)).encode(errors="replace").decode()
-        return Episode(prompt, opening, text, TokenSequence.of_prompt(self.chat.encode([text])[0]))
+    def begin(self, row: Row, prompt: Prompt) -> Episode:
+        text = self.chat.render(opening := self.opening(row, prompt)).encode(errors="replace").decode()
+        return Episode(prompt, opening, as_written(text), TokenSequence.of_prompt(self.chat.encode([text])[0]))
 
-    async def reply(self, episodes: list[Episode], server: Server, sampling: Sampling) -> None:
+    async def reply(self, episodes: list[Episode], server: Generator, sampling: Sampling) -> None:
         """One request for episodes that are the same so far."""
         ids = episodes[0].sequence.token_ids.tolist()
         max_tokens = min(sampling.max_tokens, self._seq_len - len(ids))
@@ -114,12 +125,13 @@ class EpisodeRunner:
         for episode, reply in zip(episodes, replies, strict=True):
             episode.add_reply(reply)
 
-    async def play(self, row: Row, server: Server, sampling: Sampling, index: int) -> Episode:
+    async def play(self, row: Row, server: Generator, sampling: Sampling, index: int) -> Episode:
         """The group's `index`-th episode. Every `reset` of a group gets the same seed, to pose the same problem."""
-        episode = Episode("", [], "", TokenSequence.of_prompt([]))
+        episode = Episode("", Conversation([]), "", TokenSequence.of_prompt([]))
         try:
             async with self.environment.episode() if self.environment else nullcontext() as call:
-                episode = self.begin(await self._reset(call, row, sampling.seed % 2**32))
+                episode = self.begin(row, await self._reset(call, row, sampling.seed % 2**32))
+                self.chat.check(episode.opening)
                 episode.reward_parts = {"environment": 0.0} if call else {}
                 if len(episode.sequence) >= self._seq_len:
                     raise _Failed(f"`reset` gave a prompt that fills model.seq_len = {self._seq_len}")
@@ -127,6 +139,8 @@ class EpisodeRunner:
                     await self.reply([episode], server, replace(sampling, seed=seed_for(sampling.seed, index, turn)))
                     if episode.failure or not await self._answer(episode, call, row):
                         break
+        except BadRow as error:
+            episode.failure = f"the episode {error}"
         except (_Failed, InputError, jinja2.TemplateError) as error:
             episode.failure = str(error)[:1000]
         return episode
@@ -139,7 +153,7 @@ class EpisodeRunner:
         if not is_prompt(prompt):
             raise _Failed(f"`reset` returned {prompt!r:.60}, not a prompt")
         assert prompt is not None
-        return prompt
+        return prompt if isinstance(prompt, str) else as_messages(prompt)
 
     def prompt_of(self, row: Row) -> Prompt | None:
         """A class that writes its own prompts needs none in the data."""
@@ -171,17 +185,19 @@ class EpisodeRunner:
         if len(token_ids) + len(ids) >= self._seq_len:
             episode.finish_reason = "length"
             return False
-        episode.add_answer(answers, text, ids)
+        episode.add_answer(answers, as_written(text), ids)
         return True
 
     async def _step(self, episode: Episode, call: Method, row: Row) -> Messages:
-        values = (episode.last_reply, [*episode.opening, *episode.turns], episode.finish_reason)
+        values = (episode.last_reply, episode.messages, episode.finish_reason)
         match await self._call(call, "step", row, dict(zip(_FOR_STEP, values, strict=True))):
             case [answer, reward] if answer is None or answer == "" or is_prompt(answer):
                 if (number := as_number(Result(reward))).failure:
                     raise _Failed(f"`step` {number.failure} as its reward")
                 episode.reward_parts["environment"] += number.value
-                return [] if answer is None else as_messages(answer)
+                if answer is None:
+                    return []
+                return [{"role": "user", "content": answer}] if isinstance(answer, str) else as_messages(answer)
             case other:
                 raise _Failed(f"`step` returned {other!r:.60}, not (the next message or None, a reward)")
 

@@ -2,37 +2,34 @@
 
 import asyncio
 import re
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
-from orchestrator.data.columns import BadRow, Row, arguments_for, columns_for, require_columns
+from orchestrator.data.columns import BadRow, Row, names_in
+from orchestrator.envs.arguments import columns_for, require_columns, taken_by
 from orchestrator.envs.builtin_rewards import BUILT_IN, is_answer
 from orchestrator.envs.episodes import Episode
+from orchestrator.envs.reward_styles import TANDEM, TRL, Progress, Subject, ground_truth, style_of
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.workers.pool import WorkerPool
-from orchestrator.workers.results import Result, as_number, as_numbers
+from orchestrator.workers.results import Result, as_list, as_number
 from shared.config import EnvConfig, RewardConfig
+from shared.config.tables import flatten
 from shared.errors import InputError
-from shared.runtime.logs import log
+from shared.runtime.logs import log, printable
 
-_FOR_A_ROLLOUT = ("completion", "prompt", "messages", "finish_reason", "num_turns", "completion_ids")
-_FOR_A_GROUP = (
-    "completions",
-    "prompts",
-    "completion_ids",
-    "finish_reasons",
-    "trainer_state",
-    "log_extra",
-    "log_metric",
-)
+MAX_LATE_GROUPS, MAX_LATE_CALLS = 2, 4  # a reward that has never answered stops the run once it is past both
 
 
 @dataclass(frozen=True)
-class Progress:
-    """How far the run is, under the names of TRL's `trainer_state`."""
+class Score:
+    """What one reward says of one rollout."""
 
-    global_step: int
-    max_steps: int
+    value: float = 0.0
+    failure: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Reward:
@@ -40,27 +37,36 @@ class Reward:
 
     def __init__(self, config: RewardConfig, env: EnvConfig, code: WorkerPool) -> None:
         self.name, self.weight = config.label, config.weight
+        self.accepts_bare_answer = config.function in ("exact_match", "math")
         self._config, self._env, self._code = config, env, code
-        self._signature = code.signatures[""]
-        names = set(self._signature.names)
-        is_trl = self._signature.takes_all and {"completion_ids", "prompts"} & names and "completion" not in names
-        self._takes_group = "completions" in names or bool(is_trl)
-        self._supplied = _FOR_A_GROUP if self._takes_group else _FOR_A_ROLLOUT
-        self._hiding = names & set(self._supplied) - {env.prompt_column, env.answer_column}
+        self._signature = signature = code.signatures[""]
+        self._style = style = style_of(signature)
+        self._getters = {
+            name: get
+            for name, get in taken_by(signature, style.arguments).items()
+            if name in signature.names or name not in style.only_by_name
+        }
+        # These are the same for a whole call, and the worker makes them.
+        self._helpers = ["trainer_state", "log_extra", "log_metric"] if style is TRL else ["log_metric"]
+        own = {*self._getters} & {*signature.names} if style in (TANDEM, TRL) else set()
+        self._hiding = own - {env.prompt_column, env.answer_column}
         self._has_abstained = False
-        if not self._signature.takes_all and (unknown := set(config.args) - set(self._signature.names)):
-            raise InputError(f"the reward {self.name} takes no {min(unknown)!r}. It takes {self._signature.names}")
+        self._late_calls: list[int] = []  # of each group
+        if not signature.takes_all and (unknown := set(config.args) - set(signature.names)):
+            raise InputError(f"the reward {self.name} takes no {min(unknown)!r}. It takes {signature.names}")
         self._needs_answer = config.function in BUILT_IN
         if config.function == "regex":
             self._needs_answer = "answer" in _compiled(config.args.get("pattern")).groupindex
 
     def check(self, row: Row) -> None:
-        supplied = [*self._supplied, *self._config.args]
+        supplied = [*self._style.arguments, *self._helpers, *self._config.args]
         require_columns("the reward", self._signature, row, self._env, supplied)
+        if {"ground_truth", "ground_truths"} & set(self._getters):
+            ground_truth(row, self._env)
         if self._needs_answer and not is_answer(answer := columns_for(self._signature, row, self._env).get("answer")):
             raise BadRow(
                 f"has no answer in the column {self._env.answer_column!r}: {answer!r:.60} is no text, number or list "
-                f"of them. Its columns are {list(row)}"
+                f"of them. Its columns are {names_in(row)}"
             )
         for name in self._hiding & set(row):
             self._hiding.remove(name)
@@ -68,45 +74,71 @@ class Reward:
                 f"The reward {self.name} gets Tandem's `{name}`, not the column. To get that, rename the column."
             )
 
-    async def score(self, row: Row, episodes: list[Episode], progress: Progress) -> list[Result] | None:
+    async def score(self, row: Row, episodes: list[Episode], progress: Progress) -> list[Score] | None:
         """None if the reward does not apply to this problem, which TRL's rewards say with a list of None."""
-        if not self._takes_group:
-            results = await self._code.map([self._rollout_arguments(row, episode) for episode in episodes])
-            return list(map(as_number, results))
-        result = await self._code(self._group_arguments(row, episodes, progress))
-        if result.value == [None] * len(episodes) and len(self._env.reward) > 1:
-            if not self._has_abstained:
-                log.warning(f"The reward {self.name} gave None for a whole group. Such groups are scored without it.")
-            self._has_abstained = True
-            return None
-        return as_numbers(result, len(episodes))
+        columns = columns_for(self._signature, row, self._env)
+        subjects = [Subject(episode, row, self._env) for episode in episodes]
+        calls = [columns | {name: get(each) for name, get in self._getters.items()} for each in subjects]
+        helpers = {name: vars(progress) if name == "trainer_state" else None for name in self._helpers}
+        common = taken_by(self._signature, helpers)
+        if self._style is not TRL and "log_metric" not in self._signature.names:
+            common = {}  # **kwargs may be passed on to something that knows no such thing
+        common |= self._config.args
+        if self._style.takes_group:
+            results = [await self._code({name: [call[name] for call in calls] for name in calls[0]} | common)]
+        else:
+            results = await self._code.map([call | common for call in calls])
+        self._watch_time_limit(results)
+        answers = [_with_logged(result) if "log_metric" in common else (result, {}) for result in results]
+        if self._style.takes_group:
+            [(result, logged)] = answers
+            if result.value == [None] * len(episodes) and len(self._env.reward) > 1:
+                if not self._has_abstained:
+                    log.warning(
+                        f"The reward {self.name} gave None for a whole group. Such groups are scored without it."
+                    )
+                self._has_abstained = True
+                return None
+            answers = [(each, logged) for each in as_list(result, len(episodes))]
+        return [_score(result, logged) for result, logged in answers]
 
-    def _rollout_arguments(self, row: Row, episode: Episode) -> dict[str, Any]:
-        supplied = {
-            "completion": episode.last_reply,
-            "prompt": episode.prompt,
-            "messages": [*episode.opening, *episode.turns],
-            "finish_reason": episode.finish_reason,
-            "num_turns": episode.num_turns,
-        }
-        if "completion_ids" in self._signature.names:
-            supplied["completion_ids"] = episode.sequence.completion_ids.tolist()
-        return arguments_for(self._signature, row, self._env, supplied | self._config.args)
+    def _watch_time_limit(self, results: list[Result]) -> None:
+        """A model that loads in the first call is cut off by the time limit, and would be loaded again for ever."""
+        if self._code.has_answered:
+            return
+        self._late_calls.append(sum(result.is_late for result in results))
+        if len(self._late_calls) >= MAX_LATE_GROUPS and sum(self._late_calls) >= MAX_LATE_CALLS:
+            raise InputError(
+                f"env {self._env.name}: no call of the reward {self.name} has ended within reward_timeout = "
+                f"{self._env.reward_timeout:g} s. If it loads a model in its first call, load that at import, at the "
+                "top of its file. Otherwise raise reward_timeout."
+            )
 
-    def _group_arguments(self, row: Row, episodes: list[Episode], progress: Progress) -> dict[str, Any]:
-        """As in TRL: completions are text where prompts are text and messages otherwise, and columns are lists."""
-        is_text = isinstance(episodes[0].prompt, str) and self._env.system_prompt is None
-        supplied = {
-            "completions": [each.last_reply if is_text else each.turns for each in episodes],
-            "prompts": [each.prompt if is_text else each.opening for each in episodes],
-            "completion_ids": [each.sequence.completion_ids.tolist() for each in episodes],
-            "finish_reasons": [each.finish_reason for each in episodes],
-            "trainer_state": vars(progress),
-            "log_extra": None,
-            "log_metric": None,
-        }
-        columns = {name: [value] * len(episodes) for name, value in row.items()}
-        return arguments_for(self._signature, columns, self._env, supplied | self._config.args)
+
+def _with_logged(result: Result) -> tuple[Result, dict[str, float]]:
+    """The function's own result, and the mean of what it gave to `log_metric` under each name."""
+    if result.failure:
+        return result, {}
+    value, pairs = result.value
+    values: dict[str, list[float]] = defaultdict(list)
+    for name, number in pairs:
+        values[name] += _numbers_in({name: number}).values()
+    return Result(value), {name: fmean(each) for name, each in values.items() if each}
+
+
+def _score(result: Result, logged: dict[str, float]) -> Score:
+    """Of a dict, `score` or `reward` is the reward, and the other numbers are metrics."""
+    if isinstance(fields := result.value, dict):
+        if not (key := next((key for key in ("score", "reward") if key in fields), None)):
+            return Score(failure=f"returned a dict with no `score` or `reward`, only {list(fields)!r:.200}")
+        result, logged = Result(fields.pop(key)), logged | _numbers_in(fields)
+    number = as_number(result)
+    return Score(failure=number.failure) if number.failure else Score(number.value, metrics=logged)
+
+
+def _numbers_in(fields: dict[str, Any]) -> dict[str, float]:
+    numbers = {name: as_number(Result(value)) for name, value in flatten(fields).items()}
+    return {name: each.value for name, each in numbers.items() if not each.failure}
 
 
 async def score_group(rewards: list[Reward], row: Row, episodes: list[Episode], progress: Progress) -> list[Rollout]:
@@ -117,14 +149,16 @@ async def score_group(rewards: list[Reward], row: Row, episodes: list[Episode], 
 
     def scored(index: int, rollout: Rollout) -> Rollout:
         parts, total = dict(rollout.reward_parts), sum(rollout.reward_parts.values())  # from the environment's steps
+        metrics: dict[str, float] = {}
         for reward, results in applying:
             if failure := results[index].failure:
                 return replace(rollout, failure=f"the reward {f'{reward.name} ' * (len(rewards) > 1)}{failure}")
             parts[reward.name] = results[index].value
+            metrics |= {printable(f"{reward.name}/{name}"): value for name, value in results[index].metrics.items()}
             total += reward.weight * results[index].value
         if not parts:
             return replace(rollout, failure="every reward returned None")
-        return replace(rollout, reward=total, reward_parts=parts)
+        return replace(rollout, reward=total, reward_parts=parts, metrics=metrics)
 
     done = {episode: scored(index, episode.to_rollout()) for index, episode in enumerate(whole)}
     return [done.get(episode) or episode.to_rollout() for episode in episodes]

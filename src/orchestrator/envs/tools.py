@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from orchestrator.data.chat import MARK, Chat
-from orchestrator.data.prompts import Messages
+from orchestrator.data.chat import MARK, PLAIN_TOOL_CALL, Chat, with_tool_guide
+from orchestrator.data.messages import Messages
+from orchestrator.data.prompts import Conversation
 from orchestrator.workers.pool import WorkerPool
 from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
@@ -18,11 +19,6 @@ Reader = Callable[[str, str], list[Call]]  # from the text before a reply, and t
 MAX_CALLS_IN_A_REPLY = 32
 
 _QUESTION = [{"role": "user", "content": "?"}]
-_PLAIN_OPENER = "<tool_call>"
-_PLAIN_GUIDE = (
-    "These tools are available:\n{tools}\nTo use one, write "
-    '<tool_call>{{"name": "its name", "arguments": {{"argument": "value"}}}}</tool_call>'
-)
 
 
 class Tools:
@@ -33,19 +29,21 @@ class Tools:
         if len(self._functions) < len(functions):
             raise InputError("tools: two of them have the same name")
         self._schemas = [function.schema for function in functions]
-        with_tools = replace(chat, template_args=chat.template_args | {"tools": self._schemas})
-        self._is_native = with_tools.render(_QUESTION) != chat.render(_QUESTION)
-        self.chat = with_tools if self._is_native else chat
-        self._read = self._find_reader() if self._is_native else _json_reader(_PLAIN_OPENER)
+        self.chat = chat
+        self._is_native = chat.knows_tools
+        self._read = self._find_reader() if self._is_native else _json_reader(PLAIN_TOOL_CALL)
         if not self._is_native:
-            log.info(f"The chat template has no tool format, so the system prompt describes one, with {_PLAIN_OPENER}")
+            log.info(
+                f"The chat template has no tool format, so the system prompt describes one, with {PLAIN_TOOL_CALL}"
+            )
 
-    def introduce(self, opening: Messages) -> Messages:
+    def introduce(self, opening: Conversation) -> Conversation:
+        """These tools come before the row's own, which the model sees but cannot call."""
+        others = [schema for schema in opening.tools if schema["function"]["name"] not in self._functions]
+        tools = self._schemas + others
         if self._is_native:
-            return opening
-        guide = _PLAIN_GUIDE.format(tools="\n".join(json.dumps(schema["function"]) for schema in self._schemas))
-        own = [opening[0]["content"]] if opening[0]["role"] == "system" else []
-        return [{"role": "system", "content": "\n\n".join([*own, guide])}, *opening[len(own) :]]
+            return replace(opening, tools=tools)
+        return replace(opening, messages=with_tool_guide(opening.messages, tools), tools=[])
 
     def calls_in(self, context: str, reply: str) -> list[Call]:
         """Both are text with special tokens. A call that cannot be read has an `error`."""
@@ -55,11 +53,13 @@ class Tools:
         """One after the other, since a call may depend on the effect of the one before."""
         return [_result(index, call, await self._run(call)) for index, call in enumerate(calls)]
 
-    def between(self, opening: Messages, calls: list[Call], results: Messages) -> str:
+    def between(self, opening: Conversation, calls: list[Call], results: Messages) -> str:
         if self._is_native:
             marked = [call | {"arguments": {"value": MARK}} for call in calls]
             return self.chat.between(opening, assistant_message("", marked), results)
-        text = "\n".join(f"<tool_response>{result['content']}</tool_response>" for result in results)
+        text = "\n".join(
+            f"<tool_response>{self.chat.escape_result(result['content'])}</tool_response>" for result in results
+        )
         return self.chat.between(opening, assistant_message(MARK, []), [{"role": "user", "content": text}])
 
     async def _run(self, call: Call) -> str:
@@ -72,8 +72,9 @@ class Tools:
 
     def _find_reader(self) -> Reader:
         probe, tokenizer = {"name": next(iter(self._functions)), "arguments": {"value": MARK}}, self.chat.tokenizer
-        context = self.chat.render(_QUESTION)
-        whole = self.chat.render([*_QUESTION, assistant_message("", [probe]), _result(0, probe, ".")])
+        context = self.chat.render(Conversation(_QUESTION, self._schemas))
+        messages = [*_QUESTION, assistant_message("", [probe]), _result(0, probe, ".")]
+        whole = self.chat.render(Conversation(messages, self._schemas))
         reply = whole[_common_length(context, whole) :]
         ends = [end for stop in tokenizer.stop_texts if (end := reply.find(stop, reply.find(MARK))) >= 0]
         reply = reply[: min(ends, default=0)]

@@ -1,6 +1,6 @@
 """A step's groups as numbers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from statistics import fmean
 
 from orchestrator.buffer.buffer import Buffer
@@ -15,8 +15,12 @@ def rollout_metrics(scored: list[Rollout]) -> dict[str, float]:
         "truncated": fmean(rollout.is_truncated for rollout in scored),
         "turns": fmean(rollout.num_turns for rollout in scored),
     }
-    for name in dict.fromkeys(name for rollout in scored for name in rollout.reward_parts):
-        metrics[f"reward/{name}"] = fmean(each.reward_parts[name] for each in scored if name in each.reward_parts)
+    named = defaultdict(list)
+    for rollout in scored:
+        for kind, values in (("reward", rollout.reward_parts), ("metric", rollout.metrics)):
+            for name, value in values.items():
+                named[f"{kind}/{name}"].append(value)
+    metrics |= {name: fmean(values) for name, values in named.items()}
     return metrics
 
 

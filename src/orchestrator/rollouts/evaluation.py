@@ -6,7 +6,7 @@ from collections import Counter
 from statistics import fmean
 
 from orchestrator.envs.environment import Environment
-from orchestrator.envs.rewards import Progress
+from orchestrator.envs.reward_styles import Progress
 from orchestrator.monitor.metrics import rollout_metrics
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.rollouts.tokens import TokenPayload

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group, State, Timing
-from orchestrator.envs.rewards import Progress
+from orchestrator.envs.reward_styles import Progress
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.servers.engine import BAD_REPLY, RequestRefused, Sampling, ServerError, seed_for
 from orchestrator.servers.fleet import MAX_LOST_SERVERS, Fleet
@@ -21,6 +21,7 @@ from shared.runtime.clock import now
 from shared.runtime.logs import log
 
 BURST = 8  # groups to start in one turn of the event loop, since each tokenizes its prompt
+FIRST_GROUPS = 16  # if these all fail, so will the rest
 WINDOW, MAX_BAD_SHARE = 256, 0.1  # of the last rollouts, those that a server may send with bad log-probabilities
 
 
@@ -41,6 +42,7 @@ class RolloutProducer:
         self._running: dict[int, asyncio.Task[None]] = {}
         self._lost_servers: Counter[int] = Counter()
         self._drops_in_a_row: Counter[str] = Counter()
+        self._first_failures: list[str] = []
         self._were_bad: deque[bool] = deque(maxlen=WINDOW)
 
     async def run(self) -> None:
@@ -119,6 +121,7 @@ class RolloutProducer:
             group.timing = Timing(lease.server.url, began, seconds, now() - scoring_began)
             self._buffer.finish(group, rollouts)
         self._watch_drops(group)
+        self._watch_first_groups(group)
         self._watch_replies(group)
 
     def _watch_replies(self, group: Group) -> None:
@@ -126,6 +129,19 @@ class RolloutProducer:
         self._were_bad.extend(rollout.failure == BAD_REPLY for rollout in group.rollouts)
         if len(self._were_bad) == WINDOW and (count := sum(self._were_bad)) > MAX_BAD_SHARE * WINDOW:
             raise TandemError(f"{BAD_REPLY} for {count} of the last {WINDOW} rollouts")
+
+    def _watch_first_groups(self, group: Group) -> None:
+        """By their numbers, and not by who ends first: a failure can be much quicker than a success."""
+        if group.id < FIRST_GROUPS and group.state is State.FAILED:
+            self._first_failures.append(str(group.reason))
+        if len(self._first_failures) == FIRST_GROUPS and not self._config.buffer.first_changed("max_consecutive_drops"):
+            counts = "".join(
+                f"\n  {count} failed: {why}" for why, count in Counter(self._first_failures).most_common(5)
+            )
+            raise TandemError(
+                f"the first {FIRST_GROUPS} groups all failed:{counts}\n"
+                "`tandem check` tries the rewards without a model. To go on, set buffer.max_consecutive_drops."
+            )
 
     def _watch_drops(self, group: Group) -> None:
         if group.state is State.READY:

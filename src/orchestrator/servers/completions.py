@@ -54,7 +54,8 @@ def request_body(model: str, prompt: list[int], sampling: Sampling, salt: str) -
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
         "stop_token_ids": sampling.stop_token_ids,
-        "skip_special_tokens": True,
+        "skip_special_tokens": False,  # think tags can be special. The stop token is left out all the same.
+        "spaces_between_special_tokens": False,
         "user": sampling.purpose,
         "logprobs": 0,
         "return_token_ids": True,

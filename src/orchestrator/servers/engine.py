@@ -54,6 +54,12 @@ def seed_for(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 2
 
 
+class Generator(Protocol):
+    """All that an episode needs of a server."""
+
+    async def generate(self, prompt: list[int], sampling: Sampling) -> list[Completion]: ...
+
+
 class Engine(Protocol):
     """One engine's operations, with no memory of them: `Server` keeps that. Each can raise ServerError."""
 

@@ -54,6 +54,7 @@ class HttpClient:
             reply = error.response
         except openai.APIConnectionError as error:
             raise ServerError(f"{self.url} cannot be reached: {error.__cause__}") from None
+        reply.stream = httpx2.ByteStream(b"")  # the two refer to each other, which would keep the body in memory
         return self._body_of(f"/v1{route}", reply.status_code, reply.content)
 
     async def control(self, method: str, route: str, body: Any = None) -> bytes:

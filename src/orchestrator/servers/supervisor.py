@@ -36,7 +36,7 @@ class ServerSupervisor:
             config.inference.host, config.inference.port = "127.0.0.1", port
             config.inference.colocate = self._placement.is_colocated
             config.trainer.simulate = None
-            env = {CONFIG_VARIABLE: config.model_dump_json(), "VLLM_API_KEY": ""}  # only our own key counts
+            env = {CONFIG_VARIABLE: config.for_child(), "VLLM_API_KEY": ""}  # only our own key counts
             if gpus:
                 env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
             if gpus or not self._placement.ranks:  # otherwise it splits the CPU with the trainer by itself

@@ -94,6 +94,7 @@ class WorkerPool:
         self._choosing = asyncio.Lock()
         self._episode_ids = itertools.count()
         self._are_calls_quick = False
+        self.has_answered = False  # some call has ended within its time limit
 
     async def start(self, concurrency: int) -> Self:
         self._teardown.push("stopping the workers", self._stop)
@@ -118,6 +119,7 @@ class WorkerPool:
                 return Result(failure=f"got no new worker: {error}"[:300])
             raise
         answer = await _holding(self._slots, result)
+        self.has_answered |= not answer.is_late
         self._are_calls_quick = not (self._is_async or answer.failure) and answer.seconds < QUICK_SECONDS
         return answer
 

@@ -12,6 +12,10 @@ class Result:
     failure: str | None = None  # such as "raised KeyError: 'a'"
     seconds: float = 0.0  # that plain code took
 
+    @property
+    def is_late(self) -> bool:
+        return (self.failure or "").startswith("took more than")
+
 
 def as_number(result: Result) -> Result:
     if result.failure:
@@ -22,9 +26,9 @@ def as_number(result: Result) -> Result:
     return Result(float(result.value)) if is_finite else Result(failure=f"returned {result.value!r:.60}")
 
 
-def as_numbers(result: Result, size: int) -> list[Result]:
+def as_list(result: Result, size: int) -> list[Result]:
     if isinstance(result.value, list) and len(result.value) == size:
-        return [as_number(Result(value)) for value in result.value]
+        return [Result(value) for value in result.value]
     return [Result(failure=result.failure or f"returned {result.value!r:.60}, not a list of {size} numbers")] * size
 
 

@@ -19,6 +19,7 @@ from typing import Any, NoReturn, TextIO
 import pydantic
 
 from orchestrator.envs.builtin_rewards import BUILT_IN
+from orchestrator.workers import binary
 from shared.errors import InputError
 from shared.runtime.processes import run_program
 from shared.runtime.usercode import load_callable
@@ -56,9 +57,9 @@ class _Host:
 
     def call(self, episode: int | None, method: str, arguments: dict[str, Any]) -> Any:
         if method == "each":
-            return [self._target(**each) for each in arguments["calls"]]
+            return [self.call(None, "", each) for each in arguments["calls"]]
         if episode is None:
-            return self._target(**arguments | (_trl_objects(arguments) if self._kind == "function" else {}))
+            return _call_function(self._target, arguments) if self._kind == "function" else self._target(**arguments)
         if method == "close":
             self._episodes.pop(episode, None)
             return None
@@ -112,7 +113,7 @@ def _serve(host: _Host, calls: TextIO, send: Callable[[int | None, str], None], 
         try:
             try:
                 signal.setitimer(signal.ITIMER_REAL, timeout)
-                value = host.call(*call)  # a plain decorator can hide an async function
+                value = host.call(*_unpacked(line, call))  # a plain decorator can hide an async function
                 result = host.encode(runner.run(value) if inspect.iscoroutine(value) else value)
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
@@ -123,10 +124,11 @@ def _serve(host: _Host, calls: TextIO, send: Callable[[int | None, str], None], 
 
 
 async def _serve_async(host: _Host, calls: TextIO, send: Callable[[int | None, str], None], timeout: float) -> None:
-    async def answer(call_id: int | None, *call: Any) -> None:
+    async def answer(line: str) -> None:
+        call_id, *call = json.loads(line)
         try:
             async with asyncio.timeout(timeout) as limit:
-                value = host.call(*call)
+                value = host.call(*_unpacked(line, call))
                 result = host.encode(await value if inspect.isawaitable(value) else value)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             result = _failure(error, timeout if limit.expired() else None)
@@ -134,7 +136,7 @@ async def _serve_async(host: _Host, calls: TextIO, send: Callable[[int | None, s
 
     async with asyncio.TaskGroup() as tasks:
         while line := await asyncio.to_thread(calls.readline):
-            tasks.create_task(answer(*json.loads(line)))
+            tasks.create_task(answer(line))
 
 
 def _is_async(function: Any) -> bool:
@@ -166,11 +168,26 @@ def _tool_schema(spec: str, function: Any) -> dict[str, Any]:
     return {"type": "function", "function": described | {"parameters": parameters}}
 
 
-def _trl_objects(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a TRL reward that JSON cannot carry. What it logs goes to the worker's log."""
-    makers: dict[str, Callable[[Any], Any]] = {"trainer_state": lambda fields: SimpleNamespace(**fields)}
-    makers["log_extra"] = makers["log_metric"] = lambda _: print
-    return {name: make(arguments[name]) for name, make in makers.items() if name in arguments}
+def _unpacked(line: str, call: list[Any]) -> list[Any]:
+    return json.loads(line, object_hook=binary.unpack)[1:] if binary.PREFIX in line else call
+
+
+def _call_function(function: Any, arguments: dict[str, Any]) -> Any:
+    """Makes the arguments that JSON cannot carry. With `log_metric`, the result is [its value, what it logged]."""
+    logged: list[tuple[str, Any]] = []
+    makers: dict[str, Callable[[Any], Any]] = {
+        "trainer_state": lambda fields: SimpleNamespace(**fields),
+        "log_extra": lambda _: print,
+        "log_metric": lambda _: lambda name, value: logged.append((str(name), value)),
+    }
+    value = function(**arguments | {name: make(arguments[name]) for name, make in makers.items() if name in arguments})
+
+    async def when_done() -> list[Any]:
+        return [await value, logged]
+
+    if "log_metric" not in arguments:
+        return value
+    return when_done() if inspect.isawaitable(value) else [value, logged]
 
 
 def _plain(value: Any) -> Any:

@@ -8,9 +8,11 @@ from pathlib import Path
 import tomli_w
 
 from shared.config.keys import FIELDS, help_lines
+from shared.config.paths import missing_files
 from shared.config.root import Config
 from shared.config.sources import load_config
 from shared.errors import InputError
+from shared.runtime.logs import printable
 
 CONFIG_VARIABLE = "_TANDEM_CONFIG"  # how a parent hands its resolved config to a child
 SECRET_VARIABLE = "TANDEM_SECRET"
@@ -40,6 +42,8 @@ def read_config(program: str, summary: str, args: list[str] | None = None) -> Co
     config = parse([arg for arg in args if arg not in ("--dry-run", "--dry_run")], os.environ)
     if "--dry-run" in args or "--dry_run" in args:
         print(to_toml(config), end="")
+        for path in missing_files(config):
+            print(printable(f"warning: {path} does not exist"), file=sys.stderr)
         raise SystemExit(0)
     return config
 

@@ -1,6 +1,6 @@
 """The keys of [[env]], [eval] and [advantage]."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -16,6 +16,7 @@ from shared.config.section import Section, built_in_or_file
 
 Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 
+MAX_GROUP_SIZE = 16384  # the most completions that vLLM gives for one request
 BUILT_IN_REWARDS = ("exact_match", "regex", "math")
 
 
@@ -61,7 +62,7 @@ class EnvConfig(Section):
     split: str | None = None
     """The split of a dataset. By default train, and test for evaluation."""
     prompt_column: str = "prompt"
-    """The column that holds the prompt: text, or a list of chat messages."""
+    """The column with the prompt, as text or chat messages; failing that `messages` or `conversations`."""
     prompt_template: str | None = None
     """A Jinja template over the columns, as "Solve: {{ question }}", in place of prompt_column."""
     system_prompt: str | None = None
@@ -70,8 +71,14 @@ class EnvConfig(Section):
     """If false, or if the model has none, the model continues the prompt as plain text."""
     chat_template_args: dict[str, JsonValue] = {}
     """Variables for the chat template, such as enable_thinking = false."""
+    chat_template_args_column: str = "chat_template_kwargs"
+    """The column with a row's own such variables, if there is one. "" ignores it."""
+    tools_column: str = "tools"
+    """The column with the schemas of tools that a row shows to the model, if there is one. "" ignores it."""
+    last_assistant_message: Literal["continue", "drop"] | None = None
+    """For a prompt that ends with one. By default it is continued in the column `prompt`, and refused in others."""
     answer_column: str = "answer"
-    """The column that a reward receives as `answer`."""
+    """The column that a reward receives as `answer`. Here and in the other keys, `a.b` is a field of a column."""
     reward: Annotated[list[RewardConfig], BeforeValidator(reward_tables)] = []
     """One reward or a list of them, each a table or just its `function`. They are summed."""
     environment: str | None = None
@@ -104,7 +111,7 @@ class EvalConfig(Section):
 
     interval: PositiveInt = 50
     """Steps between evaluations. There is also one before the first step and one after the last."""
-    group_size: PositiveInt = 1
+    group_size: int = Field(default=1, ge=1, le=MAX_GROUP_SIZE)
     """Rollouts of each problem. pass@k is reported for this k and the powers of two below it."""
     pass_reward: float = 1
     """A rollout passes with at least this reward."""

@@ -6,9 +6,12 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
+    field_validator,
 )
 
 from shared.config.section import Section
+
+DEFAULT_SEQ_LEN = 2048
 
 
 class LoraConfig(Section):
@@ -19,9 +22,14 @@ class LoraConfig(Section):
     alpha: PositiveFloat = 32
     """The adapter is scaled by alpha / rank."""
     target_modules: list[str] = []
-    """Names of the linear layers to adapt. By default all but the output head."""
+    """Names of the linear layers to adapt. By default, or with "all-linear", all but the output head."""
     merge: bool = True
     """Also write the final model with the adapter merged in, to weights/step_N/merged."""
+
+    @field_validator("target_modules", mode="before")
+    @classmethod
+    def _all_linear_is_the_default(cls, value: object) -> object:
+        return [] if value in ("all-linear", ["all-linear"]) else value
 
 
 class ModelConfig(Section):
@@ -29,13 +37,22 @@ class ModelConfig(Section):
 
     name: str = Field(min_length=1)
     """A hub id or a folder."""
-    seq_len: int = Field(default=2048, ge=2)
-    """The most tokens in a prompt and its completion together."""
+    seq_len: int = Field(default=DEFAULT_SEQ_LEN, ge=2)
+    """The most tokens in a prompt and its completion together. Unless it is set, it shrinks to fit the model."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of compute: auto is bfloat16 on a GPU and float32 on a CPU. Master weights are float32."""
     overrides: dict[str, Any] = {}
     """Fields of the model's own config to replace, in trainer and server alike. "None" stands for null."""
     lora: LoraConfig | None = None
+
+    @property
+    def is_seq_len_set(self) -> bool:
+        return "seq_len" in self.model_fields_set
+
+    def fit_default_seq_len(self, num_positions: int) -> None:
+        if not self.is_seq_len_set:
+            self.seq_len = min(DEFAULT_SEQ_LEN, num_positions)
+            self.model_fields_set.discard("seq_len")
 
     def dtype_on(self, *, gpu: bool) -> str:
         return self.dtype if self.dtype != "auto" else "bfloat16" if gpu else "float32"

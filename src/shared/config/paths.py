@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shared.config.env import reward_tables
+from shared.config.root import Config
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|gz)$", re.IGNORECASE)
 
@@ -34,6 +35,15 @@ def anchor_paths(tree: dict[str, Any], folder: Path) -> None:
             env["reward"] = reward_tables(env["reward"])
         for reward in _listed(env, "reward"):
             anchor(reward, "function")
+
+
+def missing_files(config: Config) -> list[str]:
+    """The model's folder, data and code that a config names, and that are not there."""
+    names = [config.model.name, config.advantage.function, config.trainer.loss.function]
+    for env in (*config.env, *config.eval.env):
+        names += [env.data, env.environment, *env.tools, *(reward.function for reward in env.reward)]
+    paths = (Path(name.rpartition(":")[0] if ".py:" in name else name) for name in names if name)
+    return list(dict.fromkeys(str(path) for path in paths if path.is_absolute() and not path.exists()))
 
 
 def _at(table: Any, key: str) -> Any:

@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from shared.config.buffer import BufferConfig
-from shared.config.env import AdvantageConfig, EnvConfig, EvalConfig
+from shared.config.env import MAX_GROUP_SIZE, AdvantageConfig, EnvConfig, EvalConfig
 from shared.config.inference import InferenceConfig
 from shared.config.model import ModelConfig, SamplingConfig
 from shared.config.outputs import CheckpointConfig, LogConfig
@@ -34,8 +34,8 @@ class Config(Section):
     """Decides the order of problems and every sample."""
     groups_per_step: PositiveInt = 8
     """Problems in one optimizer step."""
-    group_size: int = Field(default=8, ge=2)
-    """Rollouts of each problem."""
+    group_size: int = Field(default=8, ge=2, le=MAX_GROUP_SIZE)
+    """Rollouts of each problem, up to 16,384."""
     model: ModelConfig
     sampling: SamplingConfig = SamplingConfig()
     env: list[EnvConfig] = []
@@ -62,6 +62,10 @@ class Config(Section):
         config = self.model_copy(deep=True)
         config.ckpt.resume_step, config.buffer.from_scratch = step, False
         return config
+
+    def for_child(self) -> str:
+        """As JSON for another process. A `model.seq_len` that was not set stays so, to follow the model there."""
+        return self.model_dump_json(exclude=None if self.model.is_seq_len_set else {"model": {"seq_len"}})
 
     def without_secrets(self) -> dict[str, Any]:
         """As JSON for others to see. A server's address and arguments may hold a key."""

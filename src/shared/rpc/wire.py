@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from shared.config import Config
+from shared.config.model import DEFAULT_SEQ_LEN
 from shared.config.trainer import BUILT_IN_LOSSES
 from shared.errors import InputError
 from shared.rpc.samples import Sample
@@ -170,7 +171,10 @@ def check_samples(
 def agreed_config(config: Config) -> dict[str, Any]:
     """The settings that both sides must have in common."""
     own = {"address", "ranks", "connect_timeout", "heartbeat_timeout"}
-    return config.model_dump(mode="json", include={"output_dir", "model", "trainer"}, exclude={"trainer": own})
+    agreed = config.model_dump(mode="json", include={"output_dir", "model", "trainer"}, exclude={"trainer": own})
+    if not config.model.is_seq_len_set:  # only one side may have fitted it to the model so far
+        agreed["model"]["seq_len"] = DEFAULT_SEQ_LEN
+    return agreed
 
 
 def read_address(path: Path) -> PublishedAddress | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.envs.rewards import Progress
+from orchestrator.envs.reward_styles import Progress
 from orchestrator.rollouts.rollout import Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.engine import Completion, Sampling

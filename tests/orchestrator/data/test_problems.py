@@ -1,4 +1,5 @@
 import gzip
+import hashlib
 import json
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from orchestrator.data.files import MAX_BYTES, MAX_ROW_BYTES
 from orchestrator.data.problems import read_problems
@@ -127,3 +129,24 @@ def test_the_sample_inputs_reach_the_reward(project, train, name, answers):
     else:
         train(f"{flags} --env.0.max-concurrent-calls 1")
         assert set(project.run.log("rewards").read_text().splitlines()) == {f"saw {each!r}" for each in answers}
+
+
+@pytest.mark.parametrize("source", ["saved", "a.parquet"])
+def test_a_reward_gets_images_and_bytes_and_the_run_resumes(project, train, source):
+    images = [Image.new("RGB", (2 + index, 3), (index, 0, 0)) for index in range(4)]
+    columns = {"prompt": list("abcd"), "image": images, "more": [[each] for each in images], "raw": [b"\xff"] * 4}
+    dataset = datasets.Dataset.from_dict(columns).cast_column("more", datasets.List(datasets.Image()))
+    (dataset.save_to_disk if source == "saved" else dataset.to_parquet)(project.folder / source)
+    project.set_reward("def many_a(image, more, raw): return image.getpixel((0, 0))[0] + more[0].height * raw[0]")
+    flags = f"--env.0.data {project.folder / source} --eval.env []"
+    train(f"{flags} --max-steps 1")
+    train(f"{flags} --max-steps 2 --ckpt.resume-step 1")
+    assert {(row["problem_id"], row["reward"]) for row in project.rollouts()} == {(n, n + 3 * 255) for n in range(4)}
+
+
+def test_tidying_a_row_leaves_the_fingerprint_that_earlier_checkpoints_hold(tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": "a", "name": None}], "raw": b"\0", "info": {"a": None, "b": 1}}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    problems = read_problems(EnvConfig(data=str(tmp_path / "a.parquet"), reward="math"))
+    assert problems.fingerprint == hashlib.sha256(json.dumps(rows[0], default=str).encode()).hexdigest()
+    assert (problems[0]["prompt"], problems[0]["info"]) == ([{"role": "user", "content": "a"}], {"a": None, "b": 1})

@@ -1,13 +1,8 @@
-import json
-from pathlib import Path
-
 import pytest
 
-from orchestrator.envs.builtin_rewards import exact_match, math, regex
+from orchestrator.envs.builtin_rewards import exact_match, regex
 from shared.errors import InputError
 from tests.support.scripted import play
-
-SOLUTIONS = Path(__file__).parents[4] / "shared" / "gsm8k" / "solutions-300.jsonl"
 
 
 def test_rewards_are_summed_by_weight_and_each_is_kept(tmp_path):
@@ -42,6 +37,49 @@ def own(prompts, completions, completion_ids, solution, trainer_state, log_metri
     row = {"prompt": [{"role": "user", "content": "hi"}] if is_chat else "hi", "solution": [7], "other": None}
     rollouts = play(tmp_path, {"reward": "code.py:own"}, ["a", "bb"], code=code, row=row, n=2)
     assert [each.failure or each.reward for each in rollouts] == [1.3, 2.3]
+
+
+VERL_ROW = {
+    "data_source": "sums",
+    "prompt": [{"role": "user", "content": "hi"}],
+    "reward_model": {"style": "rule", "ground_truth": "7"},
+    "extra_info": {"index": 3},
+}
+
+
+@pytest.mark.parametrize("as_text", [False, True], ids=["nested", "as in a CSV"])
+def test_rewards_written_for_verl_get_what_verl_would_give_them(tmp_path, as_text):
+    code = """
+def one(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
+    assert (data_source, extra_info["index"]) == ("sums", 3)
+    return {"score": (solution_str == ground_truth) + bonus, "acc": solution_str == ground_truth, "pred": solution_str}
+def batch(data_sources, solution_strs, ground_truths, extra_infos, **kwargs):
+    return [{"score": 10 * (a == b), "size": {"characters": len(a)}} for a, b in zip(solution_strs, ground_truths)]
+"""
+    row = {name: str(value) if as_text else value for name, value in VERL_ROW.items()}
+    rewards = [{"function": "code.py:one", "args": {"bonus": 0.5}}, "code.py:batch", "math"]
+    right, wrong = play(tmp_path, {"reward": rewards}, ["7", "88"], code=code, row=row, n=2)
+    assert (right.failure or right.reward, right.metrics) == (12.5, {"one/acc": 1, "batch/size.characters": 1})
+    assert (wrong.reward, wrong.metrics) == (0.5, {"one/acc": 0, "batch/size.characters": 2})
+
+
+@pytest.mark.parametrize("column", ["reward_model.ground_truth", "Labels.0.Value", "a.b"])
+def test_a_dotted_name_reaches_a_field(tmp_path, column):
+    row = VERL_ROW | {"answer": "other", "labels": [{"value": 7}], "a.b": 7, "a": {"b": 8}}
+    assert play(tmp_path, {"reward": "exact_match", "answer_column": column}, ["7"], row=row)[0].reward == 1
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+@pytest.mark.parametrize(("argument", "value"), [("completion", "1"), ("completions", "[1, 1]")])
+def test_what_is_given_to_log_metric_becomes_a_metric(tmp_path, kind, argument, value):
+    code = f"{kind} f({argument}, log_metric): [log_metric('n', each) for each in (1, 2, 'x', 1e999)]; return {value}"
+    for rollout in play(tmp_path, {"reward": "code.py:f"}, ["7", "8"], code=code, n=2):
+        assert (rollout.failure or rollout.reward, rollout.metrics) == (1, {"f/n": 1.5})
+
+
+def test_a_dict_without_a_score_fails_and_says_what_it_has(tmp_path):
+    [rollout] = play(tmp_path, {"reward": "code.py:f"}, ["7"], code="def f(): return {'acc': 1}")
+    assert rollout.failure == "the reward returned a dict with no `score` or `reward`, only ['acc']"
 
 
 def test_a_group_reward_may_abstain_only_beside_another(tmp_path):
@@ -80,41 +118,3 @@ def test_exact_match_and_regex():
     assert [exact_match("7", 7, "length", allowed) for allowed in (False, True)] == [0, 1]
     assert [regex("A: 1\nA: 2", "stop", r"A: (?P<answer>\d)", each) for each in (1, 2)] == [0, 1]
     assert [regex(each, "stop", "^<a>.*</a>$") for each in ("<a>\n</a>", "<a>")] == [1, 0]
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "reward"),
-    [
-        (r"So \boxed{\$1{,}018} in 2 days", "9 * 2 = <<9*2=18>>18\n#### 1,018", 1),
-        ("It is 1018.00", 1018, 1),
-        ("It is -1018", "1018", 0),
-        (r"\boxed{0.5}", r"\frac{1}{2}", 1),
-        (r"\boxed{2\sqrt{2}}", r"We get $\boxed{\sqrt{8}}$ from 3 steps.", 1),
-        (r"\boxed{1 + x^2}", "x^2+1", 1),
-        (r"\boxed{2}", r"2\pi", 0),
-        ("18", "The answer is 18", 1),
-        ("0.0000001", 1e-7, 1),
-        (r"<think>\boxed{3}</think> 4", 3, 0),
-        ("no idea", 3, 0),
-        (r"\boxed{0.00001}", "1e-5", 1),
-        ("The answer is 18", "18 dollars", 1),
-        (r"\boxed{Yes}", "yes", 1),
-        (r"\boxed{on}", "no", 0),
-        (r"\boxed{5} no, wait. \boxed{72}", "72", 1),
-    ],
-)
-def test_math(completion, answer, reward):
-    assert math(completion, answer, "stop") == reward
-    assert math(completion, answer, "length") == 0
-
-
-@pytest.mark.skipif(not SOLUTIONS.exists(), reason="needs GSM8K's published solutions")
-def test_math_agrees_with_the_labels_that_gsm8k_publishes():
-    agreements = [
-        math(each["solution"], row["ground_truth"].rpartition("A:")[2], "stop") == each["is_correct"]
-        for row in map(json.loads, SOLUTIONS.read_text().splitlines())
-        for each in row.values()
-        if isinstance(each, dict)
-    ]
-    print(f"{sum(agreements)} of {len(agreements)} agree")
-    assert len(agreements) == 1200 and sum(agreements) >= 0.99 * 1200

@@ -54,6 +54,7 @@ def test_paths_are_relative_to_the_file_that_names_them(base, tmp_path, monkeypa
         ("--buffer.max-stalenes 1", "buffer.max_stalenes: unknown key. Did you mean buffer.max_staleness?"),
         ("--lr 1", "lr: unknown key. Did you mean trainer.optim.lr?"),
         ("--trainr.ranks 1", "trainr: unknown key. Did you mean trainer?"),
+        ("--group-size 1000000", "group_size: Input should be less than or equal to 16384"),
         ("--group-size many", "group_size: Input should be a valid integer"),
         ("--trainer.optim.lr nan", "trainer.optim.lr: Input should be a finite number"),
         ("--ckpt.resume-step last", "ckpt.resume_step: Input should be 'latest'"),
@@ -139,3 +140,19 @@ def test_a_config_can_come_from_a_pipe():
     os.close(writer)
     assert parse([f"@/dev/fd/{reader}"], {}).model.name == "piped"
     os.close(reader)
+
+
+def test_dry_run_warns_of_files_that_are_not_there(base, tmp_path, capsys):
+    (tmp_path / "there.jsonl").touch()
+    with pytest.raises(SystemExit):
+        read_config(
+            "rl", "", [base, "--dry-run", f"--eval.env.0.data={tmp_path}/there.jsonl", "--eval.env.0.reward=math"]
+        )
+    assert capsys.readouterr().err.splitlines() == [
+        f"warning: {tmp_path}/{name} does not exist" for name in ("d.jsonl", "r.py")
+    ]
+
+
+@pytest.mark.parametrize("value", ["all-linear", '["all-linear"]'])
+def test_all_linear_is_the_default(base, value):
+    assert parse([base, "--model.lora.target-modules", value], {}) == parse([base, "--model.lora"], {})

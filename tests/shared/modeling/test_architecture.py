@@ -3,10 +3,12 @@ import json
 import pytest
 import torch
 
-from shared.config import ModelConfig
+from inference.stock_vllm import serve_arguments
+from shared.config import Config, ModelConfig
 from shared.errors import InputError
 from shared.modeling.architecture import changed_fields, load_architecture
 from shared.modeling.loading import load_model
+from shared.rpc.wire import agreed_config
 
 
 def architecture(folder, **overrides):
@@ -69,3 +71,14 @@ def test_a_folder_that_is_not_there_is_not_taken_for_a_hub_id(tmp_path):
 def test_the_overrides_for_vllm_are_held_to_seq_len_too(model_of):
     with pytest.raises(InputError, match="more than the 32 positions"):
         changed_fields(ModelConfig(name=str(model_of("llama")), seq_len=64, overrides={"max_position_embeddings": 32}))
+
+
+def test_the_default_seq_len_follows_the_model_in_every_process(model_of):
+    config = Config(model={"name": str(model_of("llama"))})
+    agreed = agreed_config(config)
+    load_architecture(config.model)
+    assert config.model.seq_len == 1024
+    assert agreed_config(config) == agreed == agreed_config(Config.model_validate_json(config.for_child()))
+    assert "--max-model-len=1024" in serve_arguments(
+        Config(model={"name": config.model.name}), has_gpu=True, is_colocated=False
+    )

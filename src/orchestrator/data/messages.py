@@ -1,0 +1,110 @@
+"""Chat messages and tool schemas in every common spelling, as the one form that chat templates take.
+
+That form is OpenAI's, with text as `content`, no null fields, and a tool call's arguments as an object.
+"""
+
+import json
+from typing import Any
+
+from orchestrator.data.columns import BadRow, unquoted
+
+Message = dict[str, Any]
+Messages = list[Message]
+Prompt = str | Messages
+
+_ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
+}
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+
+
+def as_messages(prompt: Any) -> Messages:
+    """Text is the user's message. Raises BadRow for what is neither text nor messages."""
+    if isinstance(prompt, str) and prompt.strip():
+        return [{"role": "user", "content": prompt}]
+    if not (isinstance(prompt, list) and prompt):
+        raise BadRow(f"has {_shown(prompt)}, where a prompt is text or a list of messages")
+    return [_message(unquoted(each)) for each in prompt]
+
+
+def is_prompt(value: object) -> bool:
+    try:
+        return bool(as_messages(value))
+    except BadRow:
+        return False
+
+
+def as_tool_schemas(value: Any) -> list[dict[str, Any]]:
+    """Nothing for a value that describes no functions, such as a list of names in a column that is called `tools`."""
+    listed = unquoted(value)
+    tools = [unquoted(each) for each in listed] if isinstance(listed, list) else [listed]
+    functions = [tool.get("function") or tool for tool in tools if isinstance(tool, dict)]
+    schemas = []
+    for function in (each for each in functions if isinstance(each, dict) and isinstance(each.get("name"), str)):
+        own = {key: unquoted(each) if key == "parameters" else each for key, each in function.items() if key != "type"}
+        schemas.append({"type": "function", "function": own})
+    if schemas and len(schemas) < len(tools):
+        raise BadRow(f"has a tool that is no function with a name, among {_shown(listed)}")
+    return schemas
+
+
+def _message(given: Any) -> Message:
+    if not isinstance(given, dict):
+        raise BadRow(f"has {_shown(given)}, where a message is an object with `role` and `content`")
+    message = {key: value for key, value in given.items() if value is not None}
+    if "role" not in message:
+        message = _with_role(message)
+    role = message["role"]
+    if role == "function_call":  # ShareGPT, with the calls as its text
+        calls = unquoted(message.pop("content", None))
+        message["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    if "function_call" in message:  # OpenAI's older spelling
+        message["tool_calls"] = [message.pop("function_call")]
+    calls = unquoted(message.pop("tool_calls", []))
+    content = message.get("content", message.get("refusal", "" if calls else None))
+    if not isinstance(role, str) or content is None or not isinstance(calls, list):
+        raise BadRow(f"has {_shown(given)}, where a message has a `role`, and `content` or a list of `tool_calls`")
+    message |= {"role": _ROLES.get(role.casefold(), role), "content": _text(content, role)}
+    return message | ({"tool_calls": [_tool_call(unquoted(call)) for call in calls]} if calls else {})
+
+
+def _with_role(message: Message) -> Message:
+    match message:
+        case {"from": role, **rest}:  # ShareGPT
+            return {"role": role, **{"content" if key == "value" else key: each for key, each in rest.items()}}
+        case {"type": "function_call", "name": name, "arguments": arguments}:  # these two are the Responses API's
+            call = {"id": message.get("call_id"), "name": name, "arguments": arguments}
+            return {"role": "assistant", "tool_calls": [call]}
+        case {"type": "function_call_output", "output": output}:
+            return {"role": "tool", "tool_call_id": message.get("call_id", ""), "content": output}
+    return message | {"role": None}
+
+
+def _text(content: Any, role: str) -> str:
+    if isinstance(content, str):
+        return content
+    parts = content if isinstance(content, list) else [content]
+    if _ROLES.get(role) == "tool" and not all(isinstance(part, dict) and "type" in part for part in parts):
+        return json.dumps(content, ensure_ascii=False)  # a result that was logged as it was returned
+    texts = []
+    for part in ({"text": each} if isinstance(each, str) else each for each in parts):
+        is_text = isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS
+        if not (is_text and isinstance(text := part.get("refusal") or part.get("text"), str)):
+            raise BadRow(f"has {_shown(part)} in a message, where the model takes only text")
+        texts.append(text)
+    return "".join(texts)
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise BadRow(f"has {_shown(call)}, where a tool call has a `name` and `arguments`")
+    own = {"name": function["name"], "arguments": unquoted(function.get("arguments") or {})}
+    return {"type": "function", "function": own} | ({"id": call["id"]} if call.get("id") else {})
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, default=repr)[:80]

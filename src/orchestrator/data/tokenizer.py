@@ -1,0 +1,66 @@
+"""From text to token ids. This is the only place where text is tokenized."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from shared.config import ModelConfig
+from shared.errors import InputError
+from shared.modeling.architecture import load_architecture, stop_token_ids
+
+# Put inside the spelling of a control token. Text is tokenized on either side of it, so that token cannot form.
+_BREAK = "tandemBreak7f3a"
+_MAX_CHARACTERS_IN_A_TOKEN = 256
+
+
+class Tokenizer:
+    """The model's tokenizer, with the tokens that end a reply."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        load_architecture(model)  # for its checks
+        try:
+            self.own: Any = AutoTokenizer.from_pretrained(model.name)
+        except (OSError, ValueError) as error:
+            raise InputError(f"model.name: cannot load the tokenizer of {model.name}: {error}") from None
+        self.stop_token_ids = tuple(stop_token_ids(model, self.own))
+        self.stop_texts = [str(self.own.decode([token])) for token in self.stop_token_ids]
+        self.model = model
+
+    def encode(self, texts: list[str], *, with_bos: bool = False) -> list[list[int]]:
+        """Text that cannot possibly fit is cut first, and still does not fit."""
+        pieces = [text[: _MAX_CHARACTERS_IN_A_TOKEN * self.model.seq_len].split(_BREAK) for text in texts]
+        encoded = self._encode([first for first, *_ in pieces], with_bos)
+        for ids, (_, *rest) in zip(encoded, pieces, strict=True):
+            if with_bos and ids[:2] == [self.own.bos_token_id] * 2:  # the text spells its own
+                del ids[0]
+            if rest:  # after a newline, since some tokenizers put a space before any text that they are given
+                [anchor, *others] = self._encode(["\n", *(f"\n{piece}" for piece in rest)], False)
+                for piece, after in zip(rest, others, strict=True):
+                    ids += after[len(anchor) :] if after[: len(anchor)] == anchor else self._encode([piece], False)[0]
+        return encoded
+
+    def _encode(self, texts: list[str], with_bos: bool) -> list[list[int]]:
+        ids: list[list[int]] = self.own(texts, add_special_tokens=with_bos, return_attention_mask=False)["input_ids"]
+        return ids
+
+
+class Escaper:
+    """Keeps the spellings of some control tokens from becoming those tokens."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        spellings = sorted(token for token in tokens if len(token.strip()) > 1)
+        self._pattern = re.compile(f"(?=(?:{'|'.join(map(re.escape, spellings)) or '(?!)'}))(.)", re.DOTALL)
+
+    def __call__(self, value: Any) -> Any:
+        """A copy of text, or of lists and objects of text, for `Tokenizer.encode` and `as_written`."""
+        if isinstance(value, dict):
+            return {self(key): self(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self(each) for each in value]
+        return self._pattern.sub(rf"\1{_BREAK}", value) if isinstance(value, str) else value
+
+
+def as_written(text: str) -> str:
+    return text.replace(_BREAK, "")

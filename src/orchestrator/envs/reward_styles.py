@@ -1,0 +1,110 @@
+"""The signatures that a reward can be written in: Tandem's, TRL's and verl's. Its parameters' names tell which."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.data.columns import MISSING, BadRow, Row, names_in, unquoted, value_of
+from orchestrator.envs.arguments import VERL_ANSWER, answer_of
+from orchestrator.envs.episodes import Episode
+from orchestrator.workers.results import Signature
+from shared.config import EnvConfig
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the run is, under the names of TRL's `trainer_state`."""
+
+    global_step: int
+    max_steps: int
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One rollout to be scored."""
+
+    episode: Episode
+    row: Row
+    env: EnvConfig
+
+    @property
+    def is_text(self) -> bool:
+        """TRL gives text for a prompt that is text, and messages otherwise."""
+        return isinstance(self.episode.prompt, str) and self.env.system_prompt is None
+
+
+@dataclass(frozen=True)
+class Style:
+    """What a reward can take, besides the columns. One that takes a group gets each of these as a list."""
+
+    arguments: dict[str, Callable[[Subject], Any]]
+    takes_group: bool = False
+    only_by_name: tuple[str, ...] = ()  # not for **kwargs
+
+
+def ground_truth(row: Row, env: EnvConfig) -> Any:
+    """`answer_column` if it is set. Otherwise verl's own place comes first."""
+    names = () if env.first_changed("answer_column") else (VERL_ANSWER, "ground_truth")
+    for value in (*(value_of(row, name) for name in names), answer_of(row, env)):
+        if value is not MISSING:
+            return value
+    raise BadRow(
+        f"has no {names[0] if names else env.answer_column}, which the reward takes as `ground_truth`. "
+        f"Its columns are {names_in(row)}; answer_column chooses among them"
+    )
+
+
+def _data_source(subject: Subject) -> Any:
+    return subject.env.name if (source := value_of(subject.row, "data_source")) is MISSING else source
+
+
+def _extra_info(subject: Subject) -> Any:
+    info = unquoted(value_of(subject.row, "extra_info"))
+    info = {} if info is MISSING or info in (None, "") else info
+    return {"num_turns": subject.episode.num_turns} | info if isinstance(info, dict) else info
+
+
+def _completion_ids(subject: Subject) -> Any:
+    return subject.episode.sequence.completion_ids.tolist()
+
+
+TANDEM = Style(
+    {
+        "completion": lambda each: each.episode.last_reply,
+        "prompt": lambda each: each.episode.prompt,
+        "messages": lambda each: each.episode.messages,
+        "finish_reason": lambda each: each.episode.finish_reason,
+        "num_turns": lambda each: each.episode.num_turns,
+        "completion_ids": _completion_ids,
+    },
+    only_by_name=("completion_ids",),
+)
+TRL = Style(
+    {
+        "completions": lambda each: each.episode.last_reply if each.is_text else each.episode.turns,
+        "prompts": lambda each: each.episode.prompt if each.is_text else each.episode.opening.messages,
+        "completion_ids": _completion_ids,
+        "finish_reasons": lambda each: each.episode.finish_reason,
+    },
+    takes_group=True,
+)
+VERL = Style(
+    {
+        "data_source": _data_source,
+        "solution_str": lambda each: each.episode.completion_text,
+        "ground_truth": lambda each: ground_truth(each.row, each.env),
+        "extra_info": _extra_info,
+    }
+)
+VERL_BATCH = Style({f"{name}s": value for name, value in VERL.arguments.items()}, takes_group=True)
+
+
+def style_of(signature: Signature) -> Style:
+    names = set(signature.names)
+    if "completions" in names:
+        return TRL
+    if "completion" in names:
+        return TANDEM
+    if "solution_str" in names or "solution_strs" in names:
+        return VERL if "solution_str" in names else VERL_BATCH
+    return TRL if signature.takes_all and {"completion_ids", "prompts"} & names else TANDEM

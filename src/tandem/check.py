@@ -1,0 +1,151 @@
+"""`tandem check`: the data, the chat template and the rewards, tried with no model weights."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from orchestrator.data.columns import BadRow, Row
+from orchestrator.data.tokenizer import Tokenizer
+from orchestrator.envs.builtin_rewards import is_answer
+from orchestrator.envs.environment import Environment, open_environments
+from orchestrator.envs.episodes import Episode
+from orchestrator.envs.reward_styles import Progress, ground_truth
+from orchestrator.envs.rewards import Reward, Score
+from orchestrator.servers.engine import Completion, Sampling
+from orchestrator.workers.pool import WorkerPools
+from shared.config import Config
+from shared.errors import InputError
+from shared.runtime.logs import printable, tail
+from shared.runtime.teardown import Teardown
+
+NUM_MEASURED = 1000  # prompts, evenly spread over the data
+REFERENCE, EMPTY, YOURS = "the reference answer", "an empty reply", "your reply"
+
+
+@dataclass(frozen=True)
+class _FixedReply:
+    """Stands in for a server."""
+
+    tokenizer: Tokenizer
+    text: str
+
+    async def generate(self, prompt: list[int], sampling: Sampling) -> list[Completion]:
+        ids = np.array([*self.tokenizer.encode([self.text])[0], *sampling.stop_token_ids[:1]], np.int32)
+        return [Completion(self.text, ids, np.zeros(len(ids), np.float32), "stop", None)] * sampling.n
+
+
+@dataclass
+class Check:
+    """Shows what it finds as it goes, and keeps the faults and the warnings."""
+
+    config: Config
+    reply: str | None
+    num_rows: int
+    show: Callable[[str], None]
+    faults: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    async def run(self) -> None:
+        """Raises InputError for whatever would keep a run from starting."""
+        if not (self.config.env or self.config.eval.env):
+            raise InputError("env: there is nothing to check. Add an [[env]] table with `data` and `reward`.")
+        with tempfile.TemporaryDirectory(prefix="tandem-check-") as scratch:
+            log_path = Path(scratch) / "rewards.log"
+            async with Teardown() as teardown:
+                both = await open_environments(self.config, self.config.env, WorkerPools(log_path, teardown))
+                for table, envs in zip(("env", "eval.env"), both, strict=True):
+                    for name, env in envs.items():
+                        await self._check_env(f"{table} {name}", env)
+            if self.faults and log_path.stat().st_size:
+                self._quote("\nThe last lines from your code:", tail(log_path))
+        lines = [f"Warning: {each}" for each in self.warnings] + [f"Fault: {each}" for each in self.faults]
+        self._say("\n".join(["", *lines, *([] if self.faults else ["No fault was found."])]))
+
+    async def _check_env(self, title: str, env: Environment) -> None:
+        self._say(f"\n{title}: {len(env.problems):,} problems from {env.config.data}")
+        self._measure(title, env)
+        for problem_id in range(min(self.num_rows, len(env.problems))):
+            await self._check_row(f"{title}, row {problem_id + 1}", env, problem_id)
+
+    def _measure(self, title: str, env: Environment) -> None:
+        seq_len, max_tokens = self.config.model.seq_len, self.config.sampling.max_tokens
+        rows = [env.problems[index] for index in range(0, len(env.problems), -(-len(env.problems) // NUM_MEASURED))]
+        lengths = [len(env.runner.begin(row, prompt).sequence) for row in rows if (prompt := env.runner.prompt_of(row))]
+        if not lengths:
+            return  # its class writes the prompts
+        which = "Prompts" if len(rows) == len(env.problems) else f"{len(rows):,} of the prompts"
+        self._say(
+            f"{which} have {min(lengths)} to {max(lengths)} tokens, median {median(lengths):g}. "
+            f"All fit in model.seq_len = {seq_len}."
+        )
+        if cramped := sum(length + max_tokens > seq_len for length in lengths):
+            self.warnings.append(
+                f"{title}: {cramped} of {len(lengths)} prompts leave less of model.seq_len = {seq_len} "
+                f"than sampling.max_tokens = {max_tokens}, so their replies are cut off earlier"
+            )
+
+    async def _check_row(self, title: str, env: Environment, problem_id: int) -> None:
+        row = env.problems[problem_id]
+        replies = {REFERENCE: _reference(row, env), EMPTY: "", YOURS: self.reply}
+        scores: dict[str, dict[str, Score]] = {}
+        for kind, text in replies.items():
+            if text is None:
+                continue
+            server = _FixedReply(env.runner.chat.tokenizer, text)
+            episodes = await env.generate(problem_id, server, Sampling(2, 1.0, self.config.sampling.max_tokens, 0))
+            if not scores:
+                length = len(episodes[0].sequence.prompt_ids)
+                self._quote(f"\n{title}, {length} of {self.config.model.seq_len} tokens:", episodes[0].prompt_text)
+            scores[kind] = await _scores_of(env.rewards, row, episodes)
+            shown = ", ".join(f"{name} {_describe(score)}" for name, score in scores[kind].items())
+            self._say(f"  {kind}{f' {text!r:.60}' if text else ''}: {shown}".replace("\n", " "))
+        self._judge(title, env, scores)
+
+    def _judge(self, title: str, env: Environment, scores: dict[str, dict[str, Score]]) -> None:
+        for kind, by_name in scores.items():
+            for name, score in by_name.items():
+                if score.failure and not (kind == EMPTY and score.failure == "returned None"):
+                    self.faults.append(f"{title}: on {kind}, {name} {score.failure}")
+        for reward in env.rewards:
+            reference, empty = (scores.get(kind, {}).get(reward.name) for kind in (REFERENCE, EMPTY))
+            if reference and empty and not (reference.failure or empty.failure) and reference.value <= empty.value:
+                said = f"{title}: {reward.name} scores the reference answer no higher than an empty reply"
+                if reward.accepts_bare_answer:
+                    self.faults.append(said)
+                else:
+                    self.warnings.append(f"{said}. If it expects a format, try one with --reply")
+
+    def _say(self, text: str) -> None:
+        self.show(printable(text))
+
+    def _quote(self, title: str, text: str) -> None:
+        """Behind a bar, so that no line of it can pass for one of ours."""
+        self._say("\n".join([title, *(f"  | {line}" for line in text.split("\n"))]))
+
+
+def _reference(row: Row, env: Environment) -> str | None:
+    """TRL's data sets call it `solution`."""
+    try:
+        answer = ground_truth(row, env.config)
+    except BadRow:
+        answer = row.get("solution")
+    return str(answer[0] if isinstance(answer, list) else answer) if is_answer(answer) else None
+
+
+async def _scores_of(rewards: list[Reward], row: Row, episodes: list[Episode]) -> dict[str, Score]:
+    if failure := next(filter(None, (episode.failure for episode in episodes)), None):
+        return {"the environment": Score(failure=f"failed: {failure}")}
+    scores = {name: Score(value) for name, value in episodes[0].reward_parts.items()}
+    for reward in rewards:
+        if found := await reward.score(row, episodes, Progress(0, 1)):
+            scores[reward.name] = found[0]
+    return scores
+
+
+def _describe(score: Score) -> str:
+    metrics = ", ".join(f"{name} {value:.3g}" for name, value in score.metrics.items())
+    return score.failure or f"{score.value:.3g}" + (f" ({metrics})" if metrics else "")

@@ -1,0 +1,69 @@
+import asyncio
+
+import pytest
+
+from tandem.check import Check
+from tests.orchestrator.monitor.test_report import HOSTILE, SHOWN
+from tests.support.scripted import save_scripted_model
+
+
+@pytest.fixture
+def no_weights(project):
+    save_scripted_model(project.folder / "model")
+    return f"--model.name {project.folder}/model --model.seq-len 99"
+
+
+def check(project, flags, reply=None):
+    lines = []
+    asyncio.run((result := Check(project.config(flags), reply, 1, lines.append)).run())
+    return result, "\n".join(lines)
+
+
+def test_it_shows_the_prompt_its_length_and_each_score(project, no_weights):
+    project.write_data("train.jsonl", [{"prompt": "a", "answer": 7}, {"prompt": "a" * 76, "answer": 8}])
+    project.set_reward("def many_a(completion): return {'score': len(completion), 'as': completion.count('a')}")
+    project.configure(reward=["exact_match", "rewards.py:many_a"])
+    result, output = check(project, no_weights, "a 7")
+    assert "21 to 96 tokens, median 58.5. All fit in model.seq_len = 99" in output
+    assert (
+        "env letters, row 1, 21 of 99 tokens:\n  | <s>user: a</s>\n  | assistant: \n"
+        "  the reference answer '7': exact_match 1, many_a 1 (as 0)\n"
+        "  an empty reply: exact_match 0, many_a 0 (as 0)\n"
+        "  your reply 'a 7': exact_match 0, many_a 3 (as 1)\n"
+    ) in output
+    assert "eval.env letters, row 1" in output and not result.faults
+    assert [each[:39] for each in result.warnings] == ["env letters: 1 of 2 prompts leave less "]
+
+
+@pytest.mark.parametrize(
+    ("body", "fault", "warning"),
+    [
+        ("int(completion) + 1", "on an empty reply, many_a raised ValueError", None),
+        ("None", "on the reference answer, many_a returned None", None),
+        ("1 if completion else None", None, None),
+        ("0", None, "no higher than an empty reply"),
+    ],
+)
+def test_a_reward_that_fails_is_a_fault_and_one_that_may_want_a_format_is_a_warning(
+    project, no_weights, body, fault, warning
+):
+    project.set_reward(f"def many_a(completion): return {body}")
+    result, _ = check(project, f"{no_weights} --eval.env []")
+    for found, expected in ((result.faults, fault), (result.warnings, warning)):
+        assert [expected in each for each in found] == [True] * bool(expected)
+
+
+def test_a_class_writes_the_prompt_and_scores_the_reply(project, no_weights):
+    source = "class Game:\n def reset(self): return 'go'\n def step(self, reply): return None, len(reply)"
+    (project.folder / "game.py").write_text(source)
+    project.configure(environment="game.py:Game", reward=[])
+    _, output = check(project, no_weights, "abc")
+    assert "| <s>user: go</s>" in output and "your reply 'abc': environment 3" in output
+
+
+def test_the_command_keeps_text_as_text_and_its_exit_code_tells(project, no_weights, command):
+    project.write_data("train.jsonl", [{"prompt": HOSTILE}])
+    project.set_reward("def many_a(completion): return 1 / len(completion)")
+    done = command("tandem", args=["check", *project.args(no_weights), "--reply", "b"])
+    assert done.wait() == 1 and SHOWN in done.output and "\x1b" not in done.output
+    assert "your reply 'b': many_a 1" in done.output and "ZeroDivisionError" in done.output.splitlines()[-1]
