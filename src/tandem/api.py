@@ -244,7 +244,7 @@ class Client:
 
 def _number(name: str, value: Any) -> float:
     """Also from numpy and torch."""
-    if not hasattr(value, "__float__"):
+    if not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
         raise InputError(f"{name} should be a number, not {value!r:.80}")
     return float(value)
 

@@ -42,9 +42,11 @@ class Audit:
     outcomes: Counter[str] = field(default_factory=Counter)  # groups
     staleness: Counter[int] = field(default_factory=Counter)  # trained groups
     breaches: list[str] = field(default_factory=list)
+    broken: list[str] = field(default_factory=list)  # why each checkpoint after the latest whole one is not whole
 
     def __str__(self) -> str:
-        lines = [f"{self.num_steps} steps; latest whole checkpoint: {self.checkpoint}", "", "Groups by outcome"]
+        lines = [f"{self.num_steps} steps; latest whole checkpoint: {self.checkpoint}"]
+        lines += [*(f"Passing over a checkpoint: {why}" for why in self.broken), "", "Groups by outcome"]
         lines += [f"  {name:<10}{self.outcomes[name]:>8}" for name in (*_OUTCOMES, "pending")]
         lines += ["", "Trained groups by staleness"]
         for staleness, count in sorted(self.staleness.items()):
@@ -57,7 +59,7 @@ def audit(run_dir: Path) -> Audit:
     run, result = RunFolder(run_dir), Audit()
     if not (steps_in(run.rollouts) or run.identity.exists()):
         raise InputError(f"{run_dir} is not a run folder: it has neither run.json nor rollouts/")
-    contents = _latest_buffer(run)
+    contents = _latest_buffer(run, result)
     result.checkpoint = contents.step if contents else None
     if contents is None and read_identity(run).has_checkpointed:
         result.breaches.append("a checkpoint was committed, but no whole one is left")
@@ -88,11 +90,12 @@ def audit(run_dir: Path) -> Audit:
     return result
 
 
-def _latest_buffer(run: RunFolder) -> BufferState | None:
+def _latest_buffer(run: RunFolder, result: Audit) -> BufferState | None:
     for path in reversed(steps_in(run.checkpoints).values()):
         try:
             read_manifest(path)
-        except BrokenCheckpoint:
+        except BrokenCheckpoint as error:
+            result.broken.append(str(error))
             continue
         return buffer_dataset.load(path / "buffer")
     return None

@@ -116,7 +116,7 @@ class Check:
                 said = f"{title}: {reward.name} scores the reference answer no higher than an empty reply"
                 if reward.accepts_bare_answer:
                     self.faults.append(said)
-                else:
+                elif not ((yours := scores.get(YOURS, {}).get(reward.name)) and yours.value > empty.value):
                     self.warnings.append(f"{said}. If it expects a format, try one with --reply")
 
     def _say(self, text: str) -> None:

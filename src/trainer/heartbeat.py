@@ -25,7 +25,7 @@ class Heartbeat:
         self._run, self._timeout = RunFolder(config.output_dir), config.trainer.heartbeat_timeout
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=self._timeout))
         self._is_done = False
-        self._thread = threading.Thread(target=self._beat, name="pulse", daemon=True)
+        self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:

@@ -1,7 +1,7 @@
 """A rollout is a summary and a payload.
 
-The buffer, the metrics and the planner read only the summary. Three places look inside a payload: the environment
-that makes it, `records.py`, which stores it, and the trainer's policy, which gets it as samples.
+The buffer, the metrics and the planner read only the summary. A payload is opened by the environment that makes it, by
+`records.py`, which stores it, and on its way to the trainer, where it gets its advantages and becomes samples.
 """
 
 from abc import ABC, abstractmethod

@@ -6,7 +6,10 @@ from shared.rpc.samples import Floats, Sample
 
 
 class TokenPayload(Payload):
-    """One or more token sequences. Its actions are their sampled tokens, sequence after sequence."""
+    """One or more token sequences. Its actions are their sampled tokens, sequence after sequence.
+
+    Each sequence is a sample of its own, so a loss that takes a mean over a rollout takes it over each sequence.
+    """
 
     kind = "tokens"
 

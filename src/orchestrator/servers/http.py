@@ -41,7 +41,8 @@ class HttpClient:
             read_bufsize=1 << 20,
         )
         http = httpx2.AsyncClient(transport=_WholeReplies(self._session))
-        self._openai = openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=http)
+        unused = {"api_key": "none", "organization": "", "project": ""}  # or it would read them from OPENAI_* variables
+        self._openai = openai.AsyncOpenAI(base_url=f"{self.url}/v1", max_retries=0, http_client=http, **unused)  # type: ignore[arg-type]
 
     async def openai(self, route: str, body: Any = None) -> bytes:
         """A route under /v1, raw: the client's typed replies would make an object for each token's log-probability."""

@@ -93,7 +93,8 @@ def _merge(*trees: Tree) -> Tree:
 
 def _assign(source: EnvSettingsSource, assignments: Assignments, tree: Tree) -> Tree:
     """`tree` with the assignments made in order. One that names a whole table or list replaces it."""
-    lists = {key[: place.start()]: key for key, _ in assignments for place in re.finditer(r"\.\d+(?=\.|$)", key)}
+    assignments = [(re.sub(r"\.0+(?=\d+\.)", ".", key), text) for key, text in assignments]
+    lists = {key[: place.start()]: key for key, _ in assignments for place in re.finditer(r"\.\d+(?=\.)", key)}
     tree, values = _by_place(tree, lists), dict[str, Any]()
     for key, text in assignments:
         if key in OPTIONAL_TABLES and text.lower() == "true":

@@ -48,6 +48,8 @@ def test_a_stored_run_resumes_whole_and_every_command_reads_the_folder(project, 
         rows = read_rollouts(project.run.rollouts_at(line["step"]))
         assert sum(row["length"] for row in rows) == line["tokens/trained"]
     assert len(workload_of(project.config(f"--plan.run {project.run.root}")).groups) == 20 - len(ready)
+    whole = pq.read_table(project.run.rollouts, schema=pq.read_schema(project.run.rollouts_at(5)))
+    assert (len(whole), whole["sequences"].null_count) == (80, 32 * (format == 1))
     write_report([project.run.root], project.run.report)
     oldest = pq.read_table(project.run.rollouts_at(1)).to_pylist()
     assert ("b", f"Reward {max(row['reward'] for row in oldest):.3g}") in Page(project.run.report).texts

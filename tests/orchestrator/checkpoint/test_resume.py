@@ -182,7 +182,7 @@ def test_one_changed_byte_breaks_a_checkpoint(project, train, pattern):
     path.write_bytes(content)
     with pytest.raises(InputError, match=f"{path.name} has changed since it was written"):
         train("--ckpt.resume-step 4")
-    assert audit(project.run.root).checkpoint == 2
+    assert (result := audit(project.run.root)).checkpoint == 2 and f"{path.name} has changed" in str(result)
 
 
 def test_a_newer_format_is_refused_even_by_latest(project, train):

@@ -123,9 +123,9 @@ def test_a_server_whose_reload_failed_stays_paused_while_the_others_go_on(projec
         is_bad = request.path == "/collective_rpc" and body["kwargs"]["weights_path"].endswith("step_1")
         return web.Response(status=500) if is_bad else await handler(request)
 
-    torn = start_server(fail_the_second_reload)
-    train(f"{ON_POLICY} {urls_flag(server, torn)}")
-    routes = [path for path, _, _ in torn.calls if path in ("/collective_rpc", "/resume", "/v1/completions")]
+    broken = start_server(fail_the_second_reload)
+    train(f"{ON_POLICY} {urls_flag(server, broken)}")
+    routes = [path for path, _, _ in broken.calls if path in ("/collective_rpc", "/resume", "/v1/completions")]
     assert routes[-1] == "/collective_rpc" and routes.count("/collective_rpc") == 2
     assert len(project.groups()) == 16 and not project.rollouts("failed")
 
@@ -243,13 +243,13 @@ def test_lora_refuses_a_server_whose_base_weights_another_run_moved_however_litt
 
 
 def test_a_failed_reload_stops_the_start_even_beside_a_good_server_and_later_runs_too(start_server, server, train):
-    torn = start_server(answering("/collective_rpc", 500, {}))
+    broken = start_server(answering("/collective_rpc", 500, {}))
     with pytest.raises(InputError, match="run folder at the same path"):
-        train(urls_flag(server, torn))
-    torn.hook = None
+        train(urls_flag(server, broken))
+    broken.hook = None
     with pytest.raises(InputError, match="stays paused: restart it"):
-        train(urls_flag(torn))
-    assert not torn.bodies("/resume")
+        train(urls_flag(broken))
+    assert not broken.bodies("/resume")
 
 
 def test_a_failed_health_check_in_the_middle_of_a_reload_loses_nothing(project, server, train):
@@ -298,7 +298,8 @@ def test_the_openai_client_passes_on_nothing_of_openais_variables(server, train,
         return await handler(request)
 
     for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_BASE_URL"):
-        monkeypatch.setenv(name, "not-for-this-server")
+        monkeypatch.setenv(name, "not-for-this-server-é")
+    monkeypatch.setenv("TANDEM_API_KEY", "clé")
     headers, server.hook = [], record
     train("--max-steps 1")
     assert server.bodies("/v1/completions") and not any("not-for-this-server" in value for value in headers)

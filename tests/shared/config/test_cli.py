@@ -111,6 +111,8 @@ def test_a_hub_id_with_a_dot_is_no_path(data, is_path):
         ("--env.1.name b --env.1.data org/b --env.1.reward math", "env.0.name", "default"),
         ('--env [{data="org/b",reward="math"}] --env.0.name b', "env.0.data", "org/b"),
         ("--env.0.name b --env []", "env", []),
+        ("--env.00.name b", "env.0.name", "b"),
+        ("--model.overrides.id2label.0 x", "model.overrides.id2label", {"0": "x"}),
         ("--model.overrides {b=2}", "model.overrides", {"b": 2}),
         ("--model.overrides.B null", "model.overrides", {"a": 1, "B": "null"}),
         ("--model.lora.rank 4 --model.lora", "model.lora.rank", 4),
