@@ -8,6 +8,7 @@ since another process writes it.
 
 import argparse
 import asyncio
+import gc
 import json
 import tempfile
 import time
@@ -30,6 +31,7 @@ from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.weights import WeightsId
 from shared.config import Config
 from shared.runtime.layout import RunFolder
+from shared.runtime.processes import collect_rarely
 from shared.runtime.teardown import Teardown
 
 
@@ -79,6 +81,8 @@ if __name__ == "__main__":
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 300_000, 1_000_000])
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
+    gc.freeze()  # these two as in the `orchestrator` command
+    collect_rarely()
     datasets.disable_progress_bars()
     for size in args.sizes:
         texts = [

@@ -8,8 +8,9 @@ from statistics import median
 
 import numpy as np
 
-from orchestrator.data.columns import BadRow, Row
+from orchestrator.data.columns import MISSING, BadRow, Row
 from orchestrator.data.tokenizer import Tokenizer
+from orchestrator.envs.arguments import answer_of
 from orchestrator.envs.builtin_rewards import is_answer
 from orchestrator.envs.environment import Environment, open_environments
 from orchestrator.envs.episodes import Episode
@@ -23,6 +24,7 @@ from shared.runtime.logs import printable, tail
 from shared.runtime.teardown import Teardown
 
 NUM_MEASURED = 1000  # prompts, evenly spread over the data
+NUM_ANSWERS = 200  # the first ones, which `math` and `exact_match` must accept
 REFERENCE, EMPTY, YOURS = "the reference answer", "an empty reply", "your reply"
 
 
@@ -70,6 +72,23 @@ class Check:
         self._measure(title, env)
         for problem_id in range(min(self.num_rows, len(env.problems))):
             await self._check_row(f"{title}, row {problem_id + 1}", env, problem_id)
+        if built_in := [
+            reward for reward in env.rewards if reward.accepts_bare_answer and not env.runner.is_multi_turn
+        ]:
+            for problem_id in range(self.num_rows, min(NUM_ANSWERS, len(env.problems))):
+                await self._check_answer(f"{title}, row {problem_id + 1}", env, problem_id, built_in)
+
+    async def _check_answer(self, title: str, env: Environment, problem_id: int, rewards: list[Reward]) -> None:
+        """No reply can be right for an answer that does not match itself."""
+        row = env.problems[problem_id]
+        episodes = await self._play(env, problem_id, _reference(row, env) or "")
+        for name, score in (await _scores_of(rewards, row, episodes[:1])).items():
+            if not score.value:
+                self.faults.append(f"{title}: on {REFERENCE}, {name} {score.failure or 'gives 0'}")
+
+    async def _play(self, env: Environment, problem_id: int, reply: str) -> list[Episode]:
+        server = _FixedReply(env.runner.chat.tokenizer, reply)
+        return await env.generate(problem_id, server, Sampling(2, 1.0, self.config.sampling.max_tokens, 0))
 
     def _measure(self, title: str, env: Environment) -> None:
         seq_len, max_tokens = self.config.model.seq_len, self.config.sampling.max_tokens
@@ -95,8 +114,7 @@ class Check:
         for kind, text in replies.items():
             if text is None:
                 continue
-            server = _FixedReply(env.runner.chat.tokenizer, text)
-            episodes = await env.generate(problem_id, server, Sampling(2, 1.0, self.config.sampling.max_tokens, 0))
+            episodes = await self._play(env, problem_id, text)
             if not scores:
                 length = len(episodes[0].sequence.prompt_ids)
                 self._quote(f"\n{title}, {length} of {self.config.model.seq_len} tokens:", episodes[0].prompt_text)
@@ -130,7 +148,8 @@ class Check:
 def _reference(row: Row, env: Environment) -> str | None:
     """TRL's data sets call it `solution`."""
     try:
-        answer = ground_truth(row, env.config)
+        answer = answer_of(row, env.config)
+        answer = ground_truth(row, env.config) if answer is MISSING else answer
     except BadRow:
         answer = row.get("solution")
     return str(answer[0] if isinstance(answer, list) else answer) if is_answer(answer) else None

@@ -53,6 +53,13 @@ def test_a_reward_that_fails_is_a_fault_and_one_that_may_want_a_format_is_a_warn
         assert [expected in each for each in found] == [True] * bool(expected)
 
 
+def test_an_answer_that_math_cannot_read_is_found_past_the_rows_that_are_shown(project, no_weights):
+    project.write_data("train.jsonl", [{"prompt": "a", "answer": answer} for answer in ("1", "x^2", "$$", "2")])
+    project.configure(reward="math")
+    [fault] = check(project, no_weights)[0].faults
+    assert fault.startswith("env letters, row 3: on the reference answer, math raised ValueError")
+
+
 def test_a_class_writes_the_prompt_and_scores_the_reply(project, no_weights):
     source = "class Game:\n def reset(self): return 'go'\n def step(self, reply): return None, len(reply)"
     (project.folder / "game.py").write_text(source)

@@ -1,6 +1,7 @@
 """From a conversation to the text that the model sees, with nothing lost and no turn forged on the way."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -24,16 +25,9 @@ _ANY_TOOL = {
     "type": "function",
     "function": {"name": MARK, "description": "", "parameters": {"type": "object", "properties": {}}},
 }
-_KNOWN_OPENERS = (
-    "<|im_start|>",
-    "<|begin_of_text|>",
-    "<|start_header_id|>",
-    "<|user|>",
-    "<|system|>",
-    "[INST]",
-    "<s>[INST]",
-    "<bos>",
-    "<start_of_turn>",
+_KNOWN_MARKERS = (
+    r"<\|(?:im_start|im_end|begin_of_text|start_header_id|eot_id|system|user|assistant)\|>"
+    r"|\[/?INST\]|<bos>|<start_of_turn>"
 )
 
 
@@ -59,10 +53,7 @@ class Chat:
         special = turn | {token for token, is_special in added.items() if is_special}
         self._escape_data, self._escape_answer = Escaper(turn), Escaper(special)
         self.escape_result = Escaper(special | {token for token in added if token in str(tokenizer.own.chat_template)})
-        self._openers = (
-            *_KNOWN_OPENERS,
-            *(token for token in turn if token.strip() and token not in tokenizer.stop_texts),
-        )
+        self._marker = re.compile("|".join([_KNOWN_MARKERS, *(re.escape(token) for token in turn if token.strip())]))
         head, _, tail = self._try([_QUESTION]).partition(MARK)
         self._user_frame = (head.strip().rpartition("\n")[2], tail.strip())
 
@@ -75,6 +66,10 @@ class Chat:
         if not self.has_template:
             return "\n\n".join(message["content"] for message in messages)
         is_continued = for_reply and conversation.is_prefilled
+        if is_continued and (prefill := messages[-1]["content"]).startswith("<think>") and "</think>" not in prefill:
+            # As a message, it would come after an empty block of reasoning that the template adds.
+            opening = self.render(replace(conversation, messages=conversation.messages[:-1]))
+            return re.sub(r"<think>\s*(?:</think>\s*)?$", "", opening) + str(prefill)
         options = self._template_args | conversation.template_args | ({"tools": tools} if tools else {})
         options |= {"add_generation_prompt": for_reply and not is_continued, "continue_final_message": is_continued}
         try:
@@ -123,9 +118,9 @@ class Chat:
             marks = {mark: which} if message["content"] else {}
             own = {"role": message["role"], "content": mark if message["content"] else ""}
             for number in range(len(message.get("tool_calls", []))):
-                function = {"name": f"{mark}{number}y", "arguments": {"value": "1"}}
+                function = {"name": f"{MARK}y{index}y{number}y", "arguments": {"value": "1"}}
                 own.setdefault("tool_calls", []).append({"type": "function", "id": _ANY_ID, "function": function})
-                marks[f"{mark}{number}y"] = f"a tool call of {which}"
+                marks[f"{MARK}y{index}y{number}y"] = f"a tool call of {which}"
             marked.append(own | ({"tool_call_id": _ANY_ID, "name": "name"} if message["role"] == "tool" else {}))
             wanted |= marks if index >= first else {}
         shape = replace(conversation, messages=marked, tools=[_ANY_TOOL] * bool(conversation.tools))
@@ -137,9 +132,10 @@ class Chat:
         return self._frames[key]
 
     def _is_templated(self, text: str) -> bool:
-        return text.lstrip().startswith(self._openers) or all(
-            len(part) > 4 and part in text for part in self._user_frame
-        )
+        """It begins with a marker and has another, or it has the text that the template puts around a question."""
+        if (first := self._marker.match(text := text.lstrip())) and self._marker.search(text, first.end()):
+            return True
+        return all(len(part) > 4 and part in text for part in self._user_frame)
 
     def _try(self, messages: Messages, *, for_reply: bool = True, **options: Any) -> str:
         """The template's text for a made-up conversation, or nothing if it refuses that."""

@@ -41,7 +41,10 @@ def names_in(row: Row) -> list[str]:
 def unquoted(value: Any) -> Any:
     """A table's cell holds a list or an object as text: as JSON, or as pandas writes it. All else stays as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):  # numpy has no commas
+        for parse in (
+            json.loads,
+            lambda text: ast.literal_eval(text.strip().replace("}\n {", "}, {")),
+        ):  # numpy has no commas
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(value)
     return value

@@ -4,6 +4,7 @@ That form is OpenAI's, with text as `content`, no null fields, and a tool call's
 """
 
 import json
+import re
 from typing import Any
 
 from orchestrator.data.columns import BadRow, unquoted
@@ -18,6 +19,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
 }
+_TOOL_TYPES = ("function", "web_search", "file_search", "code_interpreter", "computer_use", "mcp")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
 
@@ -27,7 +29,8 @@ def as_messages(prompt: Any) -> Messages:
         return [{"role": "user", "content": prompt}]
     if not (isinstance(prompt, list) and prompt):
         raise BadRow(f"has {_shown(prompt)}, where a prompt is text or a list of messages")
-    return [_message(unquoted(each)) for each in prompt]
+    items = [each for each in map(unquoted, prompt) if not (isinstance(each, dict) and each.get("type") == "reasoning")]
+    return [_message(each) for each in items or prompt]  # the Responses API logs its reasoning, encrypted or in short
 
 
 def is_prompt(value: object) -> bool:
@@ -41,14 +44,26 @@ def as_tool_schemas(value: Any) -> list[dict[str, Any]]:
     """Nothing for a value that describes no functions, such as a list of names in a column that is called `tools`."""
     listed = unquoted(value)
     tools = [unquoted(each) for each in listed] if isinstance(listed, list) else [listed]
-    functions = [tool.get("function") or tool for tool in tools if isinstance(tool, dict)]
+    if not any(map(_is_meant_as_a_tool, tools)):
+        return []
     schemas = []
-    for function in (each for each in functions if isinstance(each, dict) and isinstance(each.get("name"), str)):
+    for tool in tools:
+        function = (tool.get("function") or tool) if isinstance(tool, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise BadRow(f'has a tool that is no function with a name: {_shown(tool)}. tools_column = "" ignores them')
         own = {key: unquoted(each) if key == "parameters" else each for key, each in function.items() if key != "type"}
         schemas.append({"type": "function", "function": own})
-    if schemas and len(schemas) < len(tools):
-        raise BadRow(f"has a tool that is no function with a name, among {_shown(listed)}")
     return schemas
+
+
+def _is_meant_as_a_tool(value: Any) -> bool:
+    if isinstance(value, str):  # JSON that did not parse
+        return re.match(r"""\s*[\[{].*["'](function|parameters)["']""", value, re.DOTALL) is not None
+    if not isinstance(value, dict):
+        return False
+    return bool({"function", "parameters", "input_schema"} & set(value)) or str(value.get("type")).startswith(
+        _TOOL_TYPES
+    )
 
 
 def _message(given: Any) -> Message:

@@ -14,7 +14,7 @@ from shared.config import EnvConfig
 from shared.errors import InputError
 
 _LOG_COLUMNS = ("messages", "conversations")  # where the prompt is looked for in a row that has no `prompt`
-_QUOTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
+_QUOTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from["']:\s*["'](human|system|user))["']""")
 
 
 @dataclass(frozen=True)
@@ -144,8 +144,11 @@ def _with_system(messages: Messages, system: str | None) -> Messages:
 
 def _read_if_messages(cell: Any) -> Any:
     """Other text that happens to be JSON is a prompt as it stands."""
-    if not (isinstance(cell, str) and _QUOTED_MESSAGES.match(cell)):
+    if not (isinstance(cell, str) and re.match(r"\s*\[\s*\{", cell)):
         return cell
-    if isinstance(messages := unquoted(cell), list):
-        return messages if is_prompt(messages) or re.match(r"\W*(role|content)", cell) else cell
-    raise BadRow(f"has a prompt that looks like chat messages, but is not valid JSON: {cell[:80]!r}")
+    if isinstance(parsed := unquoted(cell), list):
+        has_roles = any(isinstance(each, dict) and "role" in each for each in parsed)
+        return parsed if has_roles or is_prompt(parsed) else cell
+    if _QUOTED_MESSAGES.match(cell.lstrip()):
+        raise BadRow(f"has a prompt that looks like chat messages, but is not valid JSON: {cell[:80]!r}")
+    return cell

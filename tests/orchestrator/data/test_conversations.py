@@ -70,6 +70,7 @@ SPELLINGS = {
         "prompt": [
             {"type": "message", "role": "developer", "content": "Be brief."},
             user([{"type": "input_text", "text": "Rain?"}]),
+            {"type": "reasoning", "summary": []},
             {"type": "function_call", "call_id": "a", "name": "forecast", "arguments": json.dumps(ARGUMENTS)},
             {"type": "function_call_output", "call_id": "a", "output": '{"mm": 14}'},
         ],
@@ -128,6 +129,32 @@ def test_every_source_gives_the_same_prompts(chat_for, tmp_path, monkeypatch, so
     assert "forecast" in texts[0] and texts[0].endswith("assistant: So") and "forecast" not in texts[1]
 
 
+@pytest.mark.parametrize(
+    ("cell", "content"),
+    [
+        (' [{"type": "message", "role": "user", "content": "hi"}] ', "hi"),
+        ('[{"from": 1, "to": 2}]', '[{"from": 1, "to": 2}]'),
+    ],
+)
+def test_a_cell_of_json_is_messages_only_if_it_holds_messages(chat_for, cell, content):
+    assert prompt_text(chat_for(), {"prompt": cell}) == f"<s>user: {content}</s>\nassistant: "
+
+
+@pytest.mark.parametrize("text", ["[INST] marks what?", "<s> is what tag?", "[{'from': 'a', 'to': 'b'}] Is it a tree?"])
+def test_a_question_that_only_begins_like_a_template_or_like_messages_is_a_question(chat_for, text):
+    assert prompt_text(chat_for(), {"prompt": text}) == f"<s>user: {text}</s>\nassistant: "
+
+
+@pytest.mark.parametrize("lead", ["", "<think>\n"])
+def test_a_prefill_that_begins_the_reasoning_opens_it_once(chat_for, lead):
+    chat = chat_for(CHAT.replace("{{ m.role }}: ", "{{ m.role }}: {{ '<think></think>' * (m.role == 'assistant') }}"))
+    row = {
+        "prompt": [user("hi"), {"role": "assistant", "content": "<think>So"}],
+        "chat_template_kwargs": {"lead": lead},
+    }
+    assert prompt_text(chat, row) == "<s>user: hi</s>\nassistant: <think>So"
+
+
 def test_a_null_that_a_json_file_spells_out_stays(chat_for):
     assert '{"town": null}' in prompt_text(chat_for(), row_with(FORECAST, {"town": None}, {})["body"])
 
@@ -140,7 +167,11 @@ def test_a_template_that_joins_arguments_to_text_gets_them_as_text(chat_for):
 def test_a_rows_tools_reach_a_model_whose_template_knows_none_and_other_tools_columns_are_left_alone(chat_for):
     chat = chat_for(CHAT.replace("{% if tools %}", "{% if false %}"))
     assert json.dumps(FORECAST) in prompt_text(chat, {"prompt": "hi", "tools": [FORECAST]})
-    for row, keys in (({"tools": ["hammer"]}, {}), ({"tools": [FORECAST]}, {"tools_column": ""})):
+    for row, keys in (
+        ({"tools": ["hammer"]}, {}),
+        ({"tools": [{"name": "hammer", "weight": 2}]}, {}),
+        ({"tools": [FORECAST]}, {"tools_column": ""}),
+    ):
         assert prompt_text(chat, {"prompt": "hi"} | row, **keys) == "<s>user: hi</s>\nassistant: "
 
 
@@ -191,6 +222,13 @@ class Game:
         ),
         ({"prompt": [{"role": "user"}]}, CHAT, "where a message has a `role`, and `content`"),
         ({"prompt": "hi", "tools": [FORECAST, {"type": "web_search"}]}, CHAT, "no function with a name"),
+        ({"prompt": "hi", "tools": [{"type": "web_search"}]}, CHAT, "no function with a name"),
+        ({"prompt": "hi", "tools": json.dumps([FORECAST])[:-2]}, CHAT, "no function with a name"),
+        (
+            {"prompt": [user("a"), {"role": "assistant", "content": "Look", "tool_calls": [{"name": "f"}]}, user("b")]},
+            CHAT.replace("{{ m.content.split('</think>')[-1] }}", "{{ '' if m.tool_calls else m.content }}"),
+            "drops message 2",
+        ),
         ({"prompt": "hi", "chat_template_kwargs": "off"}, CHAT, "not an object"),
     ],
 )

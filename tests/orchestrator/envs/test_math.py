@@ -41,13 +41,35 @@ y = 2x + 1 | \boxed{y = 1 + 2x} | \boxed{2x + 1} | ! | \boxed{y = 2x - 1}
 2e-20 x | \boxed{2 \times 10^{-20} x} | ! | \boxed{4 \times 10^{-20} x}
 5 m | \boxed{5} | \boxed{5\text{ meters}} | Answer: 5 metres | \boxed{5 \mathrm{~m}} | ! | \boxed{5 \text{ km}} | Answer: 5 cm
 9.8 | \boxed{9.8 m/s^2} | \boxed{9.8\,\text{m/s}^2} | \boxed{9.8kg} | \boxed{\$9.80} | ! | \boxed{9.8t} | \boxed{9.8h} | \boxed{9.8\mathrm{e}}
+x^2 + xy + y^2 | \boxed{(x+y)^2 - xy} | ! | \boxed{x^2 + xy - y^2} | \boxed{x^2}
+\frac{1}{2} mv^2 | \boxed{\frac{mv^2}{2}} | ! | \boxed{\frac{1}{2} mv^3} | \boxed{\frac{1}{2}}
+\frac{1}{2} m g h | \boxed{\frac{mgh}{2}} | \boxed{0.5 mgh} | ! | \boxed{\frac{1}{2}}
+\frac{3}{2} kT | \boxed{1.5kT} | ! | \boxed{\frac{3}{2} RT}
+2mg | \boxed{2gm} | ! | \boxed{2}
+2 \pi h | \boxed{2h\pi} | ! | \boxed{2\pi}
+\frac{M}{m} | \boxed{M/m} | ! | \boxed{\frac{m}{M}} | \boxed{1}
+\text{H}_2\text{O} | \boxed{\mathrm{H}_2\mathrm{O}} | ! | \boxed{\text{H}_2\text{S}}
+4:30 \text{ p.m.} | \boxed{4:30\text{ pm}} | ! | \boxed{4:30 \text{ a.m.}}
+3 m/s | \boxed{3 \text{ m s}^{-1}} | \boxed{3 \, \frac{\text{m}}{\text{s}}} | ! | \boxed{3 \text{ m/s}^2} | \boxed{3\text{ or more}}
+5 | \boxed{5\,\Omega} | \boxed{5\ \mu\text{F}} | \boxed{5^\circ\text{C}} | \boxed{AB = 5} | \boxed{\angle ABC = 5^\circ} | \boxed{\approx 5} | \boxed{f(2) = 5} | ! | The answer is negative 5. | The answer is the square root of 5. | The answer is at least 5 | The answer is 5 times 2 = 10.
+42 | #### Conclusion\nThe answer is $42$. | #### Solution\n6*7 = 42 | **Final Answer:**\nThe sum of the first 6 even numbers is $42$. | A: 10 apples\nB: 32 apples\nTotal: 42 | The answer is 21 times 2 = 42. | The answer is 42 because 6 x 7 is that | \boxed{41}. Wait, that is wrong. The answer is 42. | ! | #### 42. Setup\nThe answer is 1. | \boxed{42}. Wait, that is wrong. The answer is 41.
+1010_2 | \boxed{1010_{2}} | ! | \boxed{1010_3}
+1:2:3 | \boxed{1 : 2 : 3} | ! | \boxed{1:3:2}
+1, 1, 2 | \boxed{2, 1, 1} | \boxed{1}, \boxed{1}, \boxed{2} | ! | \boxed{1, 2, 2}
+\frac{1}{6} | \boxed{0.1\overline{6}} | ! | \boxed{0.\overline{16}}
+\text{ellipse} | \boxed{\text{an ellipse}} | ! | \boxed{\text{circle, ellipse}} | \boxed{\text{ellipse, circle}}
+12 | \boxed{\text{12}} | \boxed{\text{Area} = 12} | \boxed{\textbf{(B) } 12} | <answer>In 2020, there were 12 cats.</answer> | ! | \boxed{12\text{ dozen}} | \boxed{12 \text{ thousandths}} | \boxed{12\,\mathrm{x}} | The answer is 12 out of 20.
+\sqrt{2} | \boxed{\sqrt{2} \approx 1.41} | ! | \boxed{\approx 1.41}
+2-butanol | \boxed{\text{2-butanol}} | ! | \boxed{2-butanone} | \boxed{2}
+\text{CO} | \boxed{CO} | ! | \boxed{\text{Co}}
+2x | \boxed{x + x} | ! | \boxed{2X}
 2ab | \boxed{2ba} | ! | \boxed{2} | \boxed{2a}
 3 + 4i | \boxed{4i + 3} | ! | \boxed{3 - 4i} | \boxed{5}
 C | \boxed{C} | \boxed{\text{(C)}} | \boxed{\textbf{(C) } 12} | Answer: C | **Answer: C) 12 metres** | C | C. Paris | The correct option is C. | <answer>C</answer> | The answer is C because A is too large | ! | \boxed{B} | Answer: B or C | Answer: C or D | \boxed{C, D} | (A), (B), (C) or (D) | The answer is (B), not (C). | Clearly none | \boxed{12}
-(A) | Answer: A | \boxed{A} | ! | The answer is a number | A cat sat | Answer: B. A is wrong.
+(A) | Answer: A | The answer is A because it is smallest. | \boxed{A} | ! | The answer is (A) or maybe (B). | It is definitely not (A). | The answer is a number | A cat sat | Answer: B. A is wrong.
 E | \boxed{E} | ! | \boxed{2.718}
 yes | Yes, it is prime. | Answer: **Yes** | \boxed{\text{yes}} | ! | No | yes or no | no or yes | Yes, or rather no | \boxed{\text{No}}, though some say yes | \boxed{sey}
-even | The function is even. | ! | The function is not even. | \boxed{\text{odd}}
+even | The function is even. | ! | The function is not even. | \boxed{\text{neither odd nor even}} | \boxed{\text{odd}}
 \text{Evelyn} | \boxed{Evelyn} | The answer is Evelyn. | ! | \boxed{\text{Carla}} | \boxed{\text{Evelny}}
 """
 

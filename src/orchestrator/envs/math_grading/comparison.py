@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 from math_verify import verify
+from sympy.core.function import AppliedUndef
 
 MIN_ROUNDED_DIGITS = 4  # 0.3333 is a third, and 0.333 is not
 FLOAT_DIGITS = 15  # a decimal of this many digits was printed from a float, and stands for a number near it
@@ -23,9 +24,14 @@ def are_same(gold: Any, given: Any, tolerance: float) -> bool:
     if _is_number(gold) and _is_number(given):
         return any(_are_same_numbers(a, b, tolerance) for a, b in _readings(gold, given))
     if isinstance(gold, sympy.FiniteSet) and isinstance(given, sympy.FiniteSet):
-        return all(any(are_same(a, b, tolerance) for b in given.args) for a in gold.args) and all(
-            any(are_same(a, b, tolerance) for a in gold.args) for b in given.args
-        )
+        unmatched = _members(given)
+        for member in _members(gold):
+            if (
+                index := next((i for i, each in enumerate(unmatched) if are_same(member, each, tolerance)), None)
+            ) is None:
+                return False
+            del unmatched[index]
+        return not unmatched
     if (ours := _in_order(gold)) and (theirs := _in_order(given)) and ours[0] == theirs[0]:
         return all(are_same(a, b, tolerance) for a, b in zip(ours[1], theirs[1], strict=True))
     gold, given = _exact(gold), _exact(given)
@@ -33,13 +39,20 @@ def are_same(gold: Any, given: Any, tolerance: float) -> bool:
 
 
 def num_values(answer: Any) -> int:
-    return len(answer.args) if isinstance(answer, sympy.FiniteSet) else 1
+    return len(_members(answer)) if isinstance(answer, sympy.FiniteSet) else 1
+
+
+def _members(values: Any) -> list[Any]:
+    """As they were written, with any that is repeated."""
+    return list(getattr(values, "_unsorted_args", values.args))
 
 
 def _value_of(answer: Any) -> Any:
-    """`x = 5` and `2 + 3 = 5` both give 5."""
+    """`x = 5`, `f(2) = 5` and `2 + 3 = 5` all give 5."""
     last = getattr(answer, "_unsorted_args", [answer])[-1] if isinstance(answer, sympy.And) else answer
-    is_value = isinstance(last, sympy.Eq) and (last.lhs.is_Symbol or _is_number(last.lhs))
+    is_value = isinstance(last, sympy.Eq) and (
+        last.lhs.is_Symbol or isinstance(last.lhs, AppliedUndef) or _is_number(last.lhs)
+    )
     return last.rhs if is_value else answer
 
 

@@ -10,8 +10,9 @@ from math_verify.errors import TimeoutException
 from math_verify.utils import timeout
 
 from orchestrator.envs.math_grading.comparison import are_same, num_values
-from orchestrator.envs.math_grading.extraction import as_latex, final_answer, plain
-from orchestrator.envs.math_grading.units import unit_of, without_unit
+from orchestrator.envs.math_grading.extraction import final_answer
+from orchestrator.envs.math_grading.notation import WORD, as_latex, plain, with_cases_apart
+from orchestrator.envs.math_grading.units import are_different_units, without_unit
 
 SECONDS = 5  # an answer that takes longer to evaluate, such as a tower of powers, is wrong
 # math-verify's own list of units would make 2ab the same as 2.
@@ -35,13 +36,14 @@ def is_right(reply: str, answer: str, tolerance: float) -> bool:
         and re.fullmatch(r"[^\W\d_]+(?:[ '-][^\W\d_]{2,})*", words)
         and "\\" not in re.sub(r"\\text\w*", "", answer)
     ):
-        return _says(reply, words.casefold())
+        is_symbol = len(words) < 4 and words.casefold() not in _SHORT_WORDS  # CO is not Co
+        return _says(reply, words.casefold()) and (words in reply or not is_symbol)
     if (gold := _gold(answer)) is None:
         raise ValueError(f"math-verify finds no mathematics in the answer {answer[:80]!r}")
     marked = final_answer(reply, num_values(gold))
-    if marked is not None and "".join(marked.split()) == "".join(answer.split()):
+    if marked is not None and _spelling(marked) == _spelling(answer):
         return True
-    if marked is not None and len({unit_of(marked), unit_of(answer)} - {None}) > 1:
+    if marked is not None and any(differ(marked, answer) for differ in _DIFFERENCES):
         return False
     given = _unmarked(reply) if marked is None else _parsed(as_latex(marked))
     try:
@@ -52,22 +54,44 @@ def is_right(reply: str, answer: str, tolerance: float) -> bool:
 
 @functools.lru_cache(1024)
 def _gold(answer: str) -> Any:
-    return _unmarked(answer) if len(re.findall(r"(?<![\\{])\b[A-Za-z]{2,} ", answer)) > 3 else _parsed(as_latex(answer))
+    return _unmarked(answer) if len(re.findall(WORD, answer)) > 5 else _parsed(as_latex(answer))
 
 
-def _parsed(latex: str) -> Any:
+def _parsed(latex: str | None) -> Any:
     """Whole or not at all: a part of an answer is another answer. What sympy cannot read stays text."""
-    return next(iter(parse(rf"\boxed{{{without_unit(latex)}}}", [_WHOLE], extraction_mode="first_match")), None)
+    if latex is None:
+        return None
+    latex = without_unit(latex)
+    if re.search(r"\\(?:text|mathrm)\b", latex):  # sympy would drop the words, or multiply their letters
+        return "".join(_without_markup(latex).split())
+    return next(iter(parse(rf"\boxed{{{with_cases_apart(latex)}}}", [_WHOLE], extraction_mode="first_match")), None)
 
 
 def _unmarked(text: str) -> Any:
     """A text that marks no answer is one as a whole, or else ends with it."""
-    if not re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{3,}|\n", text):
+    if not re.search(rf"{WORD}|\n", text):
         return _parsed(as_latex(text))
-    last = re.search(r"-?(?:[\d.]+ \\times 10\^\{[-+]?\d+\}|[\d.]*\s*\\(?:sqrt|d?frac|pi)[^\s$]*)(?=\D*$)", text)
+    last = re.search(r"-?(?:[\d.]+ \\times 10\^\{[-+]?\d+\}|[\d.]*\s*\\(?:sqrt|d?frac|pi)[^\s$]*)(?=\D*$)", text[-200:])
     if last and "$" not in text and r"\(" not in text:  # math-verify sees LaTeX only between delimiters
         return _parsed(as_latex(last[0]))
     return next(iter(parse(re.sub("(?i)answer", "result", text))), None)  # it would prefer "the answer is not 3"
+
+
+def _spelling(latex: str) -> str:
+    return re.sub(r"\\text\{([^{}]*)\}", r"\1", latex).replace(" ", "")
+
+
+def _are_different_bases(one: str, other: str) -> bool:
+    bases = [re.findall(r"\d\}?_\{?(\d+)", each) for each in (one, other)]
+    return all(bases) and bases[0] != bases[1]
+
+
+def _are_different_cases(one: str, other: str) -> bool:
+    letters = [set(re.findall(r"(?<![\\a-zA-Z])[a-zA-Z](?![a-zA-Z])", without_unit(each))) for each in (one, other)]
+    return letters[0] != letters[1] and {each.lower() for each in letters[0]} == {each.lower() for each in letters[1]}
+
+
+_DIFFERENCES = (are_different_units, _are_different_bases, _are_different_cases)  # that parsing would lose
 
 
 def _without_markup(text: str) -> str:
@@ -79,15 +103,21 @@ def _choice_in(reply: str) -> str | None:
     marked = final_answer(reply)
     text = re.sub(r"\(\s+|\s+\)", lambda match: match[0].strip(), _without_markup(marked or reply))
     text = re.sub(r"^(?:option|choice)\s+", "", text, flags=re.IGNORECASE)
-    if re.match(rf"\(?{_CHOICE}\)?\s*(?:[,/&]|or\b|and\b)\s*(?:or |and )?\(?{_CHOICE}\b", text):
+    if re.match(
+        rf"\(?{_CHOICE}\)?\s*(?:[,/&]|or\b|and\b)\s*(?:(?:or|and|maybe|possibly|perhaps) )*\(?{_CHOICE}\b", text
+    ):
         return None
+    text = re.sub(rf"\bnot (?:option )?\(?{_CHOICE}\b\)?", "", text)
     first = re.match(rf"\(({_CHOICE}|[a-j])\)|({_CHOICE})(?:[).:,]|$| -| \()|([a-j])$", text)
     named = {
-        a or b for a, b in re.findall(rf"(?<!\w)\(?({_CHOICE})\)|\b(?i:option|choice) (?:is )?\(?({_CHOICE})\b", text)
+        a or b
+        for a, b in re.findall(
+            rf"(?<!\w)\(?({_CHOICE})\)|\b(?i:option|choice|correct one) (?:is )?\(?({_CHOICE})\b", text
+        )
     }
     if first and (marked or len(named) <= 1):
         return next(filter(None, first.groups())).upper()
-    if marked and (bare := re.match(r"([B-HJ]) ", text)):  # A and I are words too
+    if marked and (bare := re.match(r"([B-HJ]|[AI](?= because| since| as )) ", text)):  # A and I are words too
         return bare[1]
     return named.pop() if len(named) == 1 else None
 
@@ -95,8 +125,9 @@ def _choice_in(reply: str) -> str | None:
 def _says(reply: str, words: str) -> bool:
     marked = final_answer(reply)
     text = _without_markup(marked or reply).casefold()
-    is_first = re.match(rf"{re.escape(words)}(?:$|[,.;:!] (?!or\b))", text)
-    is_last = re.search(rf"(?<!not )(?<!n't )(?<! or )(?<![\w/-]){re.escape(words)}\W*$", text)
+    is_first = re.match(rf"{re.escape(words)}(?:$|[,.;:!] (?!or\b)\S+ \S)", text)  # with a reason, and not in a list
+    before = r"(?:\bis|\bare|\ban?|\bthe) " if marked else r"(?<!not )(?<!n't )(?<!or )(?<![\w/-])"
+    is_last = re.search(rf"{before}{re.escape(words)}\W*$", text) and " or " not in text[-len(words) - 9 :]
     opposite = {"yes": "no", "no": "yes", "true": "false", "false": "true"}.get(words)
     is_taken_back = opposite and re.search(rf"\b{opposite}\W*$", text)
     return bool(is_last or (is_first and not is_taken_back))

@@ -1,0 +1,96 @@
+"""Writing an answer so that math-verify reads it as a person would."""
+
+import re
+from collections.abc import Callable
+
+DELIMITED = re.compile(r"\$\$?([^$]+)\$\$?(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
+# English, and not a command, a function or a product such as mgh or abc.
+WORD = (
+    r"(?<![\\\w])(?!(?:sqrt|sin|cos|tan|log|exp|abcd?)\b)"
+    r"(?:[A-Za-z][a-z]*[aeiou][a-z]+|[A-Za-z][a-z]+[aeiou]|[aeiouAEIOU][a-z]{3,}|and|all|is|of|to|[Ii]n|[Ii]t|[Ss]o|[Ww]e)\b"
+)
+
+_SYMBOLS = str.maketrans(
+    {"\u2212": "-", "\u2013": "-", "\u00d7": r" \times ", "\u00b7": r" \cdot ", "\u03c0": r" \pi ", "\u00b1": r" \pm "}
+    | {"\u221e": r" \infty ", "\u2264": r" \le ", "\u2265": r" \ge ", "\u00b0": r"^\circ", "\u2248": r" \approx "}
+    | {"\u00a0": " ", "\u202f": " "}
+)
+_SUPERSCRIPTS = "\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079\u207b"
+_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_WORDS = re.compile(rf"{WORD}(?![^{{}}]*\}})")  # outside braces
+_REASON = re.compile(r"[,;]?\s+(?:because|since|which|as|when|where|given)\s")
+CHANGES_THE_VALUE = re.compile(
+    r"\b(?:root|squared|cubed|half|twice|times|plus|minus|divided|power|not|or|than|least|most|below|above"
+    r"|out of|dozens?|halves|thirds?|quarters?|(?:four|fif|six|eigh|ten|hundred|thousand)ths?)\b"
+)
+
+
+def plain(text: str) -> str:
+    """With Unicode's mathematics as LaTeX, and 2.5e7 as a product."""
+    digits = str.maketrans(_SUPERSCRIPTS, "0123456789-")
+    text = re.sub(f"[{_SUPERSCRIPTS}]+", lambda match: f"^{{{match[0].translate(digits)}}}", text.translate(_SYMBOLS))
+    text = re.sub("\u221a\\s*(?:\\(([^()]*)\\)|([\\d.]*\\d|[a-z]))", r"\\sqrt{\1\2}", text)
+    text = re.sub(r"(?<=\d)\s*[x*]\s*10\^\(?([-+]?\d+)\)?", r" \\times 10^{\1}", text)
+    text = re.sub(r"(?<=\d)\s*x\s*10\^", r" \\times 10^", text)
+    text = re.sub(r"\^([-+]\d+|\d{2,})", r"^{\1}", text)
+    return re.sub(r"(?<![\w.])(\d+(?:\.\d*)?|\.\d+)[eE]([-+]?)0*(\d+)(?![\w^])", r"\1 \\times 10^{\2\3}", text)
+
+
+def as_latex(answer: str) -> str | None:
+    """The mathematics of a short answer, without the words around it. None if those words change its value."""
+    for word, power in _SCALES.items():
+        scale = rf"(?<=\d)\$?[\s\\]*(?:text\{{\s*{word}\b[^}}]*\}}|{word}\b)"
+        answer = re.sub(scale, rf" \\times 10^{{{power}}}", answer)
+    answer = DELIMITED.sub(lambda match: f" {next(filter(None, match.groups()))} ", answer.replace(r"\$", ""))
+    answer = re.sub(r"\*\*|__|`|\$|\\displaystyle", " ", _REASON.split(answer)[0]).strip().rstrip(".")
+    for pattern, replacement in _REWRITES:
+        answer = re.sub(pattern, replacement, answer)
+    if re.search(rf"\d-{WORD}", answer):  # a name such as 2-butanol
+        return rf"\text{{{answer}}}"
+    if _WORDS.search(answer):
+        answer = answer.rpartition("=")[2]
+        if CHANGES_THE_VALUE.search(answer):
+            return None
+        pieces = [piece.strip(" ,:;").rstrip(".") for piece in _WORDS.split(answer)]
+        values = [piece for piece in pieces if re.search(r"\d|\\", piece)] or [answer]
+        answer = values[0] if pieces[0] == values[0] else values[-1]  # "72 clips in 2 days", or "all 6 add up to 42"
+    return answer.strip()
+
+
+def with_cases_apart(latex: str) -> str:
+    """math-verify reads M as m. Where both occur, M gets a name of its own."""
+
+    def renamed(match: re.Match[str]) -> str:
+        return (
+            f"{{{match[0].lower()}_{{0{ord(match[0])}}}}}"
+            if match[0].lower() in letters and match[0].isupper()
+            else match[0]
+        )
+
+    token = r"\\(?:text|math|begin|end)[a-z]*\{[^{}]*\}|\\[a-zA-Z]+|[a-zA-Z]"
+    letters = set(re.findall(token, latex))
+    return re.sub(token, renamed, latex)
+
+
+def _repeating_decimal(match: re.Match[str]) -> str:
+    whole, fixed, repeated = match.groups()
+    numerator = int(whole + fixed + repeated) - int(whole + fixed or 0)
+    return rf"\frac{{{numerator}}}{{{'9' * len(repeated) + '0' * len(fixed)}}}"
+
+
+_REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    (r"(?<=[\d}])\s+\((?=[^()\\]*\b[a-zA-Z]{3,}\b)(?![^()]*[-+^])[^()]*\)", ""),  # a remark
+    (r"(?<=\d)(?:\\[,; ]| )(?=\d{3}(?!\d))", ""),  # between thousands
+    (r",?\s*(?:\\text\{\s*(?:and|or)\s*\}|\b(?:and|or)\b)\s*(?=[-\d\\]|[a-z]\s*=)", ", "),
+    (r"\s*\bpercent\b|(?<!\\)%", r"\\%"),
+    (r"\b(?:negative|(?<![\d}] )minus)\s+(?=[\d\\])", "-"),
+    (r"^\s*\\text(?:bf)?\{\s*(-?[\d.,]+)\s*\}\s*$", r"\1"),
+    (r"^\s*\\text(?:bf)?\{\s*(?:\([A-J]\)\s*\}(?:\s|\\ )*|[A-Za-z ]+\}\s*=)", ""),  # a choice's letter, or a name
+    (r"\\varnothing", r"\\emptyset"),
+    (r"^(.*(?:\d\}?|\\pi))\s*\\approx.*", r"\1"),
+    (r"^\s*\\approx", ""),
+    (r"\\approx", "="),
+    (r"^\s*(?:m?\\angle\s*[A-Z]+|\\overline\{[A-Z]+\}|[A-Z]{2,3})\s*=(?=[^=]*$)", ""),  # a name from geometry
+    (r"(?<![\d.])(\d{0,30})\.(\d{0,30})\\overline\{(\d{1,30})\}", _repeating_decimal),
+    (r"^\d+(?:\s*:\s*\d+){2,}$", lambda match: f"({match[0].replace(':', ',')})"),  # not a chain of divisions
+]
