@@ -52,7 +52,7 @@ x^2 + xy + y^2 | \boxed{(x+y)^2 - xy} | ! | \boxed{x^2 + xy - y^2} | \boxed{x^2}
 4:30 \text{ p.m.} | \boxed{4:30\text{ pm}} | ! | \boxed{4:30 \text{ a.m.}}
 3 m/s | \boxed{3 \text{ m s}^{-1}} | \boxed{3 \, \frac{\text{m}}{\text{s}}} | ! | \boxed{3 \text{ m/s}^2} | \boxed{3\text{ or more}}
 5 | \boxed{5\,\Omega} | \boxed{5\ \mu\text{F}} | \boxed{5^\circ\text{C}} | \boxed{AB = 5} | \boxed{\angle ABC = 5^\circ} | \boxed{\approx 5} | \boxed{f(2) = 5} | ! | The answer is negative 5. | The answer is the square root of 5. | The answer is at least 5 | The answer is 5 times 2 = 10.
-42 | #### Conclusion\nThe answer is $42$. | #### Solution\n6*7 = 42 | **Final Answer:**\nThe sum of the first 6 even numbers is $42$. | A: 10 apples\nB: 32 apples\nTotal: 42 | The answer is 21 times 2 = 42. | The answer is 42 because 6 x 7 is that | \boxed{41}. Wait, that is wrong. The answer is 42. | ! | #### 42. Setup\nThe answer is 1. | \boxed{42}. Wait, that is wrong. The answer is 41.
+42 | ### Final Answer\nShe has 42 apples after 3 days. | #### Conclusion\nThe answer is $42$. | #### Solution\n6*7 = 42 | **Final Answer:**\nThe sum of the first 6 even numbers is $42$. | A: 10 apples\nB: 32 apples\nTotal: 42 | The answer is 21 times 2 = 42. | The answer is 42 because 6 x 7 is that | \boxed{41}. Wait, that is wrong. The answer is 42. | ! | Final answer: She has 3 apples after 42 days. | Answer: about 3 in 42 | #### 42. Setup\nThe answer is 1. | \boxed{42}. Wait, that is wrong. The answer is 41.
 1010_2 | \boxed{1010_{2}} | ! | \boxed{1010_3}
 1:2:3 | \boxed{1 : 2 : 3} | ! | \boxed{1:3:2}
 1, 1, 2 | \boxed{2, 1, 1} | \boxed{1}, \boxed{1}, \boxed{2} | ! | \boxed{1, 2, 2}

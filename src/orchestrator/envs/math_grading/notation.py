@@ -18,6 +18,7 @@ _SYMBOLS = str.maketrans(
 _SUPERSCRIPTS = "\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079\u207b"
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _WORDS = re.compile(rf"{WORD}(?![^{{}}]*\}})")  # outside braces
+_VERB = re.compile(r"\b(?:is|are|was|were|has|have|had|equals|be|gets?|gives?)\b(?=.*[\d\\])")
 _REASON = re.compile(r"[,;]?\s+(?:because|since|which|as|when|where|given)\s")
 CHANGES_THE_VALUE = re.compile(
     r"\b(?:root|squared|cubed|half|twice|times|plus|minus|divided|power|not|or|than|least|most|below|above"
@@ -51,9 +52,12 @@ def as_latex(answer: str) -> str | None:
         answer = answer.rpartition("=")[2]
         if CHANGES_THE_VALUE.search(answer):
             return None
-        pieces = [piece.strip(" ,:;").rstrip(".") for piece in _WORDS.split(answer)]
-        values = [piece for piece in pieces if re.search(r"\d|\\", piece)] or [answer]
-        answer = values[0] if pieces[0] == values[0] else values[-1]  # "72 clips in 2 days", or "all 6 add up to 42"
+        starts_with_words = _WORDS.match(answer.lstrip())  # then the value follows a verb: "all 6 have 42 in 3 days"
+        clause = _VERB.split(answer)[-1] if starts_with_words else answer
+        values = [piece.strip(" ,:;").rstrip(".") for piece in _WORDS.split(clause) if re.search(r"\d|\\", piece)]
+        if len(values) > 1 and starts_with_words and clause == answer:
+            return None
+        answer = values[0] if values else answer
     return answer.strip()
 
 
