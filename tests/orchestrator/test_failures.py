@@ -96,8 +96,8 @@ def test_a_run_that_can_train_nothing_stops_with_counts(project, server, train, 
 
 
 def test_a_run_whose_first_groups_all_fail_stops_there(project, server, train):
-    project.set_reward("def many_a(): return {'acc': 1}")
-    with pytest.raises(TandemError, match="first 16 groups all failed:\n  16 failed: the reward returned a dict"):
+    project.set_reward("def many_a(answer): return {f'acc{answer}': 1}")
+    with pytest.raises(TandemError, match="first 16 groups all failed:\n  1 failed: the reward returned a dict"):
         train("--eval.env []")
     assert len(server.group_requests()) <= 16 + 16
 

@@ -1,6 +1,7 @@
 """Keeping the servers busy with the groups that the buffer admits, and handing over those that are ready."""
 
 import asyncio
+import re
 from collections import Counter, deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,7 +22,7 @@ from shared.runtime.clock import now
 from shared.runtime.logs import log
 
 BURST = 8  # groups to start in one turn of the event loop, since each tokenizes its prompt
-FIRST_GROUPS = 16  # if these all fail, so will the rest
+FIRST_GROUPS = 16  # if these all fail for one reason, so will the rest
 WINDOW, MAX_BAD_SHARE = 256, 0.1  # of the last rollouts, those that a server may send with bad log-probabilities
 
 
@@ -134,7 +135,10 @@ class RolloutProducer:
         """By their numbers, and not by who ends first: a failure can be much quicker than a success."""
         if group.id < FIRST_GROUPS and group.state is State.FAILED:
             self._first_failures.append(str(group.reason))
-        if len(self._first_failures) == FIRST_GROUPS and not self._config.buffer.first_changed("max_consecutive_drops"):
+        if len(self._first_failures) < FIRST_GROUPS or self._config.buffer.first_changed("max_consecutive_drops"):
+            return
+        kinds = {re.split(r": |[\d'\"\[{]", reason)[0] for reason in self._first_failures}  # without the values
+        if len(kinds) == 1:
             counts = "".join(
                 f"\n  {count} failed: {why}" for why, count in Counter(self._first_failures).most_common(5)
             )
