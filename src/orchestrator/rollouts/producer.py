@@ -12,7 +12,7 @@ from orchestrator.buffer.groups import Group, State, Timing
 from orchestrator.envs.reward_styles import Progress
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.servers.engine import BAD_REPLY, RequestRefused, Sampling, ServerError, seed_for
-from orchestrator.servers.fleet import MAX_LOST_SERVERS, Fleet
+from orchestrator.servers.fleet import MAX_LOST_SERVERS, TIMED_OUT, Fleet
 from orchestrator.servers.routing import Lease
 from orchestrator.servers.server import Server
 from orchestrator.training.schedule import last_step
@@ -133,7 +133,8 @@ class RolloutProducer:
 
     def _watch_first_groups(self, group: Group) -> None:
         """By their numbers, and not by who ends first: a failure can be much quicker than a success."""
-        if group.id < FIRST_GROUPS and group.state is State.FAILED:
+        is_late = str(group.reason).startswith(TIMED_OUT)  # that depends on the load, so later groups may be in time
+        if group.id < FIRST_GROUPS and group.state is State.FAILED and not is_late:
             self._first_failures.append(str(group.reason))
         if len(self._first_failures) < FIRST_GROUPS or self._config.buffer.first_changed("max_consecutive_drops"):
             return

@@ -23,6 +23,7 @@ T = TypeVar("T")
 CHECK_SECONDS = 1.0
 STARTUP_CHECK_SECONDS = 0.1
 FIRST_ANSWER_SECONDS = 2
+TIMED_OUT = "it took over inference.group_timeout"
 MAX_LOST_SERVERS = 5  # a request that meets this many failing servers may be what makes them fail
 
 
@@ -120,7 +121,7 @@ class Fleet:
             async with asyncio.timeout(self._config.group_timeout):
                 result = await work(lease.server)
         except TimeoutError:
-            raise RequestRefused(f"it took over inference.group_timeout = {self._config.group_timeout:g} s") from None
+            raise RequestRefused(f"{TIMED_OUT} = {self._config.group_timeout:g} s") from None
         except ServerError as error:
             if lease.server.state.is_in_service:
                 self.lose(lease.server, error)
