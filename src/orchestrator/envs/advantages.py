@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from orchestrator.envs.arguments import taken_by
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.workers.pool import WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, as_list, as_number
@@ -58,8 +59,7 @@ class GroupAdvantages:
         if not self.code or len(scored) < 2:
             return list(map(Result, grpo_advantages(rewards, normalize=self.config.normalize)))
         columns = zip(*((each.size, each.finish_reason, each.reward_parts) for each in scored), strict=True)
-        supplied, signature = dict(zip(_SUPPLIED, [rewards, *columns], strict=True)), self.code.signatures[""]
-        arguments = {name: value for name, value in supplied.items() if signature.takes_all or name in signature.names}
+        arguments = taken_by(self.code.signatures[""], dict(zip(_SUPPLIED, [rewards, *columns], strict=True)))
         results = as_list(await self.code(arguments), len(scored))
         return [
             _per_token(result, rollout.size) if isinstance(result.value, list) else as_number(result)
