@@ -15,7 +15,7 @@ class DifficultyPools:
     """
 
     def __init__(self, sampler: ProblemSampler, config: PoolsConfig) -> None:
-        self._deck, self._config = sampler, config
+        self._sampler, self._config = sampler, config
         if sampler.ticket.max() < 0:  # the queues start as the epoch would have gone on
             sampler.ticket[np.roll(sampler.order, -sampler.cursor)] = np.arange(len(sampler.order))
         self._next_ticket = int(sampler.ticket.max()) + 1
@@ -33,19 +33,19 @@ class DifficultyPools:
         """A problem and its pool. An empty pool's share goes to the others."""
         shares = {name: getattr(self._config, name) for name, queue in self._queues.items() if queue}
         shares = {name: share for name, share in shares.items() if share} or dict.fromkeys(shares, 1.0)
-        pool = weighted_round_robin(self._deck.pool_credit, shares)
+        pool = weighted_round_robin(self._sampler.pool_credit, shares)
         self._requeue(problem_id := next(iter(self._queues[pool])), POOLS.index(pool))
         return problem_id, pool
 
     def update(self, problem_id: int) -> None:
         """Call when the problem has a new mean reward."""
-        if (pool := int(self._pool_of(self._deck.mean_reward[problem_id]))) != self._deck.pool[problem_id]:
+        if (pool := int(self._pool_of(self._sampler.mean_reward[problem_id]))) != self._sampler.pool[problem_id]:
             self._requeue(problem_id, pool)
 
     def _requeue(self, problem_id: int, pool: int) -> None:
-        del self._queues[POOLS[self._deck.pool[problem_id]]][problem_id]
+        del self._queues[POOLS[self._sampler.pool[problem_id]]][problem_id]
         self._queues[POOLS[pool]][problem_id] = None
-        self._deck.pool[problem_id], self._deck.ticket[problem_id] = pool, self._next_ticket
+        self._sampler.pool[problem_id], self._sampler.ticket[problem_id] = pool, self._next_ticket
         self._next_ticket += 1
 
     def _pool_of(self, mean_reward: np.ndarray) -> np.ndarray:
