@@ -27,6 +27,13 @@ def model_of(tmp_path_factory):
     return functools.cache(lambda kind: make_model(tmp_path_factory.mktemp(kind), kind))
 
 
+@pytest.fixture(scope="session")
+def pipeline_of(tmp_path_factory):
+    from tests.support.pipelines import make_pipeline  # diffusers takes seconds to import
+
+    return functools.cache(lambda kind: make_pipeline(tmp_path_factory.mktemp(kind), kind))
+
+
 @pytest.fixture
 def project(tmp_path, model_of):
     return Project(tmp_path, model_of("llama"))

@@ -13,6 +13,7 @@ SCRIPTS = Path(__file__).parent.parent / "scripts"
 TINY_MODEL = "--model.name={model}"
 RUNS = {  # arguments, and what the output has how often
     "bench_checkpoint.py": ("--sizes 1000 --repeats 1", "1,000 problems: loop held", 1),
+    "bench_diffusion.py": ("speed --steps 1 --model {pipeline}", "times as fast", 4),
     "bench_gpu.py": ("--tiny", "times as fast as flat", 2),
     "bench_orchestrator.py": ("--steps 3 --model {model}", "tokens a CPU-second", 1),
     "bench_parts.py": (TINY_MODEL, "trainer, 640 rollouts", 1),
@@ -30,12 +31,12 @@ def test_every_benchmark_is_listed():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", RUNS)
-def test_it_runs_to_its_end(tmp_path, script):
+def test_it_runs_to_its_end(tmp_path, pipeline_of, script):
     if script == "bench_trl.py" and not importlib.util.find_spec("trl"):
         pytest.skip("needs `uv sync --group bench`")
     arguments, text, count = RUNS[script]
     model = make_model(tmp_path / "model", max_position_embeddings=2048)
-    arguments = [str(SCRIPTS / script), *arguments.format(model=model).split()]
+    arguments = [str(SCRIPTS / script), *arguments.format(model=model, pipeline=pipeline_of("ddpm")).split()]
     command = Command(Path(sys.executable).name, arguments, tmp_path, {"TMPDIR": str(tmp_path)})
     try:
         assert command.wait(390) == 0 and command.output.count(text) == count, command.output

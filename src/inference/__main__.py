@@ -7,6 +7,7 @@ import subprocess
 from inference.stock_vllm import find_vllm, serve_arguments, serve_environment
 from shared.config.cli import read_config
 from shared.errors import TandemError, describe_exit
+from shared.modeling.diffusion.spec import check_pipeline
 from shared.runtime.cores import CoreShare, keep_freed_memory
 from shared.runtime.logs import capture_libraries
 from shared.runtime.placement import visible_gpus
@@ -15,6 +16,7 @@ from shared.runtime.processes import is_child, large_imports, run_program
 
 def serve() -> None:
     config = read_config("inference", "Start one server by itself, at inference.host and inference.port.")
+    check_pipeline(config)
     has_gpu, is_colocated = bool(visible_gpus()), bool(config.inference.colocate)
     cores = CoreShare(1, is_colocated=is_colocated, for_trainer=False)
     if vllm := find_vllm(config.inference, has_gpu=has_gpu):

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
+from torch import nn
 
 _KEYS = (f"adapter{number}" for number in itertools.count())
 
@@ -14,7 +14,7 @@ _KEYS = (f"adapter{number}" for number in itertools.count())
 class Adapters:
     """The loaded adapters. peft puts its layers into the model in place, and runs one adapter at a time."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.names: dict[str, str] = {}  # to a key that is never used twice, for peft and the KV cache
         self._model = model
         self._wrapper: Any = None

@@ -1,23 +1,18 @@
 """The embedded server: the engine behind the routes of vLLM that Tandem uses."""
 
 import asyncio
-import time
-import uuid
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
-import numpy as np
 from aiohttp import web
-from transformers import AutoTokenizer
 
-from inference.engine import Engine
-from inference.requests import AdapterRequest, CompletionRequest, LabelRequest, ReloadRequest
-from inference.sequences import Sequence
+from inference.backend import Backend, Job
+from inference.requests import AdapterRequest, LabelRequest, ReloadRequest
+from inference.text.backend import TextBackend
 from shared.config import Config
 from shared.errors import InputError
-from shared.modeling.architecture import stop_token_ids
 from shared.runtime.cores import CoreShare
 from shared.runtime.logs import log
 
@@ -29,17 +24,16 @@ class Server:
 
     def __init__(self, config: Config, cores: CoreShare | None = None) -> None:
         self._model = config.model
-        self._engine = Engine(config, cores)
-        self._tokenizer = AutoTokenizer.from_pretrained(config.model.name)
-        self._eos_tokens = stop_token_ids(config.model, self._tokenizer)
+        self._backend = _backend_for(config, cores)
+        self._engine = self._backend.engine
         self._thread = ThreadPoolExecutor(1)  # every call to the engine, one after the other
-        self._unfinished: dict[Sequence, asyncio.Event] = {}
+        self._unfinished: dict[Job, asyncio.Event] = {}
         self._wake_up = asyncio.Event()
         self._is_paused = False
         self._asleep: set[str] = set()  # of "weights" and "kv_cache"
         self.label = "default"
         self.app = app = web.Application(middlewares=[_errors_as_json], client_max_size=64 << 20)
-        app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post(self._backend.route, self._serve_request)
         app.router.add_post("/pause", self._pause)
         app.router.add_post("/resume", self._resume)
         app.router.add_post("/collective_rpc", self._reload)
@@ -72,59 +66,31 @@ class Server:
             while self._is_paused or self._asleep or not (self._engine.waiting or self._engine.running):
                 self._wake_up.clear()
                 await self._wake_up.wait()
-            for sequence in await self._on_engine(self._engine.step):
-                if finished := self._unfinished.get(sequence):
+            for job in await self._on_engine(self._engine.step):
+                if finished := self._unfinished.get(job):
                     finished.set()
 
     def _on_engine(self, call: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
         return asyncio.get_running_loop().run_in_executor(self._thread, call, *args)
 
-    async def _complete(self, http: web.Request) -> web.Response:
-        request = msgspec.json.decode(await http.read(), type=CompletionRequest)
-        if request.model not in (self._model.name, *self._engine.adapters.names):
+    async def _serve_request(self, http: web.Request) -> web.Response:
+        request = msgspec.json.decode(await http.read(), type=self._backend.request_type)
+        adapters = {self._model.name: None, **self._engine.adapters.names}
+        if request.model not in adapters:
             return _error(404, f"The model `{request.model}` does not exist.")
-        sequences = self._sequences(request)
-        events = {sequence: asyncio.Event() for sequence in sequences}
+        jobs = self._backend.jobs(request, adapters[request.model])
+        events = {job: asyncio.Event() for job in jobs}
         self._unfinished |= events
-        self._engine.waiting.extend(sequences)
+        self._engine.waiting.extend(jobs)
         self._wake_up.set()
         try:
             for finished in events.values():
                 await finished.wait()
         finally:
-            for sequence in sequences:  # a client that hangs up cancels its request
-                sequence.finish_reason = sequence.finish_reason or "abort"
-                del self._unfinished[sequence]
-        choices = [self._choice(index, sequence, request) for index, sequence in enumerate(sequences)]
-        head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
-        return _json(head | {"model": request.model, "choices": choices})
-
-    def _sequences(self, request: CompletionRequest) -> list[Sequence]:
-        room = self._model.seq_len - len(request.prompt)
-        if room < 1:
-            raise ValueError(f"A prompt of {len(request.prompt)} tokens fills the context of {self._model.seq_len}.")
-        if min(request.prompt) < 0 or max(request.prompt) >= self._engine.vocab_size:
-            raise ValueError(f"The prompt has a token id outside the vocabulary of {self._engine.vocab_size}.")
-        stop_tokens = frozenset(request.stop_token_ids + ([] if request.ignore_eos else self._eos_tokens))
-        max_tokens = min(room, request.max_tokens or room)
-        seeds = [None if request.seed is None else (request.seed + index) % 2**64 for index in range(request.n)]
-        adapter = None if request.model == self._model.name else self._engine.adapters.names[request.model]
-        rest = request.cache_salt, adapter, max(0, request.top_k), request.top_p
-        return [
-            Sequence(request.prompt, max_tokens, request.temperature, stop_tokens, stream, *rest)
-            for stream in map(np.random.default_rng, seeds)
-        ]
-
-    def _choice(self, index: int, sequence: Sequence, request: CompletionRequest) -> dict[str, Any]:
-        shown = sequence.completion[: -1 if sequence.finish_reason == "stop" else None]
-        return {
-            "index": index,
-            "text": self._tokenizer.decode(shown, skip_special_tokens=request.skip_special_tokens),
-            "finish_reason": sequence.finish_reason,
-            "prompt_token_ids": sequence.prompt,
-            "token_ids": sequence.completion,
-            "logprobs": {"token_logprobs": sequence.logprobs},
-        }
+            for job in jobs:  # a client that hangs up cancels its request
+                job.finish_reason = job.finish_reason or "abort"
+                del self._unfinished[job]
+        return await self._backend.reply(request, jobs)
 
     async def _pause(self, http: web.Request) -> web.Response:
         _require_keep_mode(http)
@@ -187,6 +153,14 @@ class Server:
     async def _relabel(self, http: web.Request) -> web.Response:
         self.label = msgspec.json.decode(await http.read(), type=LabelRequest).new_version
         return _json({"success": True, "new_version": self.label})
+
+
+def _backend_for(config: Config, cores: CoreShare | None) -> Backend:
+    if config.diffusion:
+        from inference.diffusion.backend import DiffusionBackend  # diffusers takes seconds to import
+
+        return DiffusionBackend(config, cores)
+    return TextBackend(config, cores)
 
 
 def _require_keep_mode(http: web.Request) -> None:

@@ -8,6 +8,7 @@ from orchestrator.monitor.trackers import check_installed
 from shared.config import Config
 from shared.config.cli import read_config
 from shared.errors import InputError, describe
+from shared.modeling.diffusion.spec import check_pipeline
 from shared.runtime.cores import keep_freed_memory
 from shared.runtime.logs import capture_libraries, log, log_to_file
 from shared.runtime.processes import collect_rarely, large_imports, run_program, without_torch
@@ -18,6 +19,7 @@ def check_trainable(config: Config) -> None:
     if not config.env:
         raise InputError("env: there is nothing to train on. Add an [[env]] table with `data` and `reward`.")
     check_installed(config)
+    check_pipeline(config)
 
 
 def orchestrate() -> None:

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from orchestrator.checkpoint.history import Identity
+from orchestrator.rollouts.probes import Probe
+from orchestrator.servers.diffusion import DiffusionEngine
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.supervisor import ServerSupervisor
 from orchestrator.servers.vllm import VllmEngine
@@ -21,9 +23,9 @@ from shared.runtime.teardown import Teardown
 
 
 async def connect(
-    config: Config, teardown: Teardown, identity: Identity, probe: list[int], state: Path | None = None
+    config: Config, teardown: Teardown, identity: Identity, probe: Probe, state: Path | None = None
 ) -> tuple[TrainerClient, WeightSync]:
-    """`probe` is a prompt for comparing the two sides. The servers get no weights yet."""
+    """The servers get no weights yet."""
     placement = place(config, visible_gpus())
     supervisor = ServerSupervisor(config, placement, teardown)
     connection = TrainerConnection(config, teardown)
@@ -60,7 +62,8 @@ async def connect_servers(config: Config, teardown: Teardown) -> Fleet:
 
 
 async def _start_fleet(config: Config, supervisor: ServerSupervisor, teardown: Teardown) -> Fleet:
-    fleet = Fleet([VllmEngine(url, config) for url in config.inference.urls or supervisor.urls], config, teardown)
+    engine = DiffusionEngine if config.diffusion else VllmEngine
+    fleet = Fleet([engine(url, config) for url in config.inference.urls or supervisor.urls], config, teardown)
     log.info(f"Waiting for {', '.join(server.url for server in fleet.servers)} to answer")
     await fleet.start(wait_for_all=not config.inference.urls)
     supervisor.are_all_needed = False

@@ -74,7 +74,7 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
         token_advantages.from_rewards,
         trainer,
         weight_sync,
-        Evaluator(config, fleet, eval_envs),
+        Evaluator(config, fleet, eval_envs, run_log.write_eval_rollouts),
         run_log,
         checkpoints.begin,
         evaluated,
@@ -92,7 +92,7 @@ async def _connect(
     if config.trainer.simulate:
         return await connect_simulated(config, teardown, identity, checkpoint.step if checkpoint else 0)
     state = RunFolder(config.output_dir).checkpoint_at(checkpoint.step) / "trainer" if checkpoint else None
-    return await connect(config, teardown, identity, env.first_prompt(), state)
+    return await connect(config, teardown, identity, env.runner.probe(env.problems[0], config), state)
 
 
 def _summarise_at_the_end(run_log: RunLog, fleet: Fleet, teardown: Teardown) -> None:

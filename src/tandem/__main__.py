@@ -38,8 +38,8 @@ def check(args: argparse.Namespace) -> int:
     """Show the first prompts as the model will see them, and try the rewards. Loads no weights. Exits 1 on a fault."""
     config = read_config("tandem check", "", args.config)
     with large_imports():
-        from tandem.check import Check
-    result = Check(config, args.reply, max(1, args.rows), print)
+        from tandem.check import check_for
+    result = check_for(config)(config, args.reply, max(1, args.rows), print)
     asyncio.run(result.run())
     return 1 if result.faults else 0
 
@@ -71,7 +71,7 @@ def rollouts(args: argparse.Namespace) -> int:
     from tandem.rollouts import Filters, show_rollouts
 
     filters = Filters(args.step, args.env, args.outcome, args.min_reward, args.max_reward)
-    show_rollouts(args.run_dir, filters, max(0, args.limit))
+    show_rollouts(args.run_dir, filters, max(0, args.limit), args.images)
     return 0
 
 
@@ -121,6 +121,7 @@ def dispatch() -> int:
     command.add_argument("--min-reward", type=float)
     command.add_argument("--max-reward", type=float)
     command.add_argument("--limit", type=int, default=20, help="the most groups to show, or 0 for all (default: 20)")
+    command.add_argument("--images", type=Path, metavar="DIR", help="write the shown rollouts' images to this folder")
     add("audit", audit).add_argument("run_dir", type=Path)
     add("eval", evaluate, takes_config=True).add_argument("--weights", type=Path, help="such as RUN/weights/step_20")
     add("plan", plan, takes_config=True)

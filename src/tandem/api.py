@@ -19,6 +19,7 @@ from orchestrator.data.columns import BadRow
 from orchestrator.data.messages import as_messages, is_prompt
 from orchestrator.data.prompts import Conversation
 from orchestrator.data.tokenizer import Tokenizer
+from orchestrator.rollouts.probes import TokenProbe
 from orchestrator.servers.engine import Completion, RequestRefused, Sampling, ServerError, seed_for
 from orchestrator.servers.server import Server
 from orchestrator.training.client import TrainerClient
@@ -263,6 +264,8 @@ async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool
     resolved = load_config(dict(config) if isinstance(config, Mapping) else [Path(config)], [], os.environ)
     if resolved.ckpt.resume_step is not None:
         raise InputError("ckpt.resume_step is for `rl`. A loop of your own resumes with `load_state`.")
+    if resolved.diffusion:
+        raise InputError(f"a loop of your own needs a language model. Train {resolved.model.name} with `rl`.")
     if resolved.trainer.simulate:
         raise InputError("trainer.simulate is for `rl`. A loop of your own needs a real trainer.")
     run = RunFolder(resolved.output_dir)
@@ -274,7 +277,7 @@ async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool
             history.write_identity(run, identity := history.next_identity(run))
             if start_trainer:
                 await start_own_trainer(resolved, teardown)
-            probe = tokenizer.own.encode(_PROBE)[: resolved.model.seq_len - 1]
+            probe = TokenProbe(resolved, tokenizer.own.encode(_PROBE)[: resolved.model.seq_len - 1])
             trainer, weight_sync = await clients.connect(resolved, teardown, identity, probe)
             await weight_sync.sync(trainer.weights)
             yield Client(resolved, tokenizer, trainer, weight_sync)

@@ -15,6 +15,7 @@ from orchestrator.training.weight_files import SavedWeights
 from orchestrator.training.weight_sync import WeightSync
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config, LoraConfig
+from shared.config.model_files import MODEL_INDEX
 from shared.errors import InputError
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
@@ -53,6 +54,6 @@ async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
 def _adapter_in(weights: Path) -> LoraConfig | None:
     if (weights / "adapter_config.json").is_file():
         return LoraConfig(rank=json.loads((weights / "adapter_config.json").read_text(encoding="utf-8"))["r"])
-    if not any(weights.glob("*.safetensors")):
+    if not (any(weights.glob("*.safetensors")) or (weights / MODEL_INDEX).is_file()):
         raise InputError(f"--weights: {weights} holds no model or adapter. A run keeps its own in weights/step_N.")
     return None

@@ -1,6 +1,7 @@
 """`tandem rollouts`: a run's groups, as text in the terminal."""
 
 import math
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -11,6 +12,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from orchestrator.monitor.image_log import file_name
 from orchestrator.monitor.rollout_log import read_rollouts
 from shared.errors import InputError
 from shared.runtime.layout import RunFolder, steps_in
@@ -39,19 +41,39 @@ class Filters:
         )
 
 
-def show_rollouts(folder: Path, filters: Filters, limit: int) -> None:
+def show_rollouts(folder: Path, filters: Filters, limit: int, images: Path | None = None) -> None:
+    """`images` is a folder to copy the pictures of the shown rollouts to."""
     console = Console(soft_wrap=True, highlight=False)
     envs: set[str] = set()
     groups = _groups(folder, filters, envs)
-    num_shown = 0
+    num_shown = num_copied = 0
     for rows in islice(groups, limit or None):
         console.print(_as_text(rows))
         num_shown += 1
+        num_copied += sum(_copy_image(row, images) for row in rows) if images else 0
     if not num_shown:
         known = f" The environments are {', '.join(sorted(envs))}." if filters.env else ""
         console.print(Text(printable(f"No rollout matches.{known}")))
     elif next(groups, None):
         console.print("There are more groups. --limit 0 shows all.")
+    if images and num_shown and not num_copied:
+        raise InputError(
+            "--images: these rollouts have no pictures. diffusion.max_images_gb limits those that are kept."
+        )
+    if num_copied:
+        console.print(Text(printable(f"Wrote {num_copied} images to {images}")))
+
+
+def _copy_image(row: Row, folder: Path) -> bool:
+    if not (image := row["image"]):
+        return False
+    reward = "none" if row["reward"] is None else f"{row['reward']:.4g}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(image, folder / f"step_{row['step']}_group_{image.stem}_reward_{reward}.png")
+    except OSError as error:
+        raise InputError(f"--images: cannot write in {folder}: {error.strerror}") from None
+    return True
 
 
 def _groups(folder: Path, filters: Filters, envs: set[str]) -> Iterator[list[Row]]:
@@ -67,8 +89,11 @@ def _groups(folder: Path, filters: Filters, envs: set[str]) -> Iterator[list[Row
     for step in steps:
         rows = read_rollouts(files[step])
         envs.update(row["env"] for row in rows)
-        for _, group in groupby(filter(filters.keeps, rows), itemgetter("group_id")):
-            yield list(group)
+        pictures = {path.name: path for path in RunFolder(folder).train_images.glob(f"step_{step}/*.png")}
+        for group_id, group in groupby(rows, itemgetter("group_id")):
+            own = [row | {"image": pictures.get(file_name(group_id, index))} for index, row in enumerate(group)]
+            if kept := list(filter(filters.keeps, own)):
+                yield kept
 
 
 def _as_text(rows: list[Row]) -> Text:
@@ -90,5 +115,5 @@ def _as_text(rows: list[Row]) -> Text:
         style = {"trained": "green", "failed": "red"}.get(row["outcome"], "yellow")
         text.append(printable(", ".join(filter(None, facts))).replace("\n", " ") + "\n", style)
         if row["completion"] is not None:
-            quote(row["completion"])
+            quote(str(row["image"] or row["completion"]))
     return text

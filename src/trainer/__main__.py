@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from shared.config import Config
 from shared.config.cli import read_config
 from shared.errors import InputError
+from shared.modeling.diffusion.spec import check_pipeline
 from shared.runtime import exit_reason
 from shared.runtime.cores import CoreShare, keep_freed_memory
 from shared.runtime.layout import RunFolder
@@ -21,6 +22,7 @@ def train() -> int:
     config = read_config("trainer", "Start the trainer, or join its ranks under torchrun, and serve one orchestrator.")
     if config.trainer.simulate:
         raise InputError("trainer.simulate is set, so no trainer is needed: start `rl` or `orchestrator` alone")
+    check_pipeline(config)
     run = RunFolder(config.output_dir)
     log_to_file(run.log("trainer"))
     placement = place(config, visible_gpus())

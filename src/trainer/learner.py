@@ -27,7 +27,7 @@ class Learner:
     def __init__(self, config: Config, world: World) -> None:
         self.config, self.world = config.trainer, world
         self.loss = Loss(config.trainer.loss)
-        self.policy: Policy = CausalLM.load(config, world)
+        self.policy: Policy = _policy_class(config).load(config, world)
         self._reference = Reference(config, world, self.policy) if self.loss.needs_reference else None
         self._is_float32 = compute_dtype(config.model, world.device) == torch.float32
         self.parameters = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
@@ -89,13 +89,13 @@ class Learner:
     def _pass(self, batch: MicroBatch, temperature: float, loss: Loss | None, sums: Metrics) -> None:
         reference = None
         if self._reference and loss and loss.needs_reference:
-            reference = self._reference.logprobs(batch, temperature)
-        logprobs, entropy = self.policy(batch, temperature)
-        total = logprobs.sum() * 0
+            reference = self._reference.score(batch, temperature)
+        actions = self.policy(batch, temperature)
+        total = actions.logprobs.sum() * 0
         if batch.samples:
-            scores = Scores.of(batch.samples, logprobs, reference)
+            scores = Scores.of(batch.samples, actions, reference)
             total = total + (loss.total(scores) if loss else 0)
-            for name, value in _measure(batch, scores, total, entropy).items():
+            for name, value in _measure(batch, scores, total, actions.entropy).items():
                 sums[name] += value
         if total.requires_grad:
             total.backward()
@@ -139,6 +139,14 @@ class Learner:
         self.discard_gradient()
         self.version += 1
         return metrics
+
+
+def _policy_class(config: Config) -> type[Policy]:
+    if config.diffusion:
+        from trainer.diffusion.denoiser import Denoiser  # diffusers takes seconds to import
+
+        return Denoiser
+    return CausalLM
 
 
 @torch.no_grad()

@@ -19,28 +19,40 @@ from shared.config import LossConfig
 from shared.errors import InputError, describe
 from shared.rpc.samples import Sample
 from shared.runtime.usercode import load_callable
+from trainer.policy import Actions
 
 
 @dataclass(frozen=True)
 class Scores:
-    """The P tokens of a micro-batch that carry loss, rollout after rollout."""
+    """The P actions of a micro-batch, rollout after rollout: tokens that carry loss, or denoising steps."""
 
     logprobs: Tensor  # [P], the trainer's, with a gradient
     sampler_logprobs: Tensor  # [P]
     advantages: Tensor  # [P]
     lengths: list[int]  # tokens of each rollout
     reference_logprobs: Tensor | None = None  # [P], the starting model's
+    mean_shifts: Tensor | None = None  # [P, D], of Gaussian actions from the starting model's, in deviations
 
     @classmethod
-    def of(cls, samples: list[Sample], logprobs: Tensor, reference_logprobs: Tensor | None) -> Self:
+    def of(cls, samples: list[Sample], actions: Actions, reference: Actions | None) -> Self:
+        logprobs = actions.logprobs
         lengths = [len(sample.advantages) for sample in samples]
         sampler = [each.logprobs if len(each.logprobs) else np.zeros(len(each.advantages)) for each in samples]
         advantages = logprobs.new_tensor(np.concatenate([sample.advantages for sample in samples]))
-        return cls(logprobs, logprobs.new_tensor(np.concatenate(sampler)), advantages, lengths, reference_logprobs)
+        own = logprobs, logprobs.new_tensor(np.concatenate(sampler)), advantages, lengths
+        if reference is None:
+            return cls(*own)
+        shifts = None if actions.means is None or reference.means is None else actions.means - reference.means
+        return cls(*own, reference.logprobs, shifts)
 
     @cached_property
     def kl(self) -> Tensor:
-        """`x - log x - 1`, with x the starting model's probability over p: GRPO's estimator (arXiv 2402.03300)."""
+        """`x - log x - 1`, with x the starting model's probability over p: GRPO's estimator (arXiv 2402.03300).
+
+        Between two Gaussians it is exact instead, and a mean over their dimensions as their log-probabilities are.
+        """
+        if self.mean_shifts is not None:
+            return self.mean_shifts.square().mean(1) / 2
         assert self.reference_logprobs is not None
         log_x = (self.reference_logprobs - self.logprobs).clamp(max=20)
         return log_x.exp() - log_x - 1

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -22,6 +22,14 @@ class MicroBatch(Protocol):
     @property
     def size(self) -> int:
         """How much goes through the model, for `tokens/computed`."""
+
+
+class Actions(NamedTuple):
+    """What a policy says of the P actions of a micro-batch, sample after sample."""
+
+    logprobs: Tensor  # [P]
+    entropy: Tensor  # [P]
+    means: Tensor | None = None  # [P, D], where actions are Gaussian: in units of their deviation, for the exact KL
 
 
 class Policy(nn.Module, ABC):
@@ -48,8 +56,8 @@ class Policy(nn.Module, ABC):
         """This rank's share of the samples. Every rank gets the same number of micro-batches."""
 
     @abstractmethod
-    def forward(self, batch: Any, temperature: float) -> tuple[Tensor, Tensor]:
-        """The log-probability [P] and the entropy [P] of each action in a micro-batch, sample after sample."""
+    def forward(self, batch: Any, temperature: float) -> Actions:
+        """Score one of the micro-batches from `pack`."""
 
     @abstractmethod
     def export(self, path: Path) -> Callable[[], None]:

@@ -1,10 +1,9 @@
 """The starting model, for a loss that compares with it."""
 
 import torch
-from torch import Tensor
 
 from shared.config import Config
-from trainer.policy import MicroBatch, Policy
+from trainer.policy import Actions, MicroBatch, Policy
 from trainer.world import World
 
 
@@ -16,12 +15,12 @@ class Reference:
         self._adapted = [module for module in self.policy.modules() if hasattr(module, "lora_A")]
 
     @torch.no_grad()
-    def logprobs(self, batch: MicroBatch, temperature: float) -> Tensor:
+    def score(self, batch: MicroBatch, temperature: float) -> Actions:
         self._scale_adapter(0)  # peft's own switch also flips `requires_grad`, under FSDP's feet
-        logprobs: Tensor = self.policy(batch, temperature)[0]
+        actions: Actions = self.policy(batch, temperature)
         self.policy.release()
         self._scale_adapter(1)
-        return logprobs
+        return actions
 
     def _scale_adapter(self, scale: float) -> None:
         for layer in self._adapted:

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from inference.engine import Engine
-from inference.sampling import sample
-from inference.sequences import Sequence
+from inference.text.engine import Engine
+from inference.text.sampling import sample
+from inference.text.sequences import Sequence
 from shared.config import Config
 from tests.support.models import ARCHITECTURES, EOS, VOCAB, load_reference, make_model, reference_logprobs
 

@@ -16,6 +16,14 @@ def many_a(completion):
 """
 
 
+IMAGE_REWARDS = """
+import numpy as np
+
+def many_a(image):
+    return np.asarray(image)[..., 0].mean() / 255
+"""
+
+
 class Project:
     def __init__(self, folder, model, num_problems=40):
         self.folder, self.run = folder, RunFolder(folder / "run")
@@ -75,3 +83,13 @@ class Project:
 
     def checkpoints(self):
         return list(steps_in(self.run.checkpoints))
+
+
+class ImageProject(Project):
+    def __init__(self, folder, model, guidance=1.0):
+        super().__init__(folder, model)
+        self.set_reward(IMAGE_REWARDS)
+        config = tomli.loads(self.config_path.read_text())
+        del config["sampling"], config["model"]["seq_len"]
+        config["diffusion"] = {"steps": 4, "stochastic_steps": 2, "guidance": guidance, "height": 16, "width": 16}
+        self.config_path.write_text(tomli_w.dumps(config | {"groups_per_step": 2}))

@@ -23,15 +23,20 @@ from trainer.world import join_world
 single_world = functools.cache(join_world)
 
 # `from_pretrained` patches its own classes while it runs, so two threads must not be in it at once.
-_loading, _from_pretrained = threading.RLock(), PreTrainedModel.from_pretrained.__func__
+_loading = threading.RLock()
 
 
-def _one_at_a_time(*args, **options):
-    with _loading:
-        return _from_pretrained(*args, **options)
+def load_one_at_a_time(kind):
+    from_pretrained = kind.from_pretrained.__func__
+
+    def locked(*args, **options):
+        with _loading:
+            return from_pretrained(*args, **options)
+
+    kind.from_pretrained = classmethod(locked)
 
 
-PreTrainedModel.from_pretrained = classmethod(_one_at_a_time)
+load_one_at_a_time(PreTrainedModel)
 
 
 def free_port():
@@ -60,7 +65,7 @@ class ServerThread:
         @web.middleware
         async def intercept(request, handler):
             body = await request.json() if request.can_read_body else None
-            if body and body.get("user") == "check" and not self.sees_checks:
+            if body and (body.get("user") == "check" or body.get("is_probe")) and not self.sees_checks:
                 return await handler(request)
             self.calls.append((request.path, body, server.label))
             return await (self.hook(request, body, handler) if self.hook else handler(request))
@@ -92,7 +97,7 @@ class ServerThread:
         return [body for path, body, _ in self.calls if path == route]
 
     def group_requests(self):
-        return [body for body in self.bodies("/v1/completions") if body["n"] > 1]
+        return [body for body in self.bodies("/v1/completions") + self.bodies("/v1/trajectories") if body["n"] > 1]
 
 
 @contextmanager

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tandem.check import Check
+from tandem.check import TextCheck
 from tests.orchestrator.monitor.test_report import HOSTILE, SHOWN
 from tests.support.scripted import save_scripted_model
 
@@ -15,7 +15,7 @@ def no_weights(project):
 
 def check(project, flags, reply=None):
     lines = []
-    asyncio.run((result := Check(project.config(flags), reply, 1, lines.append)).run())
+    asyncio.run((result := TextCheck(project.config(flags), reply, 1, lines.append)).run())
     return result, "\n".join(lines)
 
 

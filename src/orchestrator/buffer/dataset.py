@@ -16,7 +16,15 @@ from orchestrator.buffer.buffer import BufferState
 from orchestrator.buffer.groups import Draw, Group, State
 from orchestrator.buffer.sampler import POOLS, ProblemSampler
 from orchestrator.checkpoint.migrations import FORMAT, upgrade_rollout
-from orchestrator.rollouts.records import PAYLOAD_FIELDS, ROLLOUT_FIELDS, SUMMARY_FIELDS, from_record, to_record
+from orchestrator.rollouts.records import (
+    PAYLOAD_FIELDS,
+    ROLLOUT_FIELDS,
+    SUMMARY_FIELDS,
+    elide_repeats,
+    from_record,
+    restore_repeats,
+    to_record,
+)
 
 
 def _groups_type(rollout_fields: dict[str, pa.DataType]) -> pa.DataType:
@@ -131,11 +139,11 @@ def _record(group: Group) -> dict[str, Any]:
         "state": group.state.value,
         "version": group.version,
         "reason": group.reason,
-        "rollouts": list(map(to_record, group.rollouts)),
+        "rollouts": elide_repeats(list(map(to_record, group.rollouts))),
     }
 
 
 def _group(env: str, problem_id: int, record: dict[str, Any], format: int) -> Group:
-    rollouts = tuple(from_record(upgrade_rollout(each, format)) for each in record["rollouts"])
+    rollouts = tuple(map(from_record, restore_repeats([upgrade_rollout(each, format) for each in record["rollouts"]])))
     draw = Draw(record["draw"], env, problem_id, record["epoch"], record["is_repeat"], record["pool"])
     return Group(record["group_id"], draw, State(record["state"]), record["version"], rollouts, record["reason"])

@@ -58,7 +58,13 @@ def claim(config: Config) -> Iterator[RunFolder]:
     except OSError as error:
         raise InputError(f"output_dir: cannot write in {run.root}: {error.strerror}") from None
     try:
-        foreign = [run.config, run.weights, *([] if steps_in(run.checkpoints) else [run.metrics, run.rollouts])]
+        foreign = [
+            run.config,
+            run.weights,
+            run.train_images,
+            run.eval_images,
+            *([] if steps_in(run.checkpoints) else [run.metrics, run.rollouts]),
+        ]
         if not run.identity.exists() and (found := [path.name for path in foreign if _has_content(path)]):
             raise InputError(f"output_dir: {run.root} is no run folder, and a run would overwrite {found[0]} in it")
         if config.ckpt.resume_step is None and has_training(run):
@@ -92,7 +98,7 @@ def newest_attempt(run: RunFolder) -> int:
 
 def choose_checkpoint(run: RunFolder, wanted: int | str | None) -> Manifest | None:
     """None means step 0 with the model as published."""
-    for folder in (run.checkpoints, run.rollouts, run.weights):
+    for folder in (run.checkpoints, run.rollouts, run.weights, run.train_images, run.eval_images):
         recover(folder)
     found = steps_in(run.checkpoints)
     if wanted is None:
@@ -126,6 +132,8 @@ def rewind(run: RunFolder, checkpoint: Manifest | None, attempt: int) -> None:
         (run.checkpoints, aside.checkpoints),
         (run.rollouts, aside.rollouts),
         (run.weights, aside.weights),
+        (run.train_images, aside.train_images),
+        (run.eval_images, aside.eval_images),
     ):
         for later, path in reversed(steps_in(source).items()):
             if source == run.weights and not is_kept(path):

@@ -1,5 +1,9 @@
-"""The rewards that need no code. Each gives 1 or 0, and 0 to a reply that was cut off unless `score_truncated`."""
+"""The rewards that need no code.
 
+Those for text give 1 or 0, and 0 to a reply that was cut off unless `score_truncated`.
+"""
+
+import io
 import re
 from collections.abc import Callable
 from decimal import Decimal
@@ -36,6 +40,12 @@ def math(
     return float(any(is_right(reply, text, tolerance) for text in _accepted(answer)))
 
 
+def jpeg_compressibility(image: Any, quality: int = 95) -> float:
+    """Minus the image's size as a JPEG file, in kilobytes, as in DDPO (arXiv 2305.13301)."""
+    image.save(file := io.BytesIO(), "JPEG", quality=quality)
+    return -file.tell() / 1000
+
+
 def is_answer(answer: Any) -> bool:
     answers = answer if isinstance(answer, list) else [answer]
     return bool(answers) and all(
@@ -57,4 +67,8 @@ def _accepted(answer: Any) -> list[str]:
     return texts
 
 
-BUILT_IN: dict[str, Callable[..., float]] = {"exact_match": exact_match, "regex": regex, "math": math}
+BUILT_IN: dict[str, Callable[..., float]] = {
+    each.__name__: each for each in (exact_match, regex, math, jpeg_compressibility)
+}
+# Classes that hold a model. One worker makes an instance from the reward's `args`, and only that worker loads torch.
+MODELS = {"image_scorer": "shared.modeling.image_scorer:ImageScorer"}

@@ -1,27 +1,42 @@
 """An environment: one [[env]] table, ready to generate and score its problems."""
 
 import asyncio
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol, Self
 
-import jinja2
-
-from orchestrator.data.chat import Chat
+from orchestrator.data.columns import Row
 from orchestrator.data.problems import Problems, read_problems
-from orchestrator.data.prompts import Prompts
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.advantages import GroupAdvantages
-from orchestrator.envs.episodes import Episode, EpisodeRunner
-from orchestrator.envs.reward_styles import Progress
-from orchestrator.envs.rewards import Reward, score_group
-from orchestrator.envs.row_check import check_rows
-from orchestrator.envs.tools import Tools
+from orchestrator.envs.episodes import EpisodeRunner
+from orchestrator.envs.images import ImageRunner
+from orchestrator.envs.reward_styles import Progress, Style
+from orchestrator.envs.rewards import Reward, Unscored, score_group
+from orchestrator.rollouts.probes import Probe
 from orchestrator.rollouts.rollout import Rollout
-from orchestrator.servers.engine import Generator, Sampling
+from orchestrator.servers.engine import Sampling
 from orchestrator.workers.pool import WorkerPools
+from orchestrator.workers.results import Signature
 from shared.config import Config, EnvConfig
-from shared.errors import InputError
-from shared.runtime.teardown import together
+
+
+class Runner(Protocol):
+    """Turns rows into episodes, for one kind of model: conversations, or images."""
+
+    def style_of(self, signature: Signature) -> Style:
+        """What a reward with these parameters gets of an episode."""
+
+    def check_rows(self, problems: Problems, check_rewards: Callable[[Row], None]) -> None:
+        """Raises InputError if any row could not be generated from or scored."""
+
+    def probe(self, row: Row, config: Config) -> Probe: ...
+
+    async def generate(self, row: Row, server: Any, sampling: Sampling) -> list[Any]: ...
+
+
+OpenRunner = Callable[[EnvConfig, WorkerPools], Awaitable[Runner]]
 
 
 @dataclass(frozen=True)
@@ -30,49 +45,30 @@ class Environment:
 
     config: EnvConfig
     problems: Problems
-    runner: EpisodeRunner
+    runner: Runner
     rewards: list[Reward]
     advantages: GroupAdvantages | None  # None for evaluation
 
     @classmethod
     async def open(
-        cls, config: EnvConfig, tokenizer: Tokenizer, workers: WorkerPools, advantages: GroupAdvantages | None
+        cls, config: EnvConfig, open_runner: OpenRunner, workers: WorkerPools, advantages: GroupAdvantages | None
     ) -> Self:
         """With every row checked. Threads keep Ctrl-C prompt."""
-        prompts, chat = Prompts(config), Chat(tokenizer, config.use_chat_template, config.chat_template_args)
-        if config.chat_template_args and not chat.has_template:
-            raise InputError(f"env {config.name}: chat_template_args is set, but no chat template is in use")
+        runner = await open_runner(config, workers)
         problems = await asyncio.to_thread(read_problems, config, "train" if advantages else "test")
-        limits = config.reward_timeout, config.max_concurrent_calls
-        rewards = [
-            Reward(each, config, await workers.load(each.function, "function", *limits)) for each in config.reward
-        ]
-        limits = config.turn_timeout, config.max_concurrent_calls
-        functions = [await workers.load(spec, "tool", *limits) for spec in config.tools]
-        try:
-            tools = await asyncio.to_thread(Tools, functions, chat) if functions else None
-        except jinja2.TemplateError as error:
-            raise InputError(f"env {config.name}: the chat template refuses its tools: {error}") from None
-        users_class = await workers.load(config.environment, "environment", *limits) if config.environment else None
-        runner = EpisodeRunner(config, prompts, chat, tools, users_class)
-        await asyncio.to_thread(check_rows, problems, runner, rewards)
+        rewards = [await Reward.open(each, config, workers, runner.style_of) for each in config.reward]
+
+        def check_rewards(row: Row) -> None:
+            for reward in rewards:
+                reward.check(row)
+
+        await asyncio.to_thread(runner.check_rows, problems, check_rewards)
         return cls(config, problems, runner, rewards, advantages)
 
-    def first_prompt(self) -> list[int]:
-        prompt = self.runner.prompt_of(self.problems[0]) or "Hello, this is a test."
-        ids: list[int] = self.runner.begin(self.problems[0], prompt).sequence.token_ids.tolist()
-        return ids
+    async def generate(self, problem_id: int, server: Any, sampling: Sampling) -> list[Any]:
+        return await self.runner.generate(self.problems[problem_id], server, sampling)
 
-    async def generate(self, problem_id: int, server: Generator, sampling: Sampling) -> list[Episode]:
-        row = self.problems[problem_id]
-        if self.runner.is_multi_turn:
-            return await together(self.runner.play(row, server, sampling, index) for index in range(sampling.n))
-        first = self.runner.begin(row, self.runner.prompts.of(row))
-        episodes = [replace(first, turns=[]) for _ in range(sampling.n)]
-        await self.runner.reply(episodes, server, sampling)
-        return episodes
-
-    async def score(self, problem_id: int, episodes: list[Episode], progress: Progress) -> list[Rollout]:
+    async def score(self, problem_id: int, episodes: list[Unscored], progress: Progress) -> list[Rollout]:
         rollouts = await score_group(self.rewards, self.problems[problem_id], episodes, progress)
         return await self.advantages.assign(rollouts) if self.advantages else rollouts
 
@@ -81,9 +77,13 @@ async def open_environments(
     config: Config, train: list[EnvConfig], workers: WorkerPools
 ) -> list[dict[str, Environment]]:
     """Those of `train`, and those for evaluation."""
-    tokenizer = await asyncio.to_thread(Tokenizer, config.model)
+    open_runner: OpenRunner = (
+        partial(ImageRunner.open, config)
+        if config.diffusion
+        else partial(EpisodeRunner.open, await asyncio.to_thread(Tokenizer, config.model))
+    )
     advantages = await GroupAdvantages.open(config, workers) if train else None
     return [
-        {env.name: await Environment.open(env, tokenizer, workers, own) for env in envs}
+        {env.name: await Environment.open(env, open_runner, workers, own) for env in envs}
         for envs, own in ((train, advantages), (config.eval.env, None))
     ]

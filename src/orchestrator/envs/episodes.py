@@ -6,9 +6,11 @@
 Each request sends the ids so far, so every sampled token is trained in exactly the context that it was sampled in.
 """
 
+import asyncio
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 import numpy as np
@@ -16,17 +18,22 @@ import numpy as np
 from orchestrator.data.chat import MARK, Chat
 from orchestrator.data.columns import BadRow, Row
 from orchestrator.data.messages import Messages, Prompt, as_messages, is_prompt
+from orchestrator.data.problems import Problems
 from orchestrator.data.prompts import Conversation, Prompts
-from orchestrator.data.tokenizer import as_written
+from orchestrator.data.tokenizer import Tokenizer, as_written
 from orchestrator.envs.arguments import arguments_for, require_columns
+from orchestrator.envs.reward_styles import text_style_of
+from orchestrator.envs.row_check import checked_batches
 from orchestrator.envs.tools import Tools, assistant_message
+from orchestrator.rollouts.probes import TokenProbe
 from orchestrator.rollouts.rollout import Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.engine import Completion, Generator, Sampling, seed_for
-from orchestrator.workers.pool import Method, WorkerPool
+from orchestrator.workers.pool import Method, WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, as_number
-from shared.config import EnvConfig
+from shared.config import Config, EnvConfig
 from shared.errors import InputError
+from shared.runtime.teardown import together
 
 _FOR_RESET, _FOR_STEP = ("prompt", "seed"), ("reply", "messages", "finish_reason")
 
@@ -97,14 +104,68 @@ class EpisodeRunner:
     tools: Tools | None
     environment: WorkerPool | None  # the user's class
 
+    style_of = staticmethod(text_style_of)
+
+    @classmethod
+    async def open(cls, tokenizer: Tokenizer, config: EnvConfig, workers: WorkerPools) -> Self:
+        prompts, chat = Prompts(config), Chat(tokenizer, config.use_chat_template, config.chat_template_args)
+        if config.chat_template_args and not chat.has_template:
+            raise InputError(f"env {config.name}: chat_template_args is set, but no chat template is in use")
+        limits = config.turn_timeout, config.max_concurrent_calls
+        functions = [await workers.load(spec, "tool", *limits) for spec in config.tools]
+        try:
+            tools = await asyncio.to_thread(Tools, functions, chat) if functions else None
+        except jinja2.TemplateError as error:
+            raise InputError(f"env {config.name}: the chat template refuses its tools: {error}") from None
+        users_class = await workers.load(config.environment, "environment", *limits) if config.environment else None
+        return cls(config, prompts, chat, tools, users_class)
+
     @property
     def is_multi_turn(self) -> bool:
         return bool(self.tools or self.environment)
 
-    def check(self, row: Row) -> None:
-        if self.environment:
-            for method, supplied in (("reset", _FOR_RESET), ("step", _FOR_STEP)):
-                require_columns(f"`{method}`", self.environment.signatures[method], row, self.config, supplied)
+    def check_rows(self, problems: Problems, check_rewards: Callable[[Row], None]) -> None:
+        def check(row: Row) -> str | None:
+            text = self._prompt_to_measure(row)
+            if self.environment:
+                for method, supplied in (("reset", _FOR_RESET), ("step", _FOR_STEP)):
+                    require_columns(f"`{method}`", self.environment.signatures[method], row, self.config, supplied)
+            check_rewards(row)
+            return text
+
+        too_long = []
+        for batch in checked_batches(problems, self.config, check):
+            texts = {number: text for number, text in batch.items() if text}
+            for number, ids in zip(texts, self.chat.encode(list(texts.values())) if texts else [], strict=True):
+                if len(ids) >= self._seq_len:
+                    too_long.append(f"row {number} ({len(ids)} tokens)")
+        if too_long:
+            raise InputError(
+                f"{self.config.data}: model.seq_len = {self._seq_len} leaves no room for a reply to {len(too_long)} "
+                f"of the prompts: {', '.join(too_long[:10])}. Raise model.seq_len or remove them."
+            )
+
+    def _prompt_to_measure(self, row: Row) -> str | None:
+        """None if it is sure to fit: a token has at least one byte, so a short prompt need not be rendered."""
+        if not (prompt := self.prompt_of(row)):
+            return None
+        conversation = self.opening(row, prompt)
+        for message in conversation.messages:
+            message["content"].encode()  # half of a surrogate pair raises
+        is_plain = not (conversation.tools or any(len(message) > 2 for message in conversation.messages))
+        return None if self.chat.check(conversation) < self._seq_len and is_plain else self.chat.render(conversation)
+
+    def probe(self, row: Row, config: Config) -> TokenProbe:
+        episode = self.begin(row, self.prompt_of(row) or "Hello, this is a test.")
+        return TokenProbe(config, episode.sequence.token_ids.tolist())
+
+    async def generate(self, row: Row, server: Generator, sampling: Sampling) -> list[Episode]:
+        if self.is_multi_turn:
+            return await together(self.play(row, server, sampling, index) for index in range(sampling.n))
+        first = self.begin(row, self.prompts.of(row))
+        episodes = [replace(first, turns=[]) for _ in range(sampling.n)]
+        await self.reply(episodes, server, sampling)
+        return episodes
 
     def opening(self, row: Row, prompt: Prompt) -> Conversation:
         conversation = self.prompts.conversation(row, prompt)

@@ -1,12 +1,12 @@
-"""The signatures that a reward can be written in: Tandem's, TRL's and verl's. Its parameters' names tell which."""
+"""The signatures that a reward can be written in: Tandem's, TRL's, verl's, and for images. Its names tell which."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.data.columns import MISSING, BadRow, Row, names_in, unquoted, value_of
 from orchestrator.envs.arguments import VERL_ANSWER, answer_of
-from orchestrator.envs.episodes import Episode
+from orchestrator.workers.binary import pack_image
 from orchestrator.workers.results import Signature
 from shared.config import EnvConfig
 
@@ -23,7 +23,7 @@ class Progress:
 class Subject:
     """One rollout to be scored."""
 
-    episode: Episode
+    episode: Any  # an Episode, or an ImageEpisode for the styles of images
     row: Row
     env: EnvConfig
 
@@ -40,6 +40,8 @@ class Style:
     arguments: dict[str, Callable[[Subject], Any]]
     takes_group: bool = False
     only_by_name: tuple[str, ...] = ()  # not for **kwargs
+    helpers: tuple[str, ...] = ("log_metric",)  # the same for a whole call, and made by the worker
+    hides_columns: bool = True  # its names are plain words, which a column of the data may have too
 
 
 def ground_truth(row: Row, env: EnvConfig) -> Any:
@@ -77,7 +79,7 @@ TANDEM = Style(
         "num_turns": lambda each: each.episode.num_turns,
         "completion_ids": _completion_ids,
     },
-    only_by_name=("completion_ids",),
+    only_by_name=("completion_ids", "log_metric"),
 )
 TRL = Style(
     {
@@ -87,6 +89,7 @@ TRL = Style(
         "finish_reasons": lambda each: each.episode.finish_reason,
     },
     takes_group=True,
+    helpers=("trainer_state", "log_extra", "log_metric"),
 )
 VERL = Style(
     {
@@ -94,17 +97,30 @@ VERL = Style(
         "solution_str": lambda each: each.episode.completion_text,
         "ground_truth": lambda each: ground_truth(each.row, each.env),
         "extra_info": _extra_info,
-    }
+    },
+    only_by_name=("log_metric",),
+    hides_columns=False,
 )
-VERL_BATCH = Style({f"{name}s": value for name, value in VERL.arguments.items()}, takes_group=True)
+IMAGE = Style(
+    {"image": lambda each: pack_image(each.episode.trajectory.image), "prompt": lambda each: each.episode.prompt},
+    only_by_name=("log_metric",),
+)
 
 
-def style_of(signature: Signature) -> Style:
+def _for_groups(style: Style) -> Style:
+    return replace(style, arguments={f"{name}s": get for name, get in style.arguments.items()}, takes_group=True)
+
+
+def image_style_of(signature: Signature) -> Style:
+    return _for_groups(IMAGE) if "images" in signature.names and "image" not in signature.names else IMAGE
+
+
+def text_style_of(signature: Signature) -> Style:
     names = set(signature.names)
     if "completions" in names:
         return TRL
     if "completion" in names:
         return TANDEM
     if "solution_str" in names or "solution_strs" in names:
-        return VERL if "solution_str" in names else VERL_BATCH
+        return VERL if "solution_str" in names else _for_groups(VERL)
     return TRL if signature.takes_all and {"completion_ids", "prompts"} & names else TANDEM

@@ -3,24 +3,34 @@
 import asyncio
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol, Self
 
 from orchestrator.data.columns import BadRow, Row, names_in
-from orchestrator.envs.arguments import columns_for, require_columns, taken_by
-from orchestrator.envs.builtin_rewards import BUILT_IN, is_answer
-from orchestrator.envs.episodes import Episode
-from orchestrator.envs.reward_styles import TANDEM, TRL, Progress, Subject, ground_truth, style_of
+from orchestrator.envs.arguments import columns_for, require_columns
+from orchestrator.envs.builtin_rewards import MODELS, is_answer
+from orchestrator.envs.reward_styles import Progress, Style, Subject, ground_truth
 from orchestrator.rollouts.rollout import Rollout
-from orchestrator.workers.pool import WorkerPool
-from orchestrator.workers.results import Result, as_list, as_number
+from orchestrator.workers.pool import WorkerPool, WorkerPools
+from orchestrator.workers.results import Result, Signature, as_list, as_number
 from shared.config import EnvConfig, RewardConfig
+from shared.config.env import TEXT_REWARDS
 from shared.config.tables import flatten
 from shared.errors import InputError
 from shared.runtime.logs import log, printable
 
 MAX_LATE_GROUPS, MAX_LATE_CALLS = 2, 4  # a reward that has never answered stops the run once it is past both
+
+
+class Unscored(Protocol):
+    """An episode that has ended."""
+
+    @property
+    def failure(self) -> str | None: ...
+
+    def to_rollout(self) -> Rollout: ...
 
 
 @dataclass(frozen=True)
@@ -35,31 +45,39 @@ class Score:
 class Reward:
     """One reward function of an environment: the arguments that it takes, and calling it."""
 
-    def __init__(self, config: RewardConfig, env: EnvConfig, code: WorkerPool) -> None:
+    def __init__(self, config: RewardConfig, env: EnvConfig, code: WorkerPool, style: Style) -> None:
         self.name, self.weight = config.label, config.weight
         self.accepts_bare_answer = config.function in ("exact_match", "math")
         self._config, self._env, self._code = config, env, code
         self._signature = signature = code.signatures[""]
-        self._style = style = style_of(signature)
-        self._getters = {
-            name: get
-            for name, get in taken_by(signature, style.arguments).items()
-            if name in signature.names or name not in style.only_by_name
-        }
-        # These are the same for a whole call, and the worker makes them.
-        self._helpers = ["trainer_state", "log_extra", "log_metric"] if style is TRL else ["log_metric"]
-        own = {*self._getters} & {*signature.names} if style in (TANDEM, TRL) else set()
+        self._style = style
+        self._args = {} if config.function in MODELS else config.args  # a model got them when it loaded
+
+        def takes(name: str) -> bool:  # **kwargs may be passed on to something that knows no such thing
+            return name in signature.names or (signature.takes_all and name not in style.only_by_name)
+
+        self._getters = {name: get for name, get in style.arguments.items() if takes(name)}
+        self._helpers = list(filter(takes, style.helpers))
+        own = {*self._getters} & {*signature.names} if style.hides_columns else set()
         self._hiding = own - {env.prompt_column, env.answer_column}
         self._has_abstained = False
         self._late_calls: list[int] = []  # of each group
-        if not signature.takes_all and (unknown := set(config.args) - set(signature.names)):
+        if not signature.takes_all and (unknown := set(self._args) - set(signature.names)):
             raise InputError(f"the reward {self.name} takes no {min(unknown)!r}. It takes {signature.names}")
-        self._needs_answer = config.function in BUILT_IN
+        self._needs_answer = config.function in TEXT_REWARDS
         if config.function == "regex":
             self._needs_answer = "answer" in _compiled(config.args.get("pattern")).groupindex
 
+    @classmethod
+    async def open(
+        cls, config: RewardConfig, env: EnvConfig, workers: WorkerPools, style_of: Callable[[Signature], Style]
+    ) -> Self:
+        settings = config.args if config.function in MODELS else {}
+        code = await workers.load(config.function, "function", env.reward_timeout, env.max_concurrent_calls, settings)
+        return cls(config, env, code, style_of(code.signatures[""]))
+
     def check(self, row: Row) -> None:
-        supplied = [*self._style.arguments, *self._helpers, *self._config.args]
+        supplied = [*self._style.arguments, *self._style.helpers, *self._args]
         require_columns("the reward", self._signature, row, self._env, supplied)
         if {"ground_truth", "ground_truths"} & set(self._getters):
             ground_truth(row, self._env)
@@ -74,16 +92,12 @@ class Reward:
                 f"The reward {self.name} gets Tandem's `{name}`, not the column. To get that, rename the column."
             )
 
-    async def score(self, row: Row, episodes: list[Episode], progress: Progress) -> list[Score] | None:
+    async def score(self, row: Row, episodes: list[Unscored], progress: Progress) -> list[Score] | None:
         """None if the reward does not apply to this problem, which TRL's rewards say with a list of None."""
         columns = columns_for(self._signature, row, self._env)
         subjects = [Subject(episode, row, self._env) for episode in episodes]
         calls = [columns | {name: get(each) for name, get in self._getters.items()} for each in subjects]
-        helpers = {name: vars(progress) if name == "trainer_state" else None for name in self._helpers}
-        common = taken_by(self._signature, helpers)
-        if self._style is not TRL and "log_metric" not in self._signature.names:
-            common = {}  # **kwargs may be passed on to something that knows no such thing
-        common |= self._config.args
+        common = {name: vars(progress) if name == "trainer_state" else None for name in self._helpers} | self._args
         if self._style.takes_group:
             results = [await self._code({name: [call[name] for call in calls] for name in calls[0]} | common)]
         else:
@@ -141,7 +155,7 @@ def _numbers_in(fields: dict[str, Any]) -> dict[str, float]:
     return {name: each.value for name, each in numbers.items() if not each.failure}
 
 
-async def score_group(rewards: list[Reward], row: Row, episodes: list[Episode], progress: Progress) -> list[Rollout]:
+async def score_group(rewards: list[Reward], row: Row, episodes: list[Unscored], progress: Progress) -> list[Rollout]:
     """A rollout that any reward fails on gets no reward at all."""
     whole = [episode for episode in episodes if not episode.failure]
     tables = await asyncio.gather(*(reward.score(row, whole, progress) for reward in rewards if whole))

@@ -15,6 +15,7 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
+from orchestrator.monitor.report_pictures import evaluation_grid, extremes
 from orchestrator.monitor.rollout_log import read_rollouts
 from shared.errors import InputError
 from shared.runtime.files import write_text
@@ -38,6 +39,7 @@ _PLOTS = {
     "Seconds a step": ("time/step",),
 }
 _ONLY_IF_SEVERAL = ("Reward by environment", "Reward by part")
+_ONLY_FOR_TEXT = ("Length in tokens", "Entropy")  # for denoising steps these are constant
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def _figure(x_title: str, **layout: Any) -> go.Figure:
 def _curves(runs: list[_Run], title: str) -> go.Figure:
     figure = _figure("step", hovermode="x unified", showlegend=title == "Evaluation" or len(runs) > 1 or None)
     for index, run in enumerate(runs):
-        keys = run.keys(_PLOTS[title])
+        keys = [] if title in _ONLY_FOR_TEXT and run.folder.train_images.exists() else run.keys(_PLOTS[title])
         for number, key in enumerate(keys if len(keys) > (title in _ONLY_IF_SEVERAL) else []):
             points = [(line["step"], line[key]) for line in run.lines if line.get(key) is not None]
             size = math.ceil(len(points) / MAX_POINTS) or 1
@@ -138,7 +140,8 @@ def _time_spent(runs: list[_Run]) -> go.Figure:
 
 def _section(run: _Run, colour: str) -> dict[str, Any]:
     files, examples = steps_in(run.folder.rollouts), []
-    for step in sorted({*list(files)[:1], *list(files)[-1:]}):
+    pictures = {"grid": evaluation_grid(run.folder), "extremes": extremes(run.folder)}
+    for step in [] if pictures["extremes"] else sorted({*list(files)[:1], *list(files)[-1:]}):
         rows = sorted(
             (row for row in read_rollouts(files[step]) if row["reward"] is not None), key=lambda row: row["reward"]
         )
@@ -148,4 +151,4 @@ def _section(run: _Run, colour: str) -> dict[str, Any]:
     values = {name: [line[key] for line in lines if line.get(key) is not None] for name, (lines, key) in ends.items()}
     facts = [f"{len(run.steps)} steps in {sum(line['time/step'] for line in run.steps):,.0f} s"]
     facts += [f"{name} {each[0]:.3f} → {each[-1]:.3f}" for name, each in values.items() if each]
-    return {"name": run.name, "colour": colour, "facts": facts, "examples": examples}
+    return {"name": run.name, "colour": colour, "facts": facts, "examples": examples, **pictures}

@@ -1,6 +1,6 @@
 """A step's file in `rollouts/`, with a row for each rollout that ended in that step."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,8 @@ def _rows(step: int, group: Group) -> list[dict[str, Any]]:
         "reason": group.reason,
         "version": group.version,
     } | (asdict(group.timing) if group.timing else {})
-    return [common | to_record(rollout) | _own_outcome(rollout, group) for rollout in group.rollouts] or [common]
+    rollouts = [replace(each, payload=each.payload.for_log()) for each in group.rollouts]
+    return [common | to_record(each) | _own_outcome(each, group) for each in rollouts] or [common]
 
 
 def _own_outcome(rollout: Rollout, group: Group) -> dict[str, str]:

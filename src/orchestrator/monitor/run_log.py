@@ -1,4 +1,4 @@
-"""Writing `metrics.jsonl` and `rollouts/`, in order and off the event loop."""
+"""Writing `metrics.jsonl`, `rollouts/` and `images/`, in order and off the event loop."""
 
 import asyncio
 import os
@@ -8,7 +8,9 @@ import msgspec
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group
+from orchestrator.monitor.image_log import ImageLog
 from orchestrator.monitor.rollout_log import write_rollouts
+from orchestrator.rollouts.evaluation import Results
 from shared.config import Config
 from shared.errors import TandemError
 from shared.runtime.layout import RunFolder
@@ -24,17 +26,31 @@ class RunLog:
         self.listeners: list[Listener] = []
         self._config, self._buffer, self._teardown = config, buffer, teardown
         self._run = RunFolder(config.output_dir)
+        half = config.diffusion.max_images_gb * 1e9 / 2 if config.diffusion else 0
+        self._train_images, self._eval_images = (
+            ImageLog(self._run.train_images, half),
+            ImageLog(self._run.eval_images, half),
+        )
         self._last_write: asyncio.Task[None] | None = None
 
     def write_step(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
         rules = {"max_staleness": self._config.buffer.max_staleness, "first_draw": self._buffer.contents.first_draw}
 
         def write() -> None:
+            self._train_images.write(
+                step, ((each.id, each.draw.env, each.draw.problem_id, each.rollouts) for each in groups)
+            )
             write_rollouts(self._run.rollouts_at(step), step, groups, **rules)
             self._append(step, metrics)
 
         self._queue(write)
         self._announce(step, metrics)
+
+    def write_eval_rollouts(self, step: int, results: Results) -> None:
+        groups = [
+            (f"{env}_{index}", env, index, each) for env, own in results.items() for index, each in enumerate(own)
+        ]
+        self._queue(lambda: self._eval_images.write(step, groups))
 
     def write_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         self._queue(lambda: self._append(step, metrics))

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import Counter
+from collections.abc import Callable
 from statistics import fmean
 
 from orchestrator.envs.environment import Environment
@@ -16,24 +17,37 @@ from orchestrator.servers.routing import Lease
 from shared.config import Config, EvalConfig
 from shared.runtime.logs import log
 
+Results = dict[str, list[list[Rollout]]]  # for each environment, a group for each of its problems
+
 
 class Evaluator:
     """Generates and scores every held-out problem."""
 
-    def __init__(self, config: Config, fleet: Fleet, envs: dict[str, Environment]) -> None:
-        self._config, self._fleet, self._envs = config, fleet, envs
+    def __init__(
+        self,
+        config: Config,
+        fleet: Fleet,
+        envs: dict[str, Environment],
+        keep: Callable[[int, Results], None] | None = None,
+    ) -> None:
+        """`keep` gets the step and the rollouts of each evaluation."""
+        self._config, self._fleet, self._envs, self._keep = config, fleet, envs, keep
 
     async def evaluate(self, progress: Progress) -> dict[str, float]:
         """The caller keeps the weights still until this returns."""
         metrics: dict[str, float] = {}
+        results: Results = {}
         for name, env in self._envs.items():
             async with asyncio.TaskGroup() as tasks:
                 groups = []
                 for problem_id in range(len(env.problems)):
                     lease = await self._fleet.router.lease(self._config.eval.group_size)
                     groups.append(tasks.create_task(self._group(env, problem_id, lease, progress)))
-            summary = summarise(name, [task.result() for task in groups], self._config.eval)
+            results[name] = [task.result() for task in groups]
+            summary = summarise(name, results[name], self._config.eval)
             metrics |= {f"eval/{name}/{key}": value for key, value in summary.items()}
+        if self._keep:
+            self._keep(progress.global_step, results)
         return metrics
 
     async def _group(self, env: Environment, problem_id: int, lease: Lease, progress: Progress) -> list[Rollout]:

@@ -1,16 +1,18 @@
 """A rollout as an Arrow record, the same in `rollouts/` and in a saved buffer. docs/watching.md lists the columns."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.rollouts.denoising import DenoisingPayload
 from orchestrator.rollouts.rollout import Attachment, Payload, Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
 
 Record = dict[str, Any]
 
-PAYLOAD_KINDS: dict[str, type[Payload]] = {TokenPayload.kind: TokenPayload}
+PAYLOAD_KINDS: dict[str, type[Payload]] = {each.kind: each for each in (TokenPayload, DenoisingPayload)}
 
 _INTS, _FLOATS = pa.large_list(pa.int32()), pa.large_list(pa.float32())
 _NAMED_NUMBERS = pa.large_list(pa.struct({"name": pa.string(), "value": pa.float64()}))
@@ -94,6 +96,23 @@ def from_record(record: Record) -> Rollout:
         metrics={each["name"]: each["value"] for each in record["metrics"]},
         **{name: record[name] for name in _SCALARS},
     )
+
+
+def elide_repeats(records: list[Record]) -> list[Record]:
+    """In place, for the records of a group. An attachment with no data is the same as that of the record before."""
+    for before, record in reversed(list(pairwise(records))):
+        for each in record["attachments"]:
+            if each in before["attachments"]:
+                each["data"] = None
+    return records
+
+
+def restore_repeats(records: list[Record]) -> list[Record]:
+    for before, record in pairwise(records):
+        earlier = {each["name"]: each["data"] for each in before["attachments"]}
+        for each in record["attachments"]:
+            each["data"] = earlier[each["name"]] if each["data"] is None else each["data"]
+    return records
 
 
 def _as_prompt_and_completion(sequence: TokenSequence) -> Record:

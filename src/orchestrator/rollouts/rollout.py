@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from shared.config import Config
 from shared.rpc.samples import Floats, Ints, Sample
 
+IMAGE = "image"  # the attachment that a rollout made, if it made one
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class TokenSequence:
@@ -91,6 +93,10 @@ class Payload(ABC):
     @abstractmethod
     def why_untrainable(self, config: Config) -> str | None:
         """Why a run that resumes with this config cannot train on it."""
+
+    def for_log(self) -> Self:
+        """Without the parts that are too large to keep for every step."""
+        return self
 
 
 @dataclass(frozen=True, slots=True, eq=False)

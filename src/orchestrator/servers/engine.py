@@ -3,12 +3,13 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from shared.rpc.samples import Floats, Ints
 
 Part = Literal["weights", "kv_cache"]  # of a sleeping engine
 
+CHECK = "check"  # the purpose of requests that are no rollouts
 BAD_REPLY = "the server sent missing or invalid log-probabilities"
 
 
@@ -26,7 +27,7 @@ class RequestRefused(Exception):
 
 @dataclass(frozen=True)
 class Sampling:
-    """The settings of one request, for `n` completions of one prompt."""
+    """The settings of one request, for `n` completions of one prompt. At temperature 0, nothing is left to chance."""
 
     n: int
     temperature: float
@@ -48,6 +49,10 @@ class Completion:
     finish_reason: str
     failure: str | None
 
+    @property
+    def size(self) -> int:
+        return len(self.ids)
+
 
 def seed_for(*parts: object) -> int:
     """A request's n samples use the seeds from this one up, so related requests need seeds that lie far apart."""
@@ -65,10 +70,11 @@ class Engine(Protocol):
 
     url: str
 
-    async def generate(
-        self, prompt: list[int], sampling: Sampling, *, cache_salt: str, adapter: str | None
-    ) -> list[Completion]:
-        """Only requests with the same salt share a cached prefix. Raises RequestRefused for a bad request."""
+    async def generate(self, prompt: Any, sampling: Sampling, *, cache_salt: str, adapter: str | None) -> list[Any]:
+        """Completions of token ids, or a diffusion model's trajectories for a text. Each has a `size` in actions.
+
+        Only requests with the same salt share a cached prefix. Raises RequestRefused for a bad request.
+        """
 
     async def check_health(self, timeout: float) -> None: ...
 

@@ -3,12 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from orchestrator.servers.engine import Completion, Engine, RequestRefused, Sampling, ServerError
+from orchestrator.servers.engine import CHECK, Completion, Engine, RequestRefused, Sampling, ServerError
 from orchestrator.servers.weights import INCOMPLETE_LABEL, has_published_weights
 from shared.config import Config
 from shared.errors import InputError
-
-CHECK = "check"  # the purpose of requests that are no rollouts
 
 
 async def check_settings(engine: Engine, config: Config, *, needs_published: bool) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from orchestrator.servers import preflight
 from orchestrator.servers.calls import OpenCalls
-from orchestrator.servers.engine import Completion, Engine, Part, Sampling, ServerError
+from orchestrator.servers.engine import Engine, Part, Sampling, ServerError
 from orchestrator.servers.rate_limit import RateLimiter
 from orchestrator.servers.state import ServerEvent, ServerState, transition
 from orchestrator.servers.usage import Usage
@@ -50,7 +50,7 @@ class Server:
 
     # Requests and routine checks
 
-    async def generate(self, prompt: list[int], sampling: Sampling) -> list[Completion]:
+    async def generate(self, prompt: Any, sampling: Sampling) -> list[Any]:
         for delay in RETRY_SECONDS:
             try:
                 return await self._generate_once(prompt, sampling)
@@ -72,7 +72,7 @@ class Server:
         if not (self.weights and self.weights.shares_history_with(label)):
             raise ServerError(f"{self.url} holds the weights {label!r}: it restarted, or another run uses it")
 
-    async def _generate_once(self, prompt: list[int], sampling: Sampling) -> list[Completion]:
+    async def _generate_once(self, prompt: Any, sampling: Sampling) -> list[Any]:
         await self._rate_limiter.wait()
         if (weights := self.weights) is None:
             raise ServerError(str(self.error))
@@ -84,10 +84,10 @@ class Server:
             self._requests[weights] -= 1
             if not self._requests[weights]:
                 del self._requests[weights]
-        self.usage.add_tokens(sum(len(reply.ids) for reply in replies))
+        self.usage.add_tokens(sum(reply.size for reply in replies))
         return replies
 
-    async def _generate_with(self, weights: WeightsId, prompt: list[int], sampling: Sampling) -> list[Completion]:
+    async def _generate_with(self, weights: WeightsId, prompt: Any, sampling: Sampling) -> list[Any]:
         adapter = weights.label if weights in self.adapters else None
         return await self.engine.generate(prompt, sampling, cache_salt=weights.label, adapter=adapter)
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from orchestrator.servers.completions import read_reply, request_body
-from orchestrator.servers.engine import Completion, Part, RequestRefused, Sampling, ServerError
+from orchestrator.servers.engine import Part, RequestRefused, Sampling, ServerError
 from orchestrator.servers.http import HttpClient
 from shared.config import Config
 from shared.config.cli import API_KEY_VARIABLE
@@ -24,14 +24,14 @@ class VllmEngine:
         self.url = self._http.url
         self._served_name = config.model.name
 
-    async def generate(
-        self, prompt: list[int], sampling: Sampling, *, cache_salt: str, adapter: str | None
-    ) -> list[Completion]:
-        body = request_body(adapter or self._served_name, prompt, sampling, cache_salt)
+    async def generate(self, prompt: Any, sampling: Sampling, *, cache_salt: str, adapter: str | None) -> list[Any]:
         try:
-            raw = await self._http.openai("/completions", body)
+            return await self._request(adapter or self._served_name, prompt, sampling, cache_salt)
         except ServerError as error:
             raise RequestRefused(str(error)) if error.status in (400, 413, 422) else error from None
+
+    async def _request(self, model: str, prompt: Any, sampling: Sampling, cache_salt: str) -> list[Any]:
+        raw = await self._http.openai("/completions", request_body(model, prompt, sampling, cache_salt))
         return read_reply(raw, sampling, self.url)
 
     async def check_health(self, timeout: float) -> None:

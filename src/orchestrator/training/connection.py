@@ -14,7 +14,7 @@ from shared.config import Config
 from shared.config.cli import SECRET_VARIABLE
 from shared.errors import InputError, Stopped, TandemError, describe, exit_code_of
 from shared.rpc import sockets, wire
-from shared.rpc.samples import Sample
+from shared.rpc.samples import Sample, elide_repeat
 from shared.runtime import exit_reason
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
@@ -72,7 +72,7 @@ class TrainerConnection:
             raise TandemError(f"no trainer appeared {place} within {timeout:g} s") from None
         self._listening = self._teardown.spawn(self._listen())
         reply = await self._request(wire.Hello(wire.PROTOCOL, nonce, wire.agreed_config(self._config)))
-        self.vocab_size = int(reply.metrics["vocab_size"])
+        self.vocab_size = int(reply.metrics.get("vocab_size", 0))
 
     async def forward_backward(self, call: wire.ForwardBackward) -> None:
         for part in _within_message_limit(call.samples):
@@ -85,7 +85,8 @@ class TrainerConnection:
 
     async def measure_gap(self, samples: list[Sample], temperature: float) -> tuple[float, bool]:
         """The mean gap, and whether the trainer computes in float32."""
-        metrics = (await self._request(wire.MeasureGap(samples, temperature))).metrics
+        part = next(_within_message_limit(samples))
+        metrics = (await self._request(wire.MeasureGap(part, temperature))).metrics
         return metrics["logprob_gap/mean"], bool(metrics["is_float32"])
 
     async def place(self, *, model: bool, optimizer: bool) -> None:
@@ -170,11 +171,14 @@ def _is_running(published: wire.PublishedAddress) -> bool:
 
 
 def _within_message_limit(samples: list[Sample]) -> Iterator[list[Sample]]:
-    start = size = 0
+    """Each list ends with the sample that takes it past half of the limit, and no sample is as large as the rest."""
+    part: list[Sample] = []
+    size = 0
     for index, sample in enumerate(samples):
-        size += sample.num_bytes + 32
+        part.append(elide_repeat(sample, samples[index - 1] if part else None))
+        size += part[-1].num_bytes + 48
         if size > wire.MAX_MESSAGE_BYTES // 2:
-            yield samples[start : index + 1]
-            start, size = index + 1, 0
-    if samples[start:]:
-        yield samples[start:]
+            yield part
+            part, size = [], 0
+    if part:
+        yield part

@@ -1,4 +1,4 @@
-"""Checking that the servers really hold the trainer's weights, by having both score the same few tokens.
+"""Checking that the servers really hold the trainer's weights, by having both score the same few actions.
 
 A step's own gap cannot tell: with staleness, sampler and trainer are meant to differ.
 """
@@ -6,9 +6,9 @@ A step's own gap cannot tell: with staleness, sampler and trainer are meant to d
 import asyncio
 import math
 
-from orchestrator.servers.engine import RequestRefused, Sampling, ServerError
+from orchestrator.rollouts.probes import Probe
+from orchestrator.servers.engine import RequestRefused, ServerError
 from orchestrator.servers.fleet import Fleet
-from orchestrator.servers.preflight import CHECK
 from orchestrator.servers.server import Server
 from orchestrator.training.colocation import Devices
 from orchestrator.training.connection import TrainerConnection
@@ -18,19 +18,16 @@ from shared.rpc.samples import Sample
 from shared.runtime.logs import log
 
 SYNCS_BETWEEN_CHECKS = 3
-NUM_SAMPLES, NUM_TOKENS, MAX_PROMPT = 4, 6, 256
-FLOAT32_GAP, FLOAT32_LIMIT = 1e-4, 1e-3  # two sides that start this close can be held to this
 
 
 class LogprobCheck:
     """Compares every server with the trainer after the first sync, every third one, and one that follows a join."""
 
     def __init__(
-        self, config: Config, trainer: TrainerConnection, fleet: Fleet, devices: Devices, prompt: list[int]
+        self, config: Config, trainer: TrainerConnection, fleet: Fleet, devices: Devices, probe: Probe
     ) -> None:
         self._trainer, self._fleet, self._devices = trainer, fleet, devices
-        self._prompt = prompt[: min(MAX_PROMPT, (len(prompt) + 1) // 2)]  # in mid-text, no token is certain
-        self._max_tokens = min(NUM_TOKENS, config.model.seq_len - len(self._prompt))
+        self._probe = probe
         self._temperature = config.sampling.temperature
         self._default_limit = config.inference.max_logprob_gap
         self._timeout = config.inference.group_timeout
@@ -57,14 +54,14 @@ class LogprobCheck:
 
     async def _faults(self) -> dict[Server, str]:
         servers = [server for server in self._fleet.servers if server.weights]
-        probes = await asyncio.gather(*map(self._probe, servers))
+        probes = await asyncio.gather(*map(self._sample, servers))
         await self._devices.for_model()
         faults = {}
         for server, samples in zip(servers, probes, strict=True):
             if samples:
                 gap, is_float32 = await self._trainer.measure_gap(samples, self._temperature)
-                is_exact = is_float32 and gap < FLOAT32_GAP
-                first_limit = min(FLOAT32_LIMIT, self._default_limit) if is_exact else self._default_limit
+                is_exact = is_float32 and gap < self._probe.float32_limit / 10
+                first_limit = min(self._probe.float32_limit if is_exact else math.inf, self._default_limit)
                 if not gap <= (limit := self._limits.setdefault(server, first_limit)):
                     faults[server] = (
                         f"{server.url} and the trainer differ by {gap:.2g} in log-probability "
@@ -73,13 +70,11 @@ class LogprobCheck:
         await self._devices.for_servers()
         return faults
 
-    async def _probe(self, server: Server) -> list[Sample]:
-        # Without rounding noise to average out, one token tells, and costs one pass of the model.
-        max_tokens = 1 if self._limits.get(server, math.inf) <= FLOAT32_LIMIT else self._max_tokens
-        sampling = Sampling(NUM_SAMPLES, self._temperature, max_tokens, self._num_syncs * NUM_SAMPLES, (), CHECK)
+    async def _sample(self, server: Server) -> list[Sample]:
+        is_exact = self._limits.get(server, math.inf) <= self._probe.float32_limit
         try:
             async with asyncio.timeout(self._timeout):
-                replies = await server.generate(self._prompt, sampling)
+                return await self._probe.sample(server, self._num_syncs, is_exact=is_exact)
         except TimeoutError:
             self._fleet.lose(server, ServerError(f"{server.url} generated nothing in {self._timeout:g} s"))
             return []
@@ -87,9 +82,3 @@ class LogprobCheck:
             return []  # the fleet deals with a server that does not work
         except RequestRefused as error:
             raise InputError(f"a server refuses Tandem's requests: {error}") from None
-        start = len(self._prompt)
-        return [
-            Sample.of([*self._prompt, *reply.ids], range(start, start + len(reply.ids)), reply.logprobs, 0)
-            for reply in replies
-            if not reply.failure
-        ]

@@ -87,8 +87,10 @@ class WorkerPool:
     signatures: dict[str, Signature]  # by method; a function's is under ""
     schema: dict[str, Any]  # of a tool
 
-    def __init__(self, spec: str, kind: Kind, timeout: float, output: WorkerOutput, teardown: Teardown) -> None:
-        self._spec, self._kind, self._timeout = spec, kind, timeout
+    def __init__(
+        self, spec: str, kind: Kind, timeout: float, settings: dict[str, Any], output: WorkerOutput, teardown: Teardown
+    ) -> None:
+        self._spec, self._kind, self._timeout, self._settings = spec, kind, timeout, settings
         self._output, self._teardown = output, teardown
         self._workers: list[_Worker] = []
         self._choosing = asyncio.Lock()
@@ -154,7 +156,7 @@ class WorkerPool:
         )
         worker = _Worker(process, self._timeout)
         try:
-            worker.send([self._spec, self._kind, self._timeout])
+            worker.send([self._spec, self._kind, self._timeout, self._settings])
             greeting: Any = {"failure": f"{self._spec} did not load within {LOAD_SECONDS} s: see {self._output.path}"}
             with suppress(TimeoutError):
                 greeting = await asyncio.wait_for(worker.receive(), LOAD_SECONDS)
@@ -189,7 +191,11 @@ class WorkerPools:
         self._teardown = teardown
         self._started: dict[object, WorkerPool] = {}
 
-    async def load(self, spec: str, kind: Kind, timeout: float, concurrency: int) -> WorkerPool:
-        if (key := (spec, kind, timeout, concurrency)) not in self._started:
-            self._started[key] = await WorkerPool(spec, kind, timeout, self._output, self._teardown).start(concurrency)
+    async def load(
+        self, spec: str, kind: Kind, timeout: float, concurrency: int, settings: dict[str, Any] | None = None
+    ) -> WorkerPool:
+        """`settings` are for a built-in reward that loads a model."""
+        if (key := (spec, kind, timeout, concurrency, json.dumps(settings or {}, sort_keys=True))) not in self._started:
+            pool = WorkerPool(spec, kind, timeout, settings or {}, self._output, self._teardown)
+            self._started[key] = await pool.start(concurrency)
         return self._started[key]

@@ -8,6 +8,7 @@ import faulthandler
 import inspect
 import json
 import os
+import pkgutil
 import signal
 import sys
 import time
@@ -18,7 +19,7 @@ from typing import Any, NoReturn, TextIO
 
 import pydantic
 
-from orchestrator.envs.builtin_rewards import BUILT_IN
+from orchestrator.envs.builtin_rewards import BUILT_IN, MODELS
 from orchestrator.workers import binary
 from shared.errors import InputError
 from shared.runtime.processes import run_program
@@ -35,8 +36,9 @@ class _Overdue(BaseException):
 class _Host:
     """`kind` is "function", "tool" or "environment"."""
 
-    def __init__(self, spec: str, kind: str) -> None:
-        self._target, self._kind = BUILT_IN.get(spec) or load_callable(spec), kind
+    def __init__(self, spec: str, kind: str, settings: dict[str, Any]) -> None:
+        self._target = _load_model(spec, settings) if spec in MODELS else BUILT_IN.get(spec) or load_callable(spec)
+        self._kind = kind
         self._episodes: dict[int, Any] = {}
         functions = {"": self._target}
         if kind == "environment":
@@ -80,9 +82,9 @@ def work() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what the user's code prints goes to the log
     sys.stdout = sys.stderr = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
-    spec, kind, timeout = json.loads(calls.readline())
+    spec, kind, timeout, settings = json.loads(calls.readline())
     try:
-        host = _Host(spec, kind)
+        host = _Host(spec, kind, settings)
     except InputError as error:
         results.write(json.dumps({"failure": str(error)}) + "\n")
         return
@@ -137,6 +139,19 @@ async def _serve_async(host: _Host, calls: TextIO, send: Callable[[int | None, s
     async with asyncio.TaskGroup() as tasks:
         while line := await asyncio.to_thread(calls.readline):
             tasks.create_task(answer(line))
+
+
+def _load_model(spec: str, settings: dict[str, Any]) -> Any:
+    kind = pkgutil.resolve_name(MODELS[spec])
+    try:
+        inspect.signature(kind).bind(**settings)
+    except TypeError as error:
+        names = ", ".join(inspect.signature(kind).parameters)
+        raise InputError(f"the reward {spec}: {error}. Its `args` are {names}") from None
+    try:
+        return kind(**settings)
+    except Exception as error:  # a model can be unfit in any way
+        raise InputError(f"the reward {spec} cannot use {settings['model']}: {error}") from None
 
 
 def _is_async(function: Any) -> bool:

@@ -17,14 +17,16 @@ from shared.config.section import Section, built_in_or_file
 Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 
 MAX_GROUP_SIZE = 16384  # the most completions that vLLM gives for one request
-BUILT_IN_REWARDS = ("exact_match", "regex", "math")
+TEXT_REWARDS = ("exact_match", "regex", "math")
+IMAGE_REWARDS = ("jpeg_compressibility", "image_scorer")
+BUILT_IN_REWARDS = TEXT_REWARDS + IMAGE_REWARDS
 
 
 class RewardConfig(Section):
     """[[env.reward]]: one term of an environment's reward."""
 
     function: str = Field(min_length=1)
-    """exact_match, regex, math, or a function as "rewards.py:correct". `reward = "..."` is short for this."""
+    """exact_match, regex, math, jpeg_compressibility, image_scorer, or your own as "rewards.py:correct"."""
     name: Name | None = None
     """Names this reward in metrics. By default the function's name."""
     weight: float = 1
@@ -112,7 +114,7 @@ class EvalConfig(Section):
     interval: PositiveInt = 50
     """Steps between evaluations. There is also one before the first step and one after the last."""
     group_size: int = Field(default=1, ge=1, le=MAX_GROUP_SIZE)
-    """Rollouts of each problem. pass@k is reported for this k and the powers of two below it."""
+    """Rollouts of each problem, or starting noises. pass@k is reported for this k and the powers of two below it."""
     pass_reward: float = 1
     """A rollout passes with at least this reward."""
     temperature: float = Field(default=0, ge=0, le=2)
@@ -128,8 +130,6 @@ class EvalConfig(Section):
 
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
-        if not self.temperature and (key := self.first_changed("group_size", "top_p", "top_k")):
-            raise ValueError(f"greedy rollouts are all the same, so eval.{key} needs an eval.temperature")
         if any(env.first_changed("weight") for env in self.env):
             raise ValueError("weight has no effect in [[eval.env]], where each is evaluated whole")
         return self
@@ -139,7 +139,7 @@ class AdvantageConfig(Section):
     """[advantage]: from a group's rewards to its advantages. The default is GRPO's group-mean baseline."""
 
     normalize: bool = False
-    """Divide reward minus the group's mean by the group's standard deviation."""
+    """Divide reward minus the group's mean by the group's standard deviation. For diffusion, on by default."""
     function: str | None = None
     """Your own, as "file.py:name". From a group's `rewards` to an advantage for each rollout or token."""
     mask_truncated: bool = False

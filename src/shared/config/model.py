@@ -22,7 +22,7 @@ class LoraConfig(Section):
     alpha: PositiveFloat = 32
     """The adapter is scaled by alpha / rank."""
     target_modules: list[str] = []
-    """Names of the linear layers to adapt. By default, or with "all-linear", all but the output head."""
+    """Names of the linear layers to adapt. By default all but the output head, or a diffusion model's attention."""
     merge: bool = True
     """Also write the final model with the adapter merged in, to weights/step_N/merged."""
 

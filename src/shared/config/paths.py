@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from shared.config.env import reward_tables
+from shared.config.env import IMAGE_REWARDS, reward_tables
 from shared.config.root import Config
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|gz)$", re.IGNORECASE)
@@ -18,7 +18,8 @@ def anchor_paths(tree: dict[str, Any], folder: Path) -> None:
         if isinstance(text, str) and text:
             name, colon, function = text.rpartition(":") if ".py:" in text else (text, "", "")
             path = folder / Path(name).expanduser()
-            is_path = key in ("name", "data") and path.exists()  # a folder named `math` does not hide the reward
+            # A folder named `math` does not hide the reward.
+            is_path = key in ("name", "data", "model", "processor") and path.exists()
             is_hub_id = key == "data" and re.fullmatch(r"[\w-]+/[\w.-]+", name) and not _DATA_FILE.search(name)
             if is_path or name.startswith((".", "~")) or (suffix_is_path and path.suffix and not is_hub_id):
                 table[key] = f"{path.resolve()}{colon}{function}"
@@ -35,6 +36,9 @@ def anchor_paths(tree: dict[str, Any], folder: Path) -> None:
             env["reward"] = reward_tables(env["reward"])
         for reward in _listed(env, "reward"):
             anchor(reward, "function")
+            if _at(reward, "function") in IMAGE_REWARDS:
+                anchor(reward.get("args"), "model", suffix_is_path=False)
+                anchor(reward.get("args"), "processor", suffix_is_path=False)
 
 
 def missing_files(config: Config) -> list[str]:

@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from shared.config.buffer import BufferConfig
+from shared.config.diffusion import DiffusionConfig, check_keys_fit_model
 from shared.config.env import MAX_GROUP_SIZE, AdvantageConfig, EnvConfig, EvalConfig
 from shared.config.inference import InferenceConfig
 from shared.config.model import ModelConfig, SamplingConfig
@@ -38,6 +39,7 @@ class Config(Section):
     """Rollouts of each problem, up to 16,384."""
     model: ModelConfig
     sampling: SamplingConfig = SamplingConfig()
+    diffusion: DiffusionConfig | None = None
     env: list[EnvConfig] = []
     """The data to train on, and its reward."""
     eval: EvalConfig = EvalConfig()
@@ -56,6 +58,12 @@ class Config(Section):
     @property
     def max_epochs(self) -> int | None:
         return self.epochs or (None if self.max_steps else 1)
+
+    @property
+    def named_envs(self) -> list[tuple[str, EnvConfig]]:
+        """Those for training and for evaluation, each with its dotted key."""
+        tables = {"env": self.env, "eval.env": self.eval.env}
+        return [(f"{key}.{place}", env) for key, envs in tables.items() for place, env in enumerate(envs)]
 
     def resuming(self, step: Literal["latest"] | None) -> Self:
         """A copy with the two keys that describe a single start set anew."""
@@ -78,6 +86,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        check_keys_fit_model(self)
+        is_greedy = not (self.eval.temperature or self.diffusion)
+        if is_greedy and (key := self.eval.first_changed("group_size", "top_p", "top_k")):
+            raise ValueError(f"eval: greedy rollouts are all the same, so eval.{key} needs an eval.temperature")
         for key, envs in (("env", self.env), ("eval.env", self.eval.env)):
             names = [env.name for env in envs]
             if len(set(names)) < len(names):

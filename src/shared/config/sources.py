@@ -22,10 +22,13 @@ from pydantic_settings import (
     TomlConfigSettingsSource,
 )
 
+from shared.config.diffusion import diffusion_defaults
 from shared.config.env import reward_tables
 from shared.config.keys import OPTIONAL_TABLES, explain
+from shared.config.model_files import MODEL_INDEX, has_file
 from shared.config.paths import anchor_paths
 from shared.config.root import Config
+from shared.config.tables import flatten
 from shared.errors import InputError
 
 Tree = dict[str, Any]
@@ -75,9 +78,22 @@ def load_config(files: Sequence[Path] | Tree, flags: Assignments, environ: Mappi
     tree = _assign(_flag_source(), flags, tree)
     anchor_paths(tree, Path.cwd())
     try:
-        return Config.model_validate(tree)
+        return Config.model_validate(_for_its_model(tree))
     except ValidationError as error:
         raise InputError("\n".join(dict.fromkeys(explain(detail) for detail in error.errors()))) from None
+
+
+def _for_its_model(tree: Tree) -> Tree:
+    """A diffusion model gets a [diffusion] table and defaults of its own, and no other model may have that table."""
+    given = flatten(tree)
+    if not isinstance(name := given.get("model.name"), str):
+        return tree
+    has_table, is_diffusion = tree.get("diffusion") is not None, has_file(name, MODEL_INDEX)
+    if has_table and is_diffusion is False:
+        raise InputError(f"diffusion: only for a diffusion model, but {name} has no {MODEL_INDEX}")
+    if not (has_table or is_diffusion):
+        return tree
+    return _merge({key: value for key, value in tree.items() if value is not None}, diffusion_defaults(given))
 
 
 @functools.cache

@@ -51,7 +51,7 @@ class LossConfig(Section):
     """[trainer.loss]: the policy loss and the KL penalty."""
 
     function: str = "masked_ratio"
-    """masked_ratio, ppo, cispo, gspo, cross_entropy, or your own as "loss.py:name"."""
+    """masked_ratio, ppo, cispo, gspo, cross_entropy, or your own as "loss.py:name". For diffusion, ppo by default."""
     max_shift: Share = 0.2
     """masked_ratio drops a token once its probability has moved this far, the way that its advantage pushes."""
     max_ratio: float = Field(default=8, ge=1)
@@ -101,7 +101,7 @@ class TrainerConfig(Section):
     ranks: PositiveInt | None = None
     """FSDP ranks to start: by default one on a CPU, or half of the GPUs. Under torchrun, its world size counts."""
     packing: Literal["tree", "flat"] = "tree"
-    """tree computes each distinct prefix once; flat computes every rollout whole."""
+    """tree computes each distinct prefix, or each distinct latent, once; flat computes every rollout whole."""
     micro_batch_tokens: PositiveInt | None = None
     """Tokens in one pass of one rank: by default 2048 on a CPU and 8192 on a GPU. A longer rollout goes alone."""
     compile: bool | None = None

@@ -1,5 +1,6 @@
 """What the trainer gets of a rollout, and the checks that it makes sense."""
 
+from itertools import pairwise
 from typing import Self
 
 import msgspec
@@ -11,12 +12,17 @@ Floats = NDArray[np.float32]
 
 
 class Sample(msgspec.Struct, array_like=True):
-    """One token sequence to train on. Only the policy reads its tokens; the losses read `logprobs` and `advantages`."""
+    """A token sequence, or a run of denoising steps, to train on.
+
+    The losses read `logprobs` and `advantages`, which have a number for each action. Only the policy reads the rest.
+    """
 
     token_bytes: bytes
     position_bytes: bytes
     logprob_bytes: bytes
     advantage_bytes: bytes
+    latent_bytes: bytes = b""  # float32: the latent before the first denoising step, and the one after each
+    conditioning: bytes | None = b""  # what its group shares. On the wire, None repeats that of the sample before.
 
     @classmethod
     def of(cls, tokens: ArrayLike, positions: ArrayLike, logprobs: ArrayLike, advantages: ArrayLike) -> Self:
@@ -36,7 +42,7 @@ class Sample(msgspec.Struct, array_like=True):
 
     @property
     def positions(self) -> Ints:
-        """The places in `tokens` that carry loss, rising."""
+        """The places in `tokens` that carry loss, or the numbers of the denoising steps. They rise."""
         return np.frombuffer(self.position_bytes, "<i4")
 
     @property
@@ -51,7 +57,19 @@ class Sample(msgspec.Struct, array_like=True):
 
     @property
     def num_bytes(self) -> int:
-        return sum(map(len, msgspec.structs.astuple(self)))
+        return sum(len(field) for field in msgspec.structs.astuple(self) if field)
+
+
+def elide_repeat(sample: Sample, before: Sample | None) -> Sample:
+    """As it goes on the wire after `before`. A prompt's embedding can be larger than all of a rollout's latents."""
+    is_repeat = sample.conditioning and before and sample.conditioning == before.conditioning
+    return msgspec.structs.replace(sample, conditioning=None) if is_repeat else sample
+
+
+def restore_repeats(samples: list[Sample]) -> None:
+    for before, sample in pairwise(samples):
+        if sample.conditioning is None:
+            sample.conditioning = before.conditioning
 
 
 def fault_in_tokens(sample: Sample, seq_len: int, vocab_size: int) -> str | None:

@@ -12,9 +12,9 @@ from shared.config import Config
 from shared.config.model import DEFAULT_SEQ_LEN
 from shared.config.trainer import BUILT_IN_LOSSES
 from shared.errors import InputError
-from shared.rpc.samples import Sample
+from shared.rpc.samples import Sample, restore_repeats
 
-PROTOCOL = 2
+PROTOCOL = 3
 MAX_MESSAGE_BYTES = 64 << 20
 
 Metrics = dict[str, float]
@@ -144,8 +144,15 @@ class PublishedAddress(msgspec.Struct):
 
 
 encode = msgspec.msgpack.encode
-decode_request = msgspec.msgpack.Decoder(Request).decode
+_decode_request = msgspec.msgpack.Decoder(Request).decode
 decode_answer = msgspec.msgpack.Decoder(Reply | Refusal | Heartbeat).decode
+
+
+def decode_request(frame: bytes) -> Request:
+    request = _decode_request(frame)
+    if isinstance(request.verb, ForwardBackward | MeasureGap):
+        restore_repeats(request.verb.samples)
+    return request
 
 
 def check_samples(
@@ -171,7 +178,8 @@ def check_samples(
 def agreed_config(config: Config) -> dict[str, Any]:
     """The settings that both sides must have in common."""
     own = {"address", "ranks", "connect_timeout", "heartbeat_timeout"}
-    agreed = config.model_dump(mode="json", include={"output_dir", "model", "trainer"}, exclude={"trainer": own})
+    unshared = {"trainer": own, "diffusion": {"eval_steps", "batch_size", "max_images_gb"}}
+    agreed = config.model_dump(mode="json", include={"output_dir", "model", "diffusion", "trainer"}, exclude=unshared)
     if not config.model.is_seq_len_set:  # only one side may have fitted it to the model so far
         agreed["model"]["seq_len"] = DEFAULT_SEQ_LEN
     return agreed

@@ -57,6 +57,14 @@ def recover(folder: Path) -> None:
         remove(path)
 
 
+def copy_linked(folder: Path) -> None:
+    """Replace each link to a folder, directly in this one, by a copy of what it leads to."""
+    for link in [path for path in folder.iterdir() if path.is_symlink()]:
+        shutil.copytree(link, partial := partial_of(link), copy_function=shutil.copyfile)
+        link.unlink()
+        partial.rename(link)
+
+
 def write_text(path: Path, text: str) -> None:
     with publishing(path) as partial:
         partial.write_text(text, encoding="utf-8")

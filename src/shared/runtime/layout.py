@@ -52,6 +52,14 @@ class RunFolder:
         return self.root / "rollouts"
 
     @property
+    def train_images(self) -> Path:
+        return self.root / "images" / "train"
+
+    @property
+    def eval_images(self) -> Path:
+        return self.root / "images" / "eval"
+
+    @property
     def report(self) -> Path:
         return self.root / "report.html"
 

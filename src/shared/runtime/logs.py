@@ -44,8 +44,8 @@ def redirect_terminal(*, to_stderr: bool = False) -> None:
 
 
 def capture_libraries() -> None:
-    """Call after their import, and after `log_to_file`. These three would write past the root logger."""
-    for name in ("transformers", "datasets", "huggingface_hub"):
+    """Call after their import, and after `log_to_file`. These would write past the root logger."""
+    for name in ("transformers", "diffusers", "datasets", "huggingface_hub"):
         library = logging.getLogger(name)
         if logging.getLogger().handlers:  # otherwise this process's output is its log
             library.handlers, library.propagate = [], True

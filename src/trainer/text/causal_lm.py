@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from shared.config import Config
@@ -16,7 +15,7 @@ from shared.modeling.loading import attention_shape, compute_dtype, load_model
 from shared.rpc.samples import Sample, fault_in_tokens
 from shared.runtime.logs import log
 from trainer.parallelize import parallelize
-from trainer.policy import Policy
+from trainer.policy import Actions, Policy
 from trainer.text.export import Exporter
 from trainer.text.flex import BLOCK, FlexTreeAttention, fault_of_flex
 from trainer.text.head import target_logprobs
@@ -47,9 +46,11 @@ class CausalLM(Policy):
         if is_frozen:
             policy.requires_grad_(False)
         if config.model.lora:
-            from trainer.text.lora import add_adapter  # peft takes a second to import
+            from trainer.lora import add_adapter, linear_layers  # peft takes a second to import
 
-            add_adapter(policy.model, config.model.lora, config.seed)
+            model, head = policy.model, policy.model.get_output_embeddings()
+            inner = [name for name in linear_layers(model) if model.get_submodule(name) is not head]
+            add_adapter(model, config.model.lora, config.seed, inner, "all-linear", "CAUSAL_LM")
         if policy.can_pack and world.device.type == "cuda" and config.trainer.compile is not False:
             policy._try_flex()
         policy.is_compiled = policy.uses_flex if config.trainer.compile is None else config.trainer.compile
@@ -70,7 +71,7 @@ class CausalLM(Policy):
         batches = split(samples, max_tokens, self._world.size, share_prefixes=share, even_depth=even_depth)
         return [pack(batch, share_prefixes=share) for batch in batches[self._world.rank :: self._world.size]]
 
-    def forward(self, batch: Tree, temperature: float) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: Tree, temperature: float) -> Actions:
         tree = padded(batch, BLOCK) if self.uses_flex else batch
         tokens, depths, subtree_end, predictors, targets = (
             torch.from_numpy(array).to(self._world.device)
@@ -79,7 +80,8 @@ class CausalLM(Policy):
         if not self.can_pack:
             logits = self.model(input_ids=tokens[None], use_cache=False).logits[0, predictors]
             logprobs = (logits.float() / temperature).log_softmax(-1)
-            return logprobs.gather(1, targets[:, None])[:, 0], torch.special.entr(logprobs.detach().exp()).sum(-1)
+            entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
+            return Actions(logprobs.gather(1, targets[:, None])[:, 0], entropy)
         attention = (
             FlexTreeAttention(depths, subtree_end, self._windows)
             if self.uses_flex
@@ -89,9 +91,8 @@ class CausalLM(Policy):
             input_ids=tokens[None], position_ids=depths[None], use_cache=False, tree=attention
         )
         head = self.model.get_output_embeddings()
-        return target_logprobs(
-            output.last_hidden_state[0], head, predictors, targets, temperature, fuse=self.is_compiled
-        )
+        hidden = output.last_hidden_state[0]
+        return Actions(*target_logprobs(hidden, head, predictors, targets, temperature, fuse=self.is_compiled))
 
     def export(self, path: Path) -> Callable[[], None]:
         return self._exporter.gather(path)

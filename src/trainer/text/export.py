@@ -3,17 +3,18 @@
 import copy
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from transformers import AutoTokenizer, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from shared.config import ModelConfig
-from shared.modeling.loading import compute_dtype
+from shared.modeling.architecture import load_architecture
+from shared.modeling.loading import compute_dtype, load_model
 from shared.runtime.files import publishing
+from trainer.gather import gather_adapter, gather_model
 from trainer.world import World
 
 
@@ -28,39 +29,27 @@ class Exporter:
         self._architecture.dtype = self._dtype
 
     def gather(self, path: Path) -> Callable[[], None]:
-        """Collect the weights on rank 0, and give the function that writes them.
-
-        Where nothing is sharded or cast they are the live tensors, so the write must end before the next update.
-        """
-        if self._config.lora:
-            sharded = {name: each.detach() for name, each in self._model.named_parameters() if each.requires_grad}
-            cast = set()
-        else:
-            sharded = self._model.state_dict()
-            cast = {name for name, _ in self._model.named_parameters(remove_duplicate=False)}
-        tensors: dict[str, Tensor] = {}
-        for name, tensor in sharded.items():
-            tensor = tensor.to(self._dtype) if name in cast else tensor
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            if self._world.rank == 0:
-                tensors[name] = whole.to("cpu", non_blocking=True)
-        self._world.wait_for_copies()
+        """Collect the weights on rank 0, and give the function that writes them."""
+        model, world = self._model, self._world
+        tensors = gather_adapter(model, world) if self._config.lora else gather_model(model, self._dtype, world)
         write = self._write_adapter if self._config.lora else self._write
         return lambda: write(tensors, path) if self._world.rank == 0 else None
 
     def merge(self, adapter: Path) -> None:
-        from trainer.text.lora import merge_adapter
+        from trainer.lora import merged
 
         if self._world.rank == 0:
-            merge_adapter(self._config, adapter, self._dtype)
+            base = load_model(self._config.name, load_architecture(self._config), torch.float32)
+            with publishing(adapter / "merged") as partial:
+                merged(base, adapter).to(self._dtype).save_pretrained(partial)
+                self._tokenizer.save_pretrained(partial)
 
     def _write_adapter(self, tensors: dict[str, Tensor], path: Path) -> None:
-        named = {f"base_model.model.{name.replace('.default.', '.')}": tensor for name, tensor in tensors.items()}
-        settings: Any = self._model.peft_config
+        from trainer.lora import write_adapter
+
         with publishing(path, durable=False) as partial:
-            settings["default"].save_pretrained(partial)
+            write_adapter(self._model, tensors, partial)
             self._tokenizer.save_pretrained(partial)
-            save_file(named, partial / "adapter_model.safetensors", metadata={"format": "pt"})
 
     def _write(self, tensors: dict[str, Tensor], path: Path) -> None:
         # Tensors go under the names of the published checkpoint. A tied head is written too, as a copy: without it,

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
-from inference.engine import Engine
+from inference.text.engine import Engine
 from trainer.learner import Learner
 
 ON_POLICY = "--buffer.max-staleness 0 --trainer.optim.lr 0.01"

@@ -1,10 +1,8 @@
-"""`tandem check`: the data, the chat template and the rewards, tried with no model weights."""
+"""`tandem check` for a language model."""
 
-import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
 import numpy as np
 
@@ -12,16 +10,12 @@ from orchestrator.data.columns import MISSING, BadRow, Row
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.arguments import answer_of
 from orchestrator.envs.builtin_rewards import is_answer
-from orchestrator.envs.environment import Environment, open_environments
-from orchestrator.envs.episodes import Episode
+from orchestrator.envs.environment import Environment
+from orchestrator.envs.episodes import Episode, EpisodeRunner
 from orchestrator.envs.reward_styles import Progress, ground_truth
 from orchestrator.envs.rewards import Reward, Score
 from orchestrator.servers.engine import Completion, Sampling
-from orchestrator.workers.pool import WorkerPools
-from shared.config import Config
-from shared.errors import InputError
-from shared.runtime.logs import printable, tail
-from shared.runtime.teardown import Teardown
+from tandem.check.base import Check, describe_score
 
 NUM_MEASURED = 1000  # prompts, evenly spread over the data
 NUM_ANSWERS = 200  # the first ones, which `math` and `exact_match` must accept
@@ -40,40 +34,15 @@ class _FixedReply:
         return [Completion(self.text, ids, np.zeros(len(ids), np.float32), "stop", None)] * sampling.n
 
 
-@dataclass
-class Check:
-    """Shows what it finds as it goes, and keeps the faults and the warnings."""
-
-    config: Config
-    reply: str | None
-    num_rows: int
-    show: Callable[[str], None]
-    faults: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-    async def run(self) -> None:
-        """Raises InputError for whatever would keep a run from starting."""
-        if not (self.config.env or self.config.eval.env):
-            raise InputError("env: there is nothing to check. Add an [[env]] table with `data` and `reward`.")
-        with tempfile.TemporaryDirectory(prefix="tandem-check-") as scratch:
-            log_path = Path(scratch) / "rewards.log"
-            async with Teardown() as teardown:
-                both = await open_environments(self.config, self.config.env, WorkerPools(log_path, teardown))
-                for table, envs in zip(("env", "eval.env"), both, strict=True):
-                    for name, env in envs.items():
-                        await self._check_env(f"{table} {name}", env)
-            if self.faults and log_path.stat().st_size:
-                self._quote("\nThe last lines from your code:", tail(log_path))
-        lines = [f"Warning: {each}" for each in self.warnings] + [f"Fault: {each}" for each in self.faults]
-        self._say("\n".join(["", *lines, *([] if self.faults else ["No fault was found."])]))
+class TextCheck(Check):
+    """Tries the chat template, and the rewards on the reference answer and an empty reply."""
 
     async def _check_env(self, title: str, env: Environment) -> None:
-        self._say(f"\n{title}: {len(env.problems):,} problems from {env.config.data}")
         self._measure(title, env)
         for problem_id in range(min(self.num_rows, len(env.problems))):
             await self._check_row(f"{title}, row {problem_id + 1}", env, problem_id)
         if built_in := [
-            reward for reward in env.rewards if reward.accepts_bare_answer and not env.runner.is_multi_turn
+            reward for reward in env.rewards if reward.accepts_bare_answer and not _runner(env).is_multi_turn
         ]:
             for problem_id in range(self.num_rows, min(NUM_ANSWERS, len(env.problems))):
                 await self._check_answer(f"{title}, row {problem_id + 1}", env, problem_id, built_in)
@@ -87,13 +56,15 @@ class Check:
                 self.faults.append(f"{title}: on {REFERENCE}, {name} {score.failure or 'gives 0'}")
 
     async def _play(self, env: Environment, problem_id: int, reply: str) -> list[Episode]:
-        server = _FixedReply(env.runner.chat.tokenizer, reply)
+        server = _FixedReply(_runner(env).chat.tokenizer, reply)
         return await env.generate(problem_id, server, Sampling(2, 1.0, self.config.sampling.max_tokens, 0))
 
     def _measure(self, title: str, env: Environment) -> None:
         seq_len, max_tokens = self.config.model.seq_len, self.config.sampling.max_tokens
         rows = [env.problems[index] for index in range(0, len(env.problems), -(-len(env.problems) // NUM_MEASURED))]
-        lengths = [len(env.runner.begin(row, prompt).sequence) for row in rows if (prompt := env.runner.prompt_of(row))]
+        lengths = [
+            len(_runner(env).begin(row, prompt).sequence) for row in rows if (prompt := _runner(env).prompt_of(row))
+        ]
         if not lengths:
             return  # its class writes the prompts
         which = "Prompts" if len(rows) == len(env.problems) else f"{len(rows):,} of the prompts"
@@ -119,7 +90,7 @@ class Check:
                 length = len(episodes[0].sequence.prompt_ids)
                 self._quote(f"\n{title}, {length} of {self.config.model.seq_len} tokens:", episodes[0].prompt_text)
             scores[kind] = await _scores_of(env.rewards, row, episodes)
-            shown = ", ".join(f"{name} {_describe(score)}" for name, score in scores[kind].items())
+            shown = ", ".join(f"{name} {describe_score(score)}" for name, score in scores[kind].items())
             self._say(f"  {kind}{f' {text!r:.60}' if text else ''}: {shown}".replace("\n", " "))
         self._judge(title, env, scores)
 
@@ -137,12 +108,10 @@ class Check:
                 elif not ((yours := scores.get(YOURS, {}).get(reward.name)) and yours.value > empty.value):
                     self.warnings.append(f"{said}. If it expects a format, try one with --reply")
 
-    def _say(self, text: str) -> None:
-        self.show(printable(text))
 
-    def _quote(self, title: str, text: str) -> None:
-        """Behind a bar, so that no line of it can pass for one of ours."""
-        self._say("\n".join([title, *(f"  | {line}" for line in text.split("\n"))]))
+def _runner(env: Environment) -> EpisodeRunner:
+    assert isinstance(env.runner, EpisodeRunner)
+    return env.runner
 
 
 def _reference(row: Row, env: Environment) -> str | None:
@@ -155,7 +124,7 @@ def _reference(row: Row, env: Environment) -> str | None:
     return str(answer[0] if isinstance(answer, list) else answer) if is_answer(answer) else None
 
 
-async def _scores_of(rewards: list[Reward], row: Row, episodes: list[Episode]) -> dict[str, Score]:
+async def _scores_of(rewards: list[Reward], row: Row, episodes: list[Any]) -> dict[str, Score]:
     if failure := next(filter(None, (episode.failure for episode in episodes)), None):
         return {"the environment": Score(failure=f"failed: {failure}")}
     scores = {name: Score(value) for name, value in episodes[0].reward_parts.items()}
@@ -163,8 +132,3 @@ async def _scores_of(rewards: list[Reward], row: Row, episodes: list[Episode]) -
         if found := await reward.score(row, episodes, Progress(0, 1)):
             scores[reward.name] = found[0]
     return scores
-
-
-def _describe(score: Score) -> str:
-    metrics = ", ".join(f"{name} {value:.3g}" for name, value in score.metrics.items())
-    return score.failure or f"{score.value:.3g}" + (f" ({metrics})" if metrics else "")

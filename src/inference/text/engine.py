@@ -7,9 +7,9 @@ import torch
 from transformers import PreTrainedModel
 
 from inference.adapters import Adapters
-from inference.runners import PlainRunner, TreeRunner
-from inference.sampling import sample
-from inference.sequences import Sequence
+from inference.text.runners import PlainRunner, TreeRunner
+from inference.text.sampling import sample
+from inference.text.sequences import Sequence
 from shared.config import Config
 from shared.modeling.architecture import load_architecture
 from shared.modeling.attention import use_tree_attention

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inference.sequences import Sequence
+from inference.text.sequences import Sequence
 
 
 def sample(logits: Tensor, rows: list[int], sequences: list[Sequence]) -> tuple[list[int], list[float]]:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from inference.kv_cache import KVCache, Span, cut, slots_of
-from inference.sequences import Sequence
+from inference.text.kv_cache import KVCache, Span, cut, slots_of
+from inference.text.sequences import Sequence
 from shared.modeling.attention import TILE_SIZE, Tile, TreeAttention
 
 FORWARD_TOKENS = 2048

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from inference.sequences import Sequence
+from inference.text.sequences import Sequence
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,47 @@
+"""What the embedded server needs of a kind of model. Pausing, reloading, sleeping and adapters are the same for all."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from aiohttp import web
+
+from inference.adapters import Adapters
+
+
+class Job(Protocol):
+    """One of a request's n completions or trajectories."""
+
+    finish_reason: str | None
+
+
+class Engine(Protocol):
+    """Generates on one thread. Another may append to `waiting`, or set a job's `finish_reason`."""
+
+    adapters: Adapters
+    waiting: deque[Any]
+    running: list[Any]
+
+    def step(self) -> Sequence[Job]:
+        """One pass of the model. Returns the jobs that finished."""
+
+    def sleep(self) -> None: ...
+
+    def wake(self) -> None: ...
+
+    def reload(self, path: str) -> None: ...
+
+
+class Backend(Protocol):
+    """An engine, and the route through which it gets its jobs."""
+
+    route: str
+    request_type: type[Any]  # a msgspec struct with a `model`
+
+    @property
+    def engine(self) -> Engine: ...
+
+    def jobs(self, request: Any, adapter: str | None) -> Sequence[Job]:
+        """Raises ValueError for a request that cannot be served."""
+
+    async def reply(self, request: Any, jobs: Any) -> web.Response: ...

@@ -1,0 +1,1 @@
+"""The embedded server for diffusion models: denoising steps, batched across requests."""

@@ -1,0 +1,61 @@
+"""/v1/trajectories. `shared/rpc/trajectories.py` has its request and its reply."""
+
+import asyncio
+import functools
+import io
+from typing import Any
+
+import msgspec
+import numpy as np
+import safetensors.torch
+from aiohttp import web
+from PIL import Image
+
+from inference.diffusion.engine import Engine, Job, Request
+from shared.config import Config
+from shared.modeling.diffusion.families import process_for
+from shared.rpc.trajectories import ROUTE, Trajectory, TrajectoryReply, TrajectoryRequest
+from shared.runtime.cores import CoreShare
+
+
+class DiffusionBackend:
+    """Serves a diffusion pipeline. Each request brings its own settings, so they cannot differ from the trainer's."""
+
+    route = ROUTE
+    request_type: type[Any] = TrajectoryRequest
+
+    def __init__(self, config: Config, cores: CoreShare | None) -> None:
+        self.engine = Engine(config, cores)
+        self._process_for = functools.lru_cache(16)(functools.partial(process_for, self.engine.spec))
+
+    def jobs(self, request: TrajectoryRequest, adapter: str | None) -> list[Job]:
+        denoising, seed = request.denoising, request.seed
+        self.engine.spec.check(denoising)
+        is_evaluation = not denoising.stochastic_steps
+        num_steps = 1 if request.is_probe else denoising.steps
+        shared = Request(
+            request.prompt, self._process_for(denoising), adapter, num_steps, request.is_probe or is_evaluation
+        )
+        return [Job(shared, seed + index * is_evaluation, seed + index) for index in range(request.n)]
+
+    async def reply(self, request: TrajectoryRequest, jobs: list[Job]) -> web.Response:
+        if any(job.finish_reason != "stop" for job in jobs):
+            raise web.HTTPServiceUnavailable(text="The request's adapter was unloaded.")
+        return web.Response(body=await asyncio.to_thread(_encode, jobs), content_type="application/msgpack")
+
+
+def _encode(jobs: list[Job]) -> bytes:
+    request = jobs[0].request
+    is_needed = request.conditioning and request.process.num_actions
+    conditioning = safetensors.torch.save(request.conditioning or {}) if is_needed else b""
+    return msgspec.msgpack.encode(
+        TrajectoryReply(conditioning, request.process.latent_shape, list(map(_trajectory, jobs)))
+    )
+
+
+def _trajectory(job: Job) -> Trajectory:
+    file = io.BytesIO()
+    if job.pixels is not None:
+        Image.fromarray(job.pixels[..., 0] if job.pixels.shape[2] == 1 else job.pixels).save(file, "PNG")
+    latents = b"".join(latent.numpy().tobytes() for latent in job.latents)
+    return Trajectory(latents, np.array(job.logprobs, "<f4").tobytes(), file.getvalue(), job.start_seed, job.is_finite)

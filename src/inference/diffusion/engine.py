@@ -1,0 +1,151 @@
+"""Each step takes a batch of latents one denoising step further, whichever requests and steps they belong to."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from inference.adapters import Adapters
+from shared.config import Config
+from shared.modeling.diffusion.families import Conditioning, Process
+from shared.modeling.diffusion.loading import load_denoiser, load_pipeline
+from shared.modeling.diffusion.schedules import log_density
+from shared.modeling.diffusion.spec import read_spec
+from shared.modeling.loading import borrow_idle_cores, compute_dtype
+from shared.runtime.cores import CoreShare
+
+
+@dataclass(eq=False)
+class Request:
+    """What the trajectories of one request share."""
+
+    prompt: str
+    process: Process
+    adapter: str | None  # its key in Adapters
+    num_steps: int  # fewer than the process has, if no image is wanted
+    is_urgent: bool  # the trainer waits for it, so it goes before rollouts
+    conditioning: Conditioning | None = None  # once the prompt is encoded
+
+
+@dataclass(eq=False)
+class Job:
+    """One trajectory. Its tensors are on the CPU, and its noise depends on its two seeds alone."""
+
+    request: Request
+    start_seed: int
+    step_seed: int
+    step: int = 0
+    latent: Tensor | None = None  # once it has begun
+    latents: list[Tensor] = field(default_factory=list)  # around the stochastic steps
+    logprobs: list[float] = field(default_factory=list)
+    pixels: NDArray[np.uint8] | None = None  # [height, width, C]
+    is_finite: bool = True
+    finish_reason: str | None = None
+
+    @property
+    def state(self) -> object:
+        """Equal for jobs that need the same prediction: those of a group, before their first step."""
+        return self if self.step else (self.request, self.start_seed)
+
+
+class Engine:
+    """Generates on one thread. Another may append to `waiting`, or set a job's `finish_reason`."""
+
+    def __init__(self, config: Config, cores: CoreShare | None = None) -> None:
+        assert config.diffusion
+        self._cores, self._batch_size = cores, config.diffusion.batch_size
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._dtype = compute_dtype(config.model, self._device)
+        self.spec = read_spec(config.model.name)
+        self._pipeline = load_pipeline(self.spec, self._dtype).to(self._device)
+        self._model = getattr(self._pipeline, self.spec.denoiser_name)
+        self._empty_prompt: Conditioning | None = None
+        self.adapters = Adapters(self._model)
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
+
+    def step(self) -> list[Job]:
+        """Returns the jobs that finished. The oldest go first, so that groups reach the trainer one by one."""
+        jobs = self.running + [self.waiting.popleft() for _ in range(len(self.waiting))]
+        jobs = sorted((job for job in jobs if not job.finish_reason), key=lambda job: not job.request.is_urgent)
+        for job in jobs:
+            if job.request.adapter not in (None, *self.adapters.names.values()):  # it was unloaded under them
+                job.finish_reason = "abort"
+        if batch := self._choose([job for job in jobs if not job.finish_reason]):
+            borrow_idle_cores(self._cores)
+            with self.adapters.using(batch[0][0].request.adapter), torch.inference_mode():
+                self._denoise(batch)
+                self._finish([job for alike in batch for job in alike if job.step == job.request.num_steps])
+        self.running = [job for job in jobs if not job.finish_reason]
+        return [job for job in jobs if job.finish_reason]
+
+    def sleep(self) -> None:
+        """Leave the device to the trainer. Running jobs keep their latents."""
+        self._pipeline.to("cpu", silence_dtype_warnings=True)
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        self._pipeline.to(self._device)
+
+    def reload(self, path: str) -> None:
+        """Take a new denoiser. Running jobs go on from their present latents."""
+        if not Path(path).is_dir():
+            raise FileNotFoundError(f"{path} is not a folder that this server can see")
+        weights = load_denoiser(self.spec, self._dtype, path).state_dict()
+        for name in list(self.adapters.names):
+            self.adapters.unload(name)
+        self._model.load_state_dict(weights)
+
+    def _choose(self, jobs: list[Job]) -> list[list[Job]]:
+        """For each latent of the next pass, the jobs that are at it."""
+        batch: dict[object, list[Job]] = {}
+        for job in jobs:
+            own, first = job.request, jobs[0].request
+            has_room = len(batch) < self._batch_size or job.state in batch
+            if has_room and (own.process, own.adapter) == (first.process, first.adapter):
+                batch.setdefault(job.state, []).append(job)
+        return list(batch.values())
+
+    def _denoise(self, batch: list[list[Job]]) -> None:
+        leaders = [alike[0] for alike in batch]
+        process = leaders[0].request.process
+        latents = [_noise(process, job.start_seed) if job.latent is None else job.latent for job in leaders]
+        prompts = [self._conditioning_of(job.request) for job in leaders]
+        steps = [job.step for job in leaders]
+        gaussians = process.gaussians(self._model, self._dtype, torch.stack(latents).to(self._device), steps, prompts)
+        for alike, latent, mean, deviation in zip(batch, latents, *(each.cpu() for each in gaussians), strict=True):
+            for job in alike:
+                job.latent = mean
+                if deviation:
+                    job.latent = mean + deviation * _noise(process, hash((job.step_seed, job.step)))
+                    job.latents = [*(job.latents or [latent]), job.latent]
+                    job.logprobs.append(log_density(job.latent[None], mean[None], deviation[None]).item())
+                job.step += 1
+
+    def _conditioning_of(self, request: Request) -> Conditioning:
+        if request.conditioning is None:
+            rows = [request.process.encode(self._pipeline, request.prompt, self._device)]
+            if request.process.is_guided:
+                self._empty_prompt = self._empty_prompt or request.process.encode(self._pipeline, "", self._device)
+                rows.append(self._empty_prompt)
+            request.conditioning = {name: torch.cat([row[name] for row in rows]).cpu() for name in rows[0]}
+        return request.conditioning
+
+    def _finish(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            assert job.latent is not None
+            process = job.request.process
+            if job.step == process.denoising.steps:  # one at a time, since a VAE takes far more memory than a step
+                image = process.decode(self._pipeline, job.latent[None].to(self._device))[0].float()
+                job.is_finite = bool(image.isfinite().all())
+                job.pixels = ((image / 2 + 0.5).clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy()
+            job.finish_reason = "stop"
+
+
+def _noise(process: Process, seed: int) -> Tensor:
+    """The latent that a diffusers pipeline in float32 starts from, given a CPU generator with this seed."""
+    return torch.randn(process.latent_shape, generator=torch.Generator().manual_seed(seed))

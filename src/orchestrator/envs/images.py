@@ -1,0 +1,75 @@
+"""A diffusion model's episodes: one request makes a group's images, and the rewards get those."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from orchestrator.data.columns import BadRow, Row
+from orchestrator.data.problems import Problems
+from orchestrator.data.prompts import Prompts
+from orchestrator.envs.reward_styles import image_style_of
+from orchestrator.envs.row_check import checked_batches
+from orchestrator.rollouts.denoising import DenoisingPayload
+from orchestrator.rollouts.probes import DenoisingProbe
+from orchestrator.rollouts.rollout import Rollout
+from orchestrator.servers.diffusion import Trajectory
+from orchestrator.servers.engine import Sampling
+from orchestrator.workers.pool import WorkerPools
+from shared.config import Config, EnvConfig
+from shared.modeling.diffusion.spec import check_pipeline, read_spec
+from shared.rpc.trajectories import MAX_PROMPT_LENGTH
+
+
+@dataclass(frozen=True, eq=False)
+class ImageEpisode:
+    """An image that is not scored yet."""
+
+    prompt: str
+    trajectory: Trajectory
+
+    @property
+    def failure(self) -> str | None:
+        return self.trajectory.failure
+
+    def to_rollout(self) -> Rollout:
+        return Rollout(DenoisingPayload.of(self.prompt, self.trajectory), "stop", failure=self.failure, num_turns=1)
+
+
+@dataclass(frozen=True)
+class ImageRunner:
+    """Makes the images of one environment."""
+
+    config: EnvConfig
+    prompts: Prompts
+    needs_prompt: bool
+
+    style_of = staticmethod(image_style_of)
+
+    @classmethod
+    async def open(cls, run: Config, config: EnvConfig, workers: WorkerPools) -> Self:
+        check_pipeline(run)
+        return cls(config, Prompts(config), read_spec(run.model.name).takes_prompt)
+
+    def check_rows(self, problems: Problems, check_rewards: Callable[[Row], None]) -> None:
+        def check(row: Row) -> None:
+            self.prompt_of(row)
+            check_rewards(row)
+
+        for _ in checked_batches(problems, self.config, check):
+            pass
+
+    def probe(self, row: Row, config: Config) -> DenoisingProbe:
+        return DenoisingProbe(self.prompt_of(row))
+
+    async def generate(self, row: Row, server: Any, sampling: Sampling) -> list[ImageEpisode]:
+        prompt = self.prompt_of(row)
+        return [ImageEpisode(prompt, each) for each in await server.generate(prompt, sampling)]
+
+    def prompt_of(self, row: Row) -> str:
+        if not (self.needs_prompt or self.prompts.is_in(row) or self.config.first_changed("prompt_column")):
+            return ""
+        if not isinstance(prompt := self.prompts.of(row), str):
+            raise BadRow("has chat messages for its prompt, but a diffusion model takes plain text")
+        if len(prompt.encode()) > MAX_PROMPT_LENGTH:  # half of a surrogate pair raises
+            raise BadRow(f"has a prompt of more than {MAX_PROMPT_LENGTH:,} bytes")
+        return prompt

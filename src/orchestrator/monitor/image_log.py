@@ -1,0 +1,71 @@
+"""The pictures in a run folder: `step_N/` with a PNG file for each rollout and an index, up to a limit in size."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from orchestrator.rollouts.rollout import IMAGE, Rollout
+from shared.runtime.files import discard, publishing
+from shared.runtime.layout import steps_in
+
+_INDEX = "index.json"
+
+
+class Picture(msgspec.Struct):
+    """An entry of a step's index."""
+
+    file: str
+    env: str
+    problem_id: int
+    prompt: str
+    reward: float | None
+
+
+class ImageLog:
+    """Past its limit it thins the steps out evenly, and always keeps the first and the newest."""
+
+    def __init__(self, folder: Path, max_bytes: float) -> None:
+        self._folder, self._max_bytes = folder, max_bytes
+        self._sizes: dict[int, int] = {}
+
+    def write(self, step: int, groups: Iterable[tuple[object, str, int, Iterable[Rollout]]]) -> None:
+        """Each group comes with the name that its files begin with, its environment and its problem."""
+        pictures = [
+            (Picture(file_name(name, index), env, problem_id, each.payload.prompt, each.reward), image.data)
+            for name, env, problem_id, rollouts in groups
+            for index, each in enumerate(rollouts)
+            if (image := each.payload.attachments.get(IMAGE))
+        ]
+        if not pictures:
+            return
+        with publishing(self._folder / f"step_{step}", durable=False) as partial:
+            partial.mkdir()
+            for picture, data in pictures:
+                (partial / picture.file).write_bytes(data)
+            (partial / _INDEX).write_bytes(msgspec.json.encode([picture for picture, _ in pictures]))
+        self._thin_out()
+
+    def _thin_out(self) -> None:
+        folders = steps_in(self._folder)
+        sizes = self._sizes = {step: self._sizes.get(step) or _size_of(path) for step, path in folders.items()}
+        while len(steps := list(sizes)) > 2 and sum(sizes.values()) > self._max_bytes:
+            step = steps[min(range(1, len(steps) - 1), key=lambda place: steps[place + 1] - steps[place - 1])]
+            discard(folders[step])
+            del sizes[step]
+
+
+def file_name(group: object, index: int) -> str:
+    return f"{group}_{index}.png"
+
+
+def read_index(folder: Path) -> list[Picture]:
+    """Empty for a step that was thinned out meanwhile, or that a crash of the machine left incomplete."""
+    try:
+        return msgspec.json.decode((folder / _INDEX).read_bytes(), type=list[Picture])
+    except (FileNotFoundError, msgspec.DecodeError):
+        return []
+
+
+def _size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())

@@ -1,0 +1,55 @@
+"""The engine for a diffusion model: the embedded server's route for trajectories, beside vLLM's for all else."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from orchestrator.servers.engine import BAD_REPLY, CHECK, Sampling, ServerError
+from orchestrator.servers.vllm import VllmEngine
+from shared.modeling.diffusion.spec import denoising_of
+from shared.rpc import trajectories as wire
+from shared.rpc.samples import Floats
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One way from noise to an image, with A stochastic steps. If it has a `failure`, it cannot be trained on."""
+
+    denoising: wire.Denoising
+    conditioning: bytes  # the encoded prompt
+    latents: Floats  # [A + 1, C, H, W]
+    logprobs: Floats  # [A]
+    image: bytes  # a PNG file
+    seed: int
+    failure: str | None
+
+    @property
+    def size(self) -> int:
+        return len(self.logprobs)
+
+
+class DiffusionEngine(VllmEngine):
+    """Its prompts are text. At temperature 0 no step is stochastic, and each image has its own starting noise."""
+
+    async def _request(self, model: str, prompt: Any, sampling: Sampling, cache_salt: str) -> list[Any]:
+        denoising = denoising_of(self._config, for_evaluation=not sampling.temperature)
+        request = wire.TrajectoryRequest(model, prompt, denoising, sampling.n, sampling.seed, sampling.purpose == CHECK)
+        raw = await self._http.control("POST", wire.ROUTE, request)
+        try:
+            reply = msgspec.msgpack.decode(raw, type=wire.TrajectoryReply)
+            trajectories = [_read(each, reply, denoising) for each in reply.trajectories]
+        except (msgspec.DecodeError, ValueError) as error:
+            raise ServerError(f"{self.url} sent a reply that holds no trajectories: {error}") from None
+        if len(trajectories) != sampling.n:
+            raise ServerError(f"{self.url} broke off a request")
+        return trajectories
+
+
+def _read(sent: wire.Trajectory, reply: wire.TrajectoryReply, denoising: wire.Denoising) -> Trajectory:
+    logprobs = np.frombuffer(sent.logprobs, "<f4")
+    latents = np.frombuffer(sent.latents, "<f4").reshape(len(logprobs) and len(logprobs) + 1, *reply.latent_shape)
+    failure = None if np.isfinite(logprobs).all() else BAD_REPLY
+    failure = failure if sent.is_finite else "the image has pixels that are not finite"
+    return Trajectory(denoising, reply.conditioning, latents, logprobs, sent.image, sent.seed, failure)

@@ -1,0 +1,94 @@
+"""The keys of [diffusion], and what else changes in a config whose model is a diffusion pipeline."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from shared.config.env import IMAGE_REWARDS, TEXT_REWARDS
+from shared.config.section import Section
+
+if TYPE_CHECKING:
+    from shared.config.root import Config
+
+CLIP = 1e-4  # docs/performance.md has the measurements behind this and the other defaults
+
+_TEXT_KEYS = {
+    "model": ("seq_len", "overrides"),
+    "sampling": ("temperature", "max_tokens"),
+    "eval": ("temperature", "top_p", "top_k", "max_tokens"),
+    "advantage": ("mask_truncated",),
+    "inference": ("tensor_parallel", "vllm_command", "vllm_args", "kv_cache_gb"),
+    "trainer": ("micro_batch_tokens",),
+}
+_TEXT_ENV_KEYS = (
+    *("system_prompt", "use_chat_template", "chat_template_args", "chat_template_args_column", "tools_column"),
+    *("last_assistant_message", "environment", "tools", "max_turns", "turn_timeout"),
+)
+_TEXT_LOSSES = ("masked_ratio", "gspo", "cross_entropy")
+
+
+class DiffusionConfig(Section):
+    """[diffusion]: how a model with a model_index.json makes its images."""
+
+    steps: int = Field(default=10, ge=1, le=1000)
+    """Denoising steps for each image. This table is only for a model with a model_index.json."""
+    stochastic_steps: PositiveInt = 2
+    """How many of the first steps add noise. These are the actions, and the trainer repeats only them."""
+    noise: PositiveFloat = 1.0
+    """How much noise they add: DDIM's eta, which is at most 1, or Flow-GRPO's noise level."""
+    guidance: float = Field(default=1.0, ge=1)
+    """The scale of classifier-free guidance, in sampler and trainer alike. 1 turns it off."""
+    height: PositiveInt | None = None
+    """In pixels. By default the pipeline's own."""
+    width: PositiveInt | None = None
+    """In pixels. By default the pipeline's own."""
+    eval_steps: int | None = Field(default=None, ge=1, le=1000)
+    """Denoising steps in evaluation. By default diffusion.steps."""
+    batch_size: PositiveInt = 8
+    """Latents in one pass of a server. Guidance doubles the work of each."""
+    micro_batch_size: PositiveInt = 8
+    """Latents in one pass of one rank of the trainer."""
+    max_images_gb: PositiveFloat = 2
+    """The most that the run folder's pictures take up. Past this, those of some earlier steps are deleted."""
+
+    @model_validator(mode="after")
+    def _check_steps(self) -> Self:
+        if self.stochastic_steps > self.steps:
+            raise ValueError(f"stochastic_steps = {self.stochastic_steps} is more than steps = {self.steps}")
+        return self
+
+
+def diffusion_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """The defaults that differ from a language model's. `given` has the user's settings, by their dotted keys."""
+    clips = {"clip_low": CLIP, "clip_high": CLIP} if given.get("trainer.loss.function", "ppo") == "ppo" else {}
+    return {
+        "diffusion": {},
+        "advantage": {"normalize": "advantage.function" not in given},
+        "inference": {"backend": "embedded", "max_logprob_gap": 0.01},
+        "trainer": {"loss": {"function": "ppo", **clips}},
+    }
+
+
+def check_keys_fit_model(config: "Config") -> None:
+    """Raises ValueError for each setting that is only for the other kind of model."""
+    unfit = list(_text_settings(config) if config.diffusion else _reward_settings(config, IMAGE_REWARDS))
+    if unfit:
+        own, other = ("diffusion", "language") if config.diffusion else ("language", "diffusion")
+        raise ValueError(f"{', '.join(unfit)}: only for a {other} model, but {config.model.name} is a {own} model")
+
+
+def _text_settings(config: "Config") -> Iterator[str]:
+    tables = [(name, getattr(config, name), keys) for name, keys in _TEXT_KEYS.items()]
+    tables += [(name, env, _TEXT_ENV_KEYS) for name, env in config.named_envs]
+    yield from (f"{name}.{key}" for name, table, keys in tables for key in keys if table.first_changed(key))
+    yield from _reward_settings(config, TEXT_REWARDS)
+    if config.trainer.loss.function in _TEXT_LOSSES:
+        yield f'trainer.loss.function = "{config.trainer.loss.function}"'
+    if config.inference.backend == "vllm":
+        yield 'inference.backend = "vllm"'
+
+
+def _reward_settings(config: "Config", functions: tuple[str, ...]) -> Iterator[str]:
+    for name, env in config.named_envs:
+        yield from (f'{name}.reward = "{each.function}"' for each in env.reward if each.function in functions)

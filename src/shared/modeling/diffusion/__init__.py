@@ -1,0 +1,1 @@
+"""Diffusion pipelines: what their files say, how each family is called, and the denoising steps as Gaussians."""

@@ -1,0 +1,155 @@
+"""What a pipeline's JSON files say, and whether [diffusion] fits it. This loads neither weights nor torch."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from shared.config import Config
+from shared.config.model_files import MODEL_INDEX, has_file, read_model_json
+from shared.errors import InputError
+from shared.rpc.trajectories import Denoising
+
+MAX_LATENT_SIZE = 1 << 21  # numbers: with a prompt's embedding, one denoising step must fit in a message
+
+# Each pipeline that can be trained, and the component of it that is.
+DENOISERS = {
+    "DDPMPipeline": "unet",
+    "DDIMPipeline": "unet",
+    "StableDiffusionPipeline": "unet",
+    "StableDiffusion3Pipeline": "transformer",
+    "FluxPipeline": "transformer",
+}
+_FLOW_SCHEDULER = "FlowMatchEulerDiscreteScheduler"
+_EXTRA_INPUTS = ("num_class_embeds", "class_embed_type", "addition_embed_type", "time_cond_proj_dim")
+
+
+@dataclass(frozen=True)
+class PipelineSpec:
+    """The configs of a pipeline's components."""
+
+    name: str
+    index: dict[str, Any]
+    denoiser: dict[str, Any]
+    scheduler: dict[str, Any]
+    vae: dict[str, Any] | None
+    is_flat: bool  # the oldest pipelines have no folder for each component
+
+    @property
+    def pipeline_class(self) -> str:
+        return str(self.index["_class_name"])
+
+    @property
+    def denoiser_name(self) -> str:
+        return DENOISERS[self.pipeline_class]
+
+    @property
+    def is_flow(self) -> bool:
+        return self.denoiser_name == "transformer"
+
+    @property
+    def takes_prompt(self) -> bool:
+        return "text_encoder" in self.index
+
+    def latent_shape(self, height: int, width: int) -> tuple[int, int, int]:
+        channels = self.vae.get("latent_channels", 4) if self.vae else self.denoiser.get("in_channels", 3)
+        return channels, height // self._vae_scale, width // self._vae_scale
+
+    def check(self, denoising: Denoising) -> None:
+        """Raises InputError for settings that this pipeline cannot follow."""
+        if self.is_flow:  # FLUX has its patches of 2 by 2 in the pipeline, and not in the model's config
+            patch = 2 if self.pipeline_class == "FluxPipeline" else self.denoiser.get("patch_size", 2)
+        else:
+            patch = 1 if self.vae else 2 ** (len(self.denoiser["block_out_channels"]) - 1)
+        multiple = self._vae_scale * patch
+        largest = (self.denoiser.get("pos_embed_max_size") or math.inf) * multiple
+        for key, size in (("height", denoising.height), ("width", denoising.width)):
+            if size % multiple:
+                raise InputError(f"diffusion.{key}: {self.name} needs a multiple of {multiple}, not {size}")
+            if size > largest:
+                raise InputError(f"diffusion.{key}: {self.name} has positions for {largest} pixels, not {size}")
+        if (size := math.prod(self.latent_shape(denoising.height, denoising.width))) > MAX_LATENT_SIZE:
+            raise InputError(
+                f"diffusion.height and diffusion.width: a latent would have {size:,} numbers, "
+                f"and the most is {MAX_LATENT_SIZE:,}"
+            )
+        if denoising.guidance != 1 and not self.takes_prompt:
+            raise InputError(f"diffusion.guidance: {self.name} takes no prompt, so it has no guidance")
+        if not self.is_flow:
+            self._check_ddim(denoising)
+
+    def _check_ddim(self, denoising: Denoising) -> None:
+        if denoising.noise > 1:
+            raise InputError(f"diffusion.noise: DDIM's eta is at most 1, not {denoising.noise}")
+        offset = 1 if self.takes_prompt else self.scheduler.get("steps_offset", 0)
+        if denoising.steps > (most := self.scheduler.get("num_train_timesteps", 1000) - offset):
+            raise InputError(f"diffusion.steps and diffusion.eval_steps: {self.name} takes at most {most} steps")
+        if denoising.steps == denoising.stochastic_steps == 1:
+            raise InputError("diffusion.steps: DDIM's last step adds no noise, so training needs at least 2")
+
+    @property
+    def own_size(self) -> tuple[int, int]:
+        size = self.denoiser.get("sample_size") or (128 if self.is_flow else None)
+        if size is None:
+            raise InputError(f"diffusion.height and diffusion.width: {self.name} has no size of its own, so set both")
+        height, width = size if isinstance(size, list) else (size, size)
+        return height * self._vae_scale, width * self._vae_scale
+
+    @property
+    def _vae_scale(self) -> int:
+        return int(2 ** (len(self.vae["block_out_channels"]) - 1)) if self.vae else 1
+
+
+@functools.cache
+def read_spec(name: str) -> PipelineSpec:
+    """Raises InputError for a pipeline that cannot be trained."""
+
+    def required(file: str) -> dict[str, Any]:
+        if (content := read_model_json(name, file)) is None:
+            raise InputError(f"model.name: {name} has no {file}")
+        return content
+
+    index = required(MODEL_INDEX)
+    if (kind := str(index.get("_class_name"))) not in DENOISERS:
+        raise InputError(f"model.name: {name} is a {kind}, which is not supported. These are: {', '.join(DENOISERS)}")
+    is_flat = "vae" not in index and not has_file(name, "unet/config.json")
+    spec = PipelineSpec(
+        name,
+        index,
+        required("config.json" if is_flat else f"{DENOISERS[kind]}/config.json"),
+        required("scheduler_config.json" if is_flat else "scheduler/scheduler_config.json"),
+        required("vae/config.json") if "vae" in index else None,
+        is_flat,
+    )
+    if fault := _fault_in(spec):
+        raise InputError(f"model.name: {name} is not supported, since {fault}")
+    return spec
+
+
+def _fault_in(spec: PipelineSpec) -> str | None:
+    scheduler, denoiser = spec.scheduler, spec.denoiser
+    fits = scheduler.get("_class_name") == _FLOW_SCHEDULER if spec.is_flow else "beta_start" in scheduler
+    if not fits or scheduler.get("invert_sigmas") or scheduler.get("use_flow_sigmas"):
+        return f"its {scheduler.get('_class_name')} does not fit {'flow matching' if spec.is_flow else 'DDIM'}"
+    if field := next((field for field in _EXTRA_INPUTS if denoiser.get(field)), None):
+        return f"its {spec.denoiser_name} takes another input ({field})"
+    if (denoiser.get("out_channels") or denoiser.get("in_channels")) != denoiser.get("in_channels"):
+        return f"its {spec.denoiser_name} has another number of channels in its output than in its input"
+    return None
+
+
+def denoising_of(config: Config, *, for_evaluation: bool = False) -> Denoising:
+    """[diffusion] with the pipeline's own size filled in, and checked against that pipeline."""
+    own, spec = config.diffusion, read_spec(config.model.name)
+    assert own
+    steps = (own.eval_steps or own.steps, 0) if for_evaluation else (own.steps, own.stochastic_steps)
+    size = own.height or spec.own_size[0], own.width or spec.own_size[1]
+    spec.check(denoising := Denoising(*steps, own.noise, own.guidance, *size))
+    return denoising
+
+
+def check_pipeline(config: Config) -> None:
+    """Refuse, before anything loads, a diffusion run that could not start."""
+    if config.diffusion:
+        denoising_of(config)
+        denoising_of(config, for_evaluation=True)

@@ -1,0 +1,49 @@
+"""`tandem check` for a diffusion model."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+from orchestrator.envs.environment import Environment
+from orchestrator.envs.reward_styles import Progress
+from orchestrator.servers.diffusion import Trajectory
+from orchestrator.servers.engine import Sampling
+from shared.errors import InputError
+from shared.modeling.diffusion.spec import denoising_of
+from shared.rpc.trajectories import Denoising
+from tandem.check.base import Check, describe_score
+
+
+class _FixedImages:
+    """Stands in for a server."""
+
+    def __init__(self, denoising: Denoising) -> None:
+        noise = np.random.default_rng(0).integers(256, size=(denoising.height, denoising.width, 3), dtype=np.uint8)
+        self.trajectories = {}
+        for name, pixels in (("a grey image", np.full_like(noise, 128)), ("noise", noise)):
+            Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+            nothing = np.empty(0, np.float32)
+            self.trajectories[name] = Trajectory(denoising, b"", nothing, nothing, file.getvalue(), 0, None)
+
+    async def generate(self, prompt: str, sampling: Sampling) -> list[Trajectory]:
+        return list(self.trajectories.values())
+
+
+class ImageCheck(Check):
+    """Tries the rewards on two images of the run's size."""
+
+    async def _check_env(self, title: str, env: Environment) -> None:
+        if self.reply is not None:
+            raise InputError("--reply: only for a language model")
+        server = _FixedImages(denoising_of(self.config))
+        for problem_id in range(min(self.num_rows, len(env.problems))):
+            row = f"{title}, row {problem_id + 1}"
+            episodes = await env.generate(problem_id, server, Sampling(2, 1.0, 1, 0))
+            self._quote(f"\n{row}:", episodes[0].prompt)
+            for reward in env.rewards:
+                scores = await reward.score(env.problems[problem_id], episodes, Progress(0, 1)) or []
+                for kind, score in zip(server.trajectories, scores, strict=False):
+                    self._say(f"  {kind}: {reward.name} {describe_score(score)}".replace("\n", " "))
+                    if score.failure:
+                        self.faults.append(f"{row}: on {kind}, {reward.name} {score.failure}")

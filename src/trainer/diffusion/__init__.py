@@ -1,0 +1,1 @@
+"""The policy for diffusion pipelines: packing denoising steps, scoring them, and the export."""

@@ -1,0 +1,107 @@
+"""A pipeline's U-Net or transformer as a policy. Samples bring their encoded prompt, so nothing else is loaded."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from shared.config import Config
+from shared.modeling.diffusion.families import process_for
+from shared.modeling.diffusion.loading import load_denoiser
+from shared.modeling.diffusion.schedules import log_density
+from shared.modeling.diffusion.spec import denoising_of, read_spec
+from shared.modeling.loading import compute_dtype
+from shared.rpc.samples import Sample
+from trainer.diffusion.export import PipelineExporter
+from trainer.diffusion.packing import Pass, pack
+from trainer.lora import add_adapter, linear_layers
+from trainer.parallelize import parallelize
+from trainer.policy import Actions, Policy
+from trainer.world import World
+
+_BLOCKS = (
+    "ResnetBlock2D",
+    "Transformer2DModel",
+    "JointTransformerBlock",
+    "FluxTransformerBlock",
+    "FluxSingleTransformerBlock",
+)
+_ATTENTION = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+
+
+class Denoiser(Policy):
+    """Its actions are the stochastic denoising steps."""
+
+    def __init__(self, model: Any, config: Config, world: World) -> None:
+        super().__init__()
+        assert config.diffusion
+        self.model = model
+        self.blocks = [each for each in model.modules() if type(each).__name__ in _BLOCKS]
+        self._world, self._dtype = world, compute_dtype(config.model, world.device)
+        self._max_states, self._shares_states = config.diffusion.micro_batch_size, config.trainer.packing == "tree"
+        self._process = process_for(read_spec(config.model.name), denoising_of(config))
+        self._exporter = PipelineExporter(model, self._process, config.model, world)
+        self._read_conditioning = functools.lru_cache(self._max_states)(_read_conditioning)
+
+    @classmethod
+    def load(cls, config: Config, world: World, *, is_frozen: bool = False) -> Self:
+        policy = cls(load_denoiser(read_spec(config.model.name), torch.float32), config, world)
+        policy.requires_grad_(not is_frozen)
+        if config.model.lora:
+            linear = linear_layers(policy.model)
+            default = [target for target in _ATTENTION if any(name.endswith(f".{target}") for name in linear)]
+            add_adapter(policy.model, config.model.lora, config.seed, linear, default, None)
+        parallelize(policy, config, world, compile=bool(config.trainer.compile))
+        return policy
+
+    def limits(self) -> dict[str, float]:
+        return {}
+
+    def fault_in(self, sample: Sample) -> str | None:
+        process, steps = self._process, sample.positions
+        if not len(steps) or (np.diff(steps) != 1).any() or steps[0] < 0 or steps[-1] >= process.num_actions:
+            return f"needs consecutive steps among the {process.num_actions} stochastic ones"
+        if len(sample.advantages) != len(steps) or len(sample.logprobs) != len(steps):
+            return f"needs an advantage and a log-probability for each of its {len(steps)} steps"
+        if len(sample.latent_bytes) != 4 * (len(steps) + 1) * math.prod(process.latent_shape):
+            return f"needs {len(steps) + 1} latents of the shape {process.latent_shape}"
+        try:
+            rows = {name: len(each) for name, each in self._read_conditioning(sample.conditioning or b"").items()}
+        except safetensors.SafetensorError as error:
+            return f"has an encoded prompt that cannot be read: {error}"
+        is_fit = rows == dict.fromkeys(process.inputs, 1 + process.is_guided)
+        return None if is_fit else "has a prompt that was encoded for another pipeline or guidance"
+
+    def pack(self, samples: list[Sample]) -> list[Pass]:
+        passes = pack(samples, self._max_states, self._world.size, share_states=self._shares_states)
+        return passes[self._world.rank :: self._world.size]
+
+    def forward(self, batch: Pass, temperature: float) -> Actions:
+        latents = self._stacked([state.latent for state in batch.states])
+        prompts = [self._read_conditioning(state.conditioning) for state in batch.states]
+        steps = [state.step for state in batch.states]
+        gaussians = self._process.gaussians(self.model, self._dtype, latents, steps, prompts)
+        means, deviations = (each[batch.sources] for each in gaussians)
+        logprobs = log_density(self._stacked(batch.results), means, deviations)
+        entropy = deviations.log() + math.log(2 * math.pi * math.e) / 2
+        return Actions(logprobs, entropy, means.flatten(1) / deviations[:, None])
+
+    def export(self, path: Path) -> Callable[[], None]:
+        return self._exporter.gather(path)
+
+    def merge_adapter(self, adapter: Path) -> None:
+        self._exporter.merge(adapter)
+
+    def _stacked(self, latents: Sequence[memoryview]) -> Tensor:
+        array = np.frombuffer(bytearray().join(latents), "<f4").reshape(-1, *self._process.latent_shape)
+        return torch.from_numpy(array).to(self._world.device)
+
+
+def _read_conditioning(file: bytes) -> dict[str, Tensor]:
+    return safetensors.torch.load(file) if file else {}
