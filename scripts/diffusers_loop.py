@@ -6,11 +6,17 @@ usage: diffusers_loop.py MODEL STEPS. It prints each step's seconds and mean rew
 import json
 import sys
 import time
+from pathlib import Path
 
 import torch
 from diffusers import DDIMPipeline
+from huggingface_hub import snapshot_download
 
 GROUPS, GROUP_SIZE, STEPS, STOCHASTIC_STEPS, CLIP = 2, 8, 5, 2, 1e-3
+
+
+def download(model):
+    return snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
 
 
 def gaussian(pipeline, latents, timestep, eta):
@@ -41,7 +47,7 @@ def sample_group(pipeline):
 
 
 def train(model, num_steps):
-    pipeline = DDIMPipeline.from_pretrained(model)
+    pipeline = DDIMPipeline.from_pretrained(model if Path(model).is_dir() else download(model))
     pipeline.scheduler.set_timesteps(STEPS)
     optimizer = torch.optim.AdamW(pipeline.unet.parameters(), lr=3e-5, weight_decay=0, fused=True)
     for _ in range(num_steps):

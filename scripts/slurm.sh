@@ -6,6 +6,7 @@
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --signal=B:TERM@300
 set -euo pipefail

@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
-    return functools.cache(lambda kind: make_model(tmp_path_factory.mktemp(kind), kind))
+    return functools.cache(lambda kind: make_model(tmp_path_factory.mktemp(kind.replace(" ", "_")), kind))
 
 
 @pytest.fixture(scope="session")

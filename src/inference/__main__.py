@@ -10,17 +10,27 @@ from shared.errors import TandemError, describe_exit
 from shared.modeling.diffusion.spec import check_pipeline
 from shared.runtime.cores import CoreShare, keep_freed_memory
 from shared.runtime.logs import capture_libraries
-from shared.runtime.placement import visible_gpus
+from shared.runtime.placement import weakest_gpu
 from shared.runtime.processes import is_child, large_imports, run_program
 
 
 def serve() -> None:
     config = read_config("inference", "Start one server by itself, at inference.host and inference.port.")
     check_pipeline(config)
-    has_gpu, is_colocated = bool(visible_gpus()), bool(config.inference.colocate)
+    gpu, is_colocated = weakest_gpu(), bool(config.inference.colocate)
+    has_gpu, receives_weights = gpu is not None, config.inference.weight_transport == "network"
+    if receives_weights:
+        from shared.rpc.weight_patches import require_secret_beyond_loopback
+
+        require_secret_beyond_loopback("inference.host", config.inference.host)
+    vllm = find_vllm(config.inference, has_gpu=has_gpu)
+    if vllm and receives_weights:
+        from inference.vllm_proxy import serve_through_proxy
+
+        return asyncio.run(serve_through_proxy(config))
     cores = CoreShare(1, is_colocated=is_colocated, for_trainer=False)
-    if vllm := find_vllm(config.inference, has_gpu=has_gpu):
-        command = [vllm, *serve_arguments(config, has_gpu=has_gpu, is_colocated=is_colocated)]
+    if vllm:
+        command = [vllm, *serve_arguments(config, gpu, is_colocated=is_colocated)]
         environment = serve_environment(config, has_gpu=has_gpu)
         if not is_child():
             os.execve(vllm, command, environment)

@@ -25,10 +25,14 @@ class Adapters:
         if not (Path(path) / "adapter_config.json").is_file():
             raise FileNotFoundError(f"{path} is not an adapter that this server can see")
         key = next(_KEYS)
+        # An adapter has the published model's names, also where only its language model is loaded here.
+        is_part = not any(".language_model." in each for each, _ in self._model.named_modules())
+        renames = {r"^model\.language_model\.": "model."} if is_part else None
+        options: dict[str, Any] = {"key_mapping": renames, "strict_adapter_check": "error"}
         if self._wrapper is None:
-            self._wrapper = peft.PeftModel.from_pretrained(self._model, path, key)
+            self._wrapper = peft.PeftModel.from_pretrained(self._model, path, key, **options)
         else:
-            self._wrapper.load_adapter(path, key)
+            self._wrapper.load_adapter(path, key, **options)
         self.names[name] = key
 
     def unload(self, name: str) -> None:

@@ -9,10 +9,10 @@ import msgspec
 from aiohttp import web
 
 from inference.backend import Backend, Job
+from inference.listening import listening
 from inference.requests import AdapterRequest, LabelRequest, ReloadRequest
 from inference.text.backend import TextBackend
 from shared.config import Config
-from shared.errors import InputError
 from shared.runtime.cores import CoreShare
 from shared.runtime.logs import log
 
@@ -23,7 +23,7 @@ class Server:
     """The HTTP side. It runs the engine on one thread, and holds requests while paused or asleep."""
 
     def __init__(self, config: Config, cores: CoreShare | None = None) -> None:
-        self._model = config.model
+        self._config, self._model = config, config.model
         self._backend = _backend_for(config, cores)
         self._engine = self._backend.engine
         self._thread = ThreadPoolExecutor(1)  # every call to the engine, one after the other
@@ -49,17 +49,8 @@ class Server:
         app.router.add_post("/v1/unload_lora_adapter", self._unload_adapter)
 
     async def serve(self, host: str, port: int) -> None:
-        runner = web.AppRunner(self.app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
-        await runner.setup()
-        try:
-            try:
-                await web.TCPSite(runner, host, port, backlog=4096).start()
-            except OSError as error:
-                raise InputError(f"inference.port: {error.strerror}") from None
-            log.info(f"Serving {self._model.name} on http://{host}:{runner.addresses[0][1]}")
+        async with listening(self.app, self._config, host, port):
             await self._generate()
-        finally:
-            await runner.cleanup()
 
     async def _generate(self) -> None:
         while True:
@@ -135,6 +126,8 @@ class Server:
             await self._on_engine(self._engine.adapters.load, request.lora_name, request.lora_path)
         except FileNotFoundError as error:
             return _error(404, str(error))
+        except RuntimeError as error:
+            return _error(500, f"Cannot load the adapter: {error}")
         return web.Response(text="Success")
 
     async def _unload_adapter(self, http: web.Request) -> web.Response:

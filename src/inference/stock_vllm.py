@@ -6,12 +6,13 @@ import shutil
 import sys
 from pathlib import Path
 
-from shared.config import Config, InferenceConfig
+from shared.config import Config, InferenceConfig, ModelConfig
 from shared.config.cli import API_KEY_VARIABLE
 from shared.errors import InputError
+from shared.runtime.placement import Gpu
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
-_SHARE_OF_A_COLOCATED_GPU = 0.8  # the trainer's CUDA context and buffers stay when its tensors go
+SHARE_OF_A_COLOCATED_GPU = 0.8  # the trainer's CUDA context and buffers stay when its tensors go
 
 
 def find_vllm(inference: InferenceConfig, *, has_gpu: bool) -> str | None:
@@ -31,7 +32,17 @@ def find_vllm(inference: InferenceConfig, *, has_gpu: bool) -> str | None:
     return program
 
 
-def serve_arguments(config: Config, *, has_gpu: bool, is_colocated: bool) -> list[str]:
+def server_dtype(model: ModelConfig, gpu: Gpu | None) -> str:
+    """The trainer's, but vLLM's LoRA kernels for GPUs take only 16 bits."""
+    dtype = model.dtype_on(gpu.capability if gpu else None)
+    if not (gpu and model.lora and dtype == "float32"):
+        return dtype
+    if model.dtype == "float32":
+        raise InputError('model.dtype: on a GPU, vLLM cannot serve a LoRA adapter in float32. Use "auto".')
+    return "float16"
+
+
+def serve_arguments(config: Config, gpu: Gpu | None, *, is_colocated: bool) -> list[str]:
     model, inference = config.model, config.inference
     changed = {}
     if model.overrides or not model.is_seq_len_set:
@@ -41,7 +52,7 @@ def serve_arguments(config: Config, *, has_gpu: bool, is_colocated: bool) -> lis
     options: dict[str, object] = {
         "host": inference.host,
         "port": inference.port,
-        "dtype": model.dtype_on(gpu=has_gpu),
+        "dtype": server_dtype(model, gpu),
         "max-model-len": model.seq_len,
         "tensor-parallel-size": inference.tensor_parallel,
         "generation-config": "vllm",  # no sampling defaults from the model's files
@@ -51,17 +62,25 @@ def serve_arguments(config: Config, *, has_gpu: bool, is_colocated: bool) -> lis
     if model.overrides:
         options["hf-overrides"] = json.dumps(changed)
     if model.lora:
+        from shared.modeling.architecture import has_experts
+
         switches.append("enable-lora")
-        options["max-lora-rank"] = next(limit for limit in _LORA_RANKS if limit >= model.lora.rank)
+        rank = model.lora.rank
+        if has_experts(model):  # peft adapts them as 3D tensors, with twice the rank where two projections are fused
+            switches.append("enable-mixed-moe-lora-format")
+            rank *= 2
+        if rank > _LORA_RANKS[-1]:
+            raise InputError(f"model.lora.rank: for a mixture of experts, vLLM takes at most {_LORA_RANKS[-1] // 2}")
+        options["max-lora-rank"] = next(limit for limit in _LORA_RANKS if limit >= rank)
         options["max-loras"] = min(8, config.buffer.max_staleness + 1)  # a request stays with the adapter it began on
-    if not has_gpu:
+    if not gpu:
         # On a CPU, a request with a seed crashes the engine if its prompt is computed in parts.
         switches += ["enforce-eager", "no-enable-chunked-prefill"]
         options["max-num-batched-tokens"] = max(2048, model.seq_len)
         options["kv-cache-memory-bytes"] = int(inference.kv_cache_gb * 2**30)
     elif is_colocated:
         switches.append("enable-sleep-mode")
-        options["gpu-memory-utilization"] = _SHARE_OF_A_COLOCATED_GPU
+        options["gpu-memory-utilization"] = SHARE_OF_A_COLOCATED_GPU
     flags = [f"--{name}={value}" for name, value in options.items()] + [f"--{name}" for name in switches]
     return ["serve", model.name, *flags, *inference.vllm_args]
 

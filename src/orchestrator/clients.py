@@ -15,6 +15,7 @@ from orchestrator.training.connection import TrainerConnection
 from orchestrator.training.logprob_check import LogprobCheck
 from orchestrator.training.simulated import SimulatedTrainer, SimulatedTransport
 from orchestrator.training.weight_files import FileTransport
+from orchestrator.training.weight_network import as_configured, check_transport
 from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config
 from shared.runtime.logs import log
@@ -26,6 +27,7 @@ async def connect(
     config: Config, teardown: Teardown, identity: Identity, probe: Probe, state: Path | None = None
 ) -> tuple[TrainerClient, WeightSync]:
     """The servers get no weights yet."""
+    check_transport(config)
     placement = place(config, visible_gpus())
     supervisor = ServerSupervisor(config, placement, teardown)
     connection = TrainerConnection(config, teardown)
@@ -41,7 +43,9 @@ async def connect(
     devices = (Colocation if placement.is_colocated else Devices)(connection, fleet)
     trainer = TrainerClient(config, identity, connection, devices)
     check = LogprobCheck(config, connection, fleet, devices, probe)
-    return trainer, WeightSync(fleet, FileTransport(config, trainer), devices.handover, check.after_sync)
+    return trainer, WeightSync(
+        fleet, as_configured(config, FileTransport(config, trainer)), devices.handover, check.after_sync
+    )
 
 
 async def connect_simulated(

@@ -45,11 +45,11 @@ def check(args: argparse.Namespace) -> int:
 
 
 def plan(args: argparse.Namespace) -> int:
-    """Predict step time, idle shares, staleness and waste for several staleness bounds and numbers of servers."""
+    """Estimate the memory of trainer and servers, and predict step time, staleness and waste for several set-ups."""
     config = read_config("tandem plan", "", args.config)
-    from tandem.plan.sweep import sweep
+    from tandem.plan.command import plan_lines
 
-    for line in sweep(config):
+    for line in plan_lines(config):
         print(printable(line), flush=True)
     return 0
 
@@ -130,7 +130,8 @@ def dispatch() -> int:
     if rest and not args.takes_config:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.config = rest
-    without_torch()
+    if args.function is not plan:  # that one builds the model, on the meta device
+        without_torch()
     return int(args.function(args))
 
 

@@ -12,6 +12,7 @@ from orchestrator.envs.reward_styles import Progress
 from orchestrator.rollouts.evaluation import Evaluator
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.weight_files import SavedWeights
+from orchestrator.training.weight_network import as_configured, check_transport
 from orchestrator.training.weight_sync import WeightSync
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config, LoraConfig
@@ -26,6 +27,8 @@ async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
     """Leaves the run folder alone. Logs go to a folder of their own, which stays only if something failed."""
     if not config.eval.env:
         raise InputError("eval.env: there is nothing to evaluate. Add an [[eval.env]] table with `data` and `reward`.")
+    if weights:
+        check_transport(config)
     config = config.model_copy(deep=True)
     config.model.lora = _adapter_in(weights) if weights else None
     config.output_dir = Path(tempfile.mkdtemp(prefix="tandem-eval-"))
@@ -45,7 +48,7 @@ async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
         _, envs = await open_environments(config, [], workers)
         fleet = await connect_servers(config, teardown)
         kind = WeightsKind.ADAPTER if config.model.lora or not weights else WeightsKind.FULL
-        transport = SavedWeights(weights and weights.resolve())
+        transport = as_configured(config, SavedWeights(weights and weights.resolve()))
         await WeightSync(fleet, transport).sync(WeightsId(f"eval{secrets.token_hex(4)}", 0, 0, kind=kind))
         metrics |= await Evaluator(config, fleet, envs).evaluate(Progress(0, 0))
     return metrics

@@ -5,7 +5,7 @@ import os
 import signal
 from contextlib import suppress
 
-from inference.stock_vllm import find_vllm
+from inference.stock_vllm import find_vllm, server_dtype
 from orchestrator.__main__ import check_trainable
 from orchestrator.checkpoint.history import claim, newest_attempt
 from shared.config import Config
@@ -14,7 +14,7 @@ from shared.errors import TandemError, describe_exit
 from shared.runtime import exit_reason
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
-from shared.runtime.placement import place, visible_gpus
+from shared.runtime.placement import place, visible_gpus, weakest_gpu
 from shared.runtime.processes import kill, run_program, spawn, stop_signals
 
 NOTICE_SECONDS = 5  # for either process to end by itself once the other has
@@ -101,8 +101,10 @@ def launch() -> int:
     config = read_config("rl", "Train: start a trainer and an orchestrator, which starts its own server.")
     check_trainable(config)
     gpus = visible_gpus()
-    if place(config, gpus).server_gpus:
-        find_vllm(config.inference, has_gpu=bool(gpus))
+    placement, gpu = place(config, gpus), weakest_gpu()
+    config.model.dtype_on(gpu.capability if gpu else None)  # this and the next refuse what could not start
+    if placement.server_gpus and find_vllm(config.inference, has_gpu=bool(gpus)):
+        server_dtype(config.model, gpu)
     with claim(config):  # a trainer must not start in a folder that the orchestrator is about to refuse
         pass
     return asyncio.run(Launcher(config).launch())

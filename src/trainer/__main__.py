@@ -29,6 +29,8 @@ def train() -> int:
     num_local = int(os.environ.get("LOCAL_WORLD_SIZE", placement.ranks))
     cores = CoreShare(num_local, is_colocated=placement.is_colocated, for_trainer=True)
     keep_freed_memory()
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # each pass has another length
     if "RANK" not in os.environ and placement.ranks > 1:
         from trainer.ranks import run_ranks
 

@@ -71,13 +71,15 @@ class Learner:
         return {"logprob_gap/mean": sums["gap"] / max(1, sums["sampled"]), "is_float32": float(self._is_float32)}
 
     def place(self, *, model: bool, optimizer: bool) -> None:
-        """Move each part to the device, or out of it to leave room for a server."""
+        """Move each part to the device, or out of it to leave room for a server.
+
+        Each copy blocks, since FSDP at once reads a shard that has moved, to pad it.
+        """
         for policy in {self.policy, (self._reference or self).policy}:
-            policy.to(self.world.device if model else "cpu", non_blocking=True)
+            policy.to(self.world.device if model else "cpu")
         for moments in self.optimizer.state.values():
             for name, tensor in moments.items():
-                moments[name] = tensor.to(self.world.device if optimizer else "cpu", non_blocking=True)
-        self.world.wait_for_copies()
+                moments[name] = tensor.to(self.world.device if optimizer else "cpu")
         torch.cuda.empty_cache()
 
     def _compute(self, samples: list[Sample], temperature: float, loss: Loss | None, sums: Metrics) -> None:
@@ -107,11 +109,11 @@ class Learner:
         grads = [p.grad for p in self.parameters.values() if p.grad is not None]
         if not grads:
             return 0.0
-        # Ranks hold disjoint shards. FSDP averaged over ranks where the loss wants a sum.
+        # The ranks of each replica hold disjoint shards. FSDP averaged over ranks where the loss wants a sum.
         shards = [grad.to_local() if isinstance(grad, DTensor) else grad for grad in grads]
         scale = self.world.size / self._count
         squared = torch.nn.utils.get_total_norm(shards).item() ** 2
-        norm = math.sqrt(self.world.sum({"squared": squared})["squared"]) * scale
+        norm = math.sqrt(self.world.sum({"squared": squared})["squared"] / self.config.replicas) * scale
         if 0 < norm < math.inf:
             torch._foreach_mul_(shards, scale * min(1.0, self.config.optim.max_grad_norm / norm))
         return norm

@@ -1,53 +1,99 @@
 """LoRA through peft, on any model."""
 
+import math
 import re
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
-from safetensors.torch import save_file
+from peft.tuners.lora import LoraLayer
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from shared.config import LoraConfig
 from shared.errors import InputError
+from trainer.export import Source, sources_of
+
+ADAPTER_FILE = "adapter_model.safetensors"
+_EXPERTS = ("gate_proj", "up_proj", "down_proj")  # peft maps these names to the fused tensors of a mixture of experts
 
 
 def linear_layers(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
 
 
-def add_adapter(model: Any, lora: LoraConfig, seed: int, allowed: list[str], default: Any, task: str | None) -> None:
-    """In place. Afterwards only the adapter has gradients, and `model.peft_config` describes it.
+def add_adapter(model: Any, lora: LoraConfig, allowed: list[str], default: Any, task: str | None) -> None:
+    """In place. Afterwards `model.peft_config` describes the adapter, which `draw_adapter` has yet to fill.
 
     `allowed` has the layers that `lora.target_modules` may name, and `default` stands in if that names none.
     """
+    experts = [name for name, _ in model.named_parameters() if name.endswith("experts.gate_up_proj")]
+    allowed = [*allowed, *(name.replace("gate_up_proj", each) for name in experts for each in _EXPERTS)]
     for target in lora.target_modules:
         if not any(f".{name}".endswith(f".{target}") for name in allowed):
             names = sorted({re.sub(r".*\.(?=\D)", "", name) for name in allowed})
             raise InputError(f"model.lora.target_modules: {target!r} is none of the blocks' linear layers, {names}")
+    num_named = len({*_EXPERTS} & {*lora.target_modules}) if experts else 0
+    if 0 < num_named < len(_EXPERTS):  # vLLM would leave the experts unadapted, and say nothing
+        raise InputError(f"model.lora.target_modules: for a mixture of experts, name all of {_EXPERTS} or none")
     settings = peft.LoraConfig(
         task_type=task,
         r=lora.rank,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
         target_modules=lora.target_modules or default,
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"] if num_named else None,
     )
-    torch.manual_seed(seed)  # every rank must draw the same adapter
-    peft.get_peft_model(model, settings)
+    peft.get_peft_model(model, settings, low_cpu_mem_usage=True)
     model.eval()
 
 
-def write_adapter(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
-    """In peft's layout, which the servers load."""
-    model.peft_config["default"].save_pretrained(folder)
-    named = {f"base_model.model.{name}": tensor for name, tensor in without_adapter_name(tensors).items()}
-    save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+def draw_adapter(model: nn.Module, seed: int) -> None:
+    """As peft does, but also where the base is on the meta device. Every rank draws the same one."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, layer in model.named_modules():
+        if name.endswith(("lora_A.default", "lora_B.default")):
+            weight = torch.zeros(layer.weight.shape)
+            if "lora_A" in name:
+                nn.init.kaiming_uniform_(weight, a=math.sqrt(5), generator=generator)
+            layer.weight = nn.Parameter(weight)
 
 
-def without_adapter_name(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name.replace(".default.", "."): tensor for name, tensor in tensors.items()}
+def adapter_sources(model: nn.Module) -> dict[str, Source]:
+    """Under the model's names, without that of the adapter."""
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return {
+        name.replace(".default.", "."): Source.of(each) for name, each in model.state_dict().items() if name in trained
+    }
 
 
-def merged(base: Any, adapter: Path) -> Any:
-    """From the files alone, in host memory, so it needs neither the device nor the other ranks."""
-    return peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
+def merged_sources(
+    model: nn.Module, dtype: torch.dtype, adapter: Path, keys: dict[str, str], rank: int
+) -> dict[str, Source]:
+    """The base with an exported adapter added to each shard. `keys` maps `adapter_sources` to the file's keys."""
+
+    def read(base: Source, name: str, layer: Any) -> Tensor:
+        with safe_open(adapter / ADAPTER_FILE, "pt") as file:
+            down, up = (file.get_tensor(keys[f"{name}.lora_{part}.weight"]) for part in "AB")
+        return base.read().cpu().float() + _delta(layer, down, up, base.like, base.rows_on(rank))
+
+    sources = {
+        name.replace(".base_layer", ""): each for name, each in sources_of(model, dtype).items() if ".lora_" not in name
+    }
+    for name, layer in model.named_modules():
+        if isinstance(layer, LoraLayer):
+            target = f"{name.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
+            sources[target] = replace(sources[target], read=partial(read, sources[target], name, layer))
+    return sources
+
+
+def _delta(layer: Any, down: Tensor, up: Tensor, weight: Tensor, rows: slice) -> Tensor:
+    """These rows of what the adapter adds to a weight."""
+    down = down * float(layer.scaling["default"])
+    if weight.ndim == 2:
+        return (up @ down[:, rows]).T if layer.fan_in_fan_out else up[rows] @ down
+    down, up = down.view(len(weight), -1, down.shape[1])[rows], up.view(len(up), -1, len(weight))[..., rows]
+    is_transposed = getattr(layer.get_base_layer(), "is_transposed", False)
+    return torch.einsum("ore,eri->eio" if is_transposed else "ore,eri->eoi", up, down)

@@ -61,11 +61,11 @@ class Policy(nn.Module, ABC):
 
     @abstractmethod
     def export(self, path: Path) -> Callable[[], None]:
-        """Gather the weights now, and give the function that writes them for a server. Every rank runs both."""
+        """Give the function that writes the weights for a server. Every rank runs both, before the next update."""
 
     @abstractmethod
-    def merge_adapter(self, adapter: Path) -> None:
-        """Write the whole model with this exported adapter merged in."""
+    def merge_adapter(self, adapter: Path) -> Callable[[], None]:
+        """The same for the whole model with this exported adapter merged in."""
 
     def release(self) -> None:
         """Call after a forward with no backward. FSDP would keep the root's weights gathered, past the next update."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import partial
 from pathlib import Path
 
 from shared.config import Config
@@ -36,7 +35,9 @@ class Service:
                 block.register_forward_pre_hook(lambda *_: borrow_idle_cores(cores))
             for parameter in self._learner.parameters.values():
                 parameter.register_post_accumulate_grad_hook(lambda _: borrow_idle_cores(cores))
-        self._export_thread, self._save_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._export_thread, self._save_thread = (
+            ThreadPoolExecutor(1, initializer=self._world.enter_thread) for _ in range(2)
+        )
         self._placed = wire.Place(model=True, optimizer=True)
         self._exports: list[Future[None]] = []
         self._saves: list[Future[None]] = []
@@ -59,7 +60,7 @@ class Service:
                     learner.place(model=model, optimizer=optimizer)
                     self._placed = request.verb
                 case wire.MergeAdapter(path):
-                    merge = partial(learner.policy.merge_adapter, Path(path))
+                    merge = learner.policy.merge_adapter(Path(path))
                     self._exports = [self._answer_after(self._export_thread, merge, request.id)]
                     continue
                 case wire.OptimStep(lr):

@@ -13,13 +13,12 @@ from trainer.learner import Learner
 
 def snapshot(learner: Learner, path: Path) -> Callable[[], None]:
     """Copy the state now, and give the function that writes the copy. Every rank runs both."""
-    # Without copy=True a CPU tensor would be the live one, which changes during the write.
-    copy = {name: tensor.to("cpu", copy=True, non_blocking=True) for name, tensor in _state(learner).items()}
-    learner.world.wait_for_copies()
+    copy = {name: _to_host(tensor) for name, tensor in _state(learner).items()}
 
     def write() -> None:
         try:
-            dcp.save(copy, checkpoint_id=path, process_group=learner.world.background)
+            writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)  # copying ahead would use the GPU
+            dcp.save(copy, storage_writer=writer, process_group=learner.world.background)
         except dcp.CheckpointException as error:
             cause: BaseException = next(iter(error.failures.values()))[0]
             while cause.__context__ and not isinstance(cause, OSError):  # torch's own error hides a full disk
@@ -29,6 +28,14 @@ def snapshot(learner: Learner, path: Path) -> Callable[[], None]:
             copy.clear()
 
     return write
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    """Always a copy: on a CPU the tensor itself would change during the write.
+
+    With non_blocking it would be pinned, in blocks that torch rounds up to powers of two and never gives back.
+    """
+    return tensor.to("cpu", copy=True)
 
 
 def load(learner: Learner, path: Path) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shared.modeling.loading import choose_device
+
 STORE_VARIABLE = "_TANDEM_STORE"  # the file where ranks that Tandem started find each other
 
 # A rank waits for the next request for as long as generation takes. `Heartbeat` ends the wait if a rank is gone.
@@ -23,6 +25,8 @@ class World:
     device: torch.device
     control: Any  # a gloo group, for the main thread's small messages
     background: Any  # a gloo group, for the thread that writes checkpoints
+    exporting: Any  # a gloo group, for the thread that writes exports
+    num_local: int  # the ranks on the first machine
 
     def broadcast(self, message: bytes) -> bytes:
         """Rank 0's message, on every rank."""
@@ -34,10 +38,14 @@ class World:
         dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self.control)
         return bytes(data)
 
-    def wait_for_copies(self) -> None:
-        """A copy from a GPU with `non_blocking` lands in pinned memory, which torch keeps for the next time."""
+    def enter_thread(self) -> None:
+        """A new thread starts out on GPU 0, and would open a context there."""
         if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+            torch.cuda.set_device(self.device)
+
+    def min(self, value: int) -> int:
+        dist.all_reduce(least := torch.tensor(value), dist.ReduceOp.MIN, self.control)
+        return int(least)
 
     def sum(self, values: dict[str, float]) -> dict[str, float]:
         totals = torch.tensor(list(values.values()), dtype=torch.float64)
@@ -48,9 +56,8 @@ class World:
 def join_world() -> World:
     """Join the ranks that torchrun's variables describe, or make a world of one."""
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    device = choose_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if device.type == "cuda":
         torch.cuda.set_device(device)
     store: dist.Store | None = None
     if size == 1:
@@ -61,5 +68,7 @@ def join_world() -> World:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo0" if os.uname().sysname == "Darwin" else "lo")
     dist.init_process_group("gloo" if device.type == "cpu" else "nccl", store=store, rank=rank, world_size=size)
-    groups = [dist.new_group(backend="gloo", timeout=_PATIENT) for _ in range(2)]
-    return World(rank, size, device, *groups)
+    groups: list[Any] = [dist.new_group(backend="gloo", timeout=_PATIENT) for _ in range(3)]
+    num_local = torch.tensor(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    dist.broadcast(num_local, 0, groups[0])
+    return World(rank, size, device, groups[0], groups[1], groups[2], int(num_local))

@@ -25,7 +25,7 @@ from tandem.rollouts import Filters, show_rollouts
 from tests.support.pipelines import GUIDANCE, draw
 from tests.support.threads import orchestrate_here, trainer_thread, urls_flag
 
-LORA = "--model.lora.rank 2 --model.lora.alpha 6 --trainer.optim.lr 1e-2"
+LORA = "--model.lora.rank 2 --model.lora.alpha 12 --trainer.optim.lr 5e-2"
 
 
 def evaluated(project, step):
@@ -84,6 +84,17 @@ def test_the_reward_rises_on_a_fleet_and_eval_repeats_it(project, start_server):
 def test_colocated_and_simulated_runs_take_the_same_loop(project, server, train, flags):
     orchestrate_here(project.config(f"{urls_flag(server)} {flags}")) if "simulate" in flags else train(flags)
     assert len(project.groups()) == 8 and not audit(project.run.root).breaches
+
+
+@pytest.mark.parametrize("kind", ["sd"])
+@pytest.mark.parametrize("flags", ["", LORA])
+def test_weights_can_travel_over_the_network(project, start_server, kind, flags):
+    server = start_server(flags=(network := "--inference.weight-transport network"))
+    config = project.config(f"{network} {flags} {urls_flag(server)} --buffer.max-staleness 0 --max-steps 2")
+    with trainer_thread(config):
+        orchestrate_here(config)
+    assert max(line["logprob_gap/mean"] for line in project.steps()) < 1e-5
+    assert str(project.run.root) not in json.dumps(server.calls)
 
 
 @pytest.mark.parametrize("kind", ["sd3"])

@@ -5,11 +5,14 @@ import pytest
 from inference.stock_vllm import find_vllm, serve_arguments, serve_environment
 from shared.config import InferenceConfig
 from shared.errors import InputError
+from shared.runtime.placement import Gpu
+
+H100, T4 = Gpu(80 << 30, 9.0), Gpu(15 << 30, 7.5)
 
 
 def test_the_flags_for_a_shared_gpu(project):
     flags = '--model.lora.rank 20 --model.overrides.rope-parameters.rope-theta 5.0 --inference.vllm-args ["--seed=1"]'
-    arguments = serve_arguments(project.config(flags), has_gpu=True, is_colocated=True)
+    arguments = serve_arguments(project.config(flags), H100, is_colocated=True)
     wanted = ["--host=127.0.0.1", "--dtype=bfloat16", "--enable-sleep-mode", "--max-lora-rank=32", "--max-model-len=64"]
     assert set(wanted) < set(arguments) and arguments[-1] == "--seed=1" and "--enforce-eager" not in arguments
     assert '--hf-overrides={"rope_parameters": {"rope_theta": 5.0, "rope_type": "default"}}' in arguments
@@ -20,7 +23,7 @@ def test_usage_statistics_stay_off_and_the_key_stays_out_of_the_arguments(projec
     monkeypatch.setenv("TANDEM_API_KEY", "sesame")
     environment = serve_environment(project.config(), has_gpu=True)
     assert (environment["VLLM_NO_USAGE_STATS"], environment["VLLM_API_KEY"]) == ("1", "sesame")
-    assert "sesame" not in str(serve_arguments(project.config(), has_gpu=True, is_colocated=False))
+    assert "sesame" not in str(serve_arguments(project.config(), H100, is_colocated=False))
 
 
 def test_auto_takes_vllm_only_where_it_is_installed_and_has_a_gpu(tmp_path, monkeypatch):
@@ -31,3 +34,34 @@ def test_auto_takes_vllm_only_where_it_is_installed_and_has_a_gpu(tmp_path, monk
     (tmp_path / "vllm").touch(0o755)
     assert str(find_vllm(InferenceConfig(), has_gpu=True)) == str(tmp_path / "vllm")
     assert find_vllm(InferenceConfig(), has_gpu=False) is None
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flags", "dtype"),
+    [
+        (T4, "", "float32"),
+        (T4, "--model.lora", "float16"),
+        (H100, "--model.lora", "bfloat16"),
+        (None, "--model.lora", "float32"),
+    ],
+)
+def test_the_type_suits_the_gpu_and_its_lora_kernels(project, gpu, flags, dtype):
+    assert f"--dtype={dtype}" in serve_arguments(project.config(flags), gpu, is_colocated=False)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flags", "message"),
+    [
+        (T4, "--model.dtype bfloat16", "capability 7.5 has no bfloat16"),
+        (H100, "--model.dtype float32 --model.lora", "in float32"),
+    ],
+)
+def test_a_type_that_vllm_would_die_of_is_refused(project, gpu, flags, message):
+    with pytest.raises(InputError, match=message):
+        serve_arguments(project.config(flags), gpu, is_colocated=False)
+
+
+@pytest.mark.parametrize("kind", ["moe", "sinks", "hybrid moe"])
+def test_an_adapter_of_experts_gets_its_format_and_its_doubled_rank(project, model_of, kind):
+    arguments = serve_arguments(project.config(f"--model.name {model_of(kind)} --model.lora"), H100, is_colocated=False)
+    assert {"--enable-mixed-moe-lora-format", "--max-lora-rank=32"} < set(arguments)

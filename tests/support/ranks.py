@@ -30,6 +30,7 @@ def on_ranks(size, function, folder, *args):
 
 def _as_rank(rank, size, scratch, function, args):
     os.environ.update({STORE_VARIABLE: str(scratch / "store"), "WORLD_SIZE": str(size), "RANK": str(rank)})
+    os.environ["LOCAL_WORLD_SIZE"] = str(min(size, 2))  # a third rank is as if on another machine
     world = join_world()
     result = function(world, *args)
     if world.rank == 0:

@@ -64,7 +64,7 @@ class ServerThread:
     def start(self):
         @web.middleware
         async def intercept(request, handler):
-            body = await request.json() if request.can_read_body else None
+            body = await request.json() if request.can_read_body and request.path != "/tandem/weights" else None
             if body and (body.get("user") == "check" or body.get("is_probe")) and not self.sees_checks:
                 return await handler(request)
             self.calls.append((request.path, body, server.label))

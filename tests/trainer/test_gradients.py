@@ -15,7 +15,7 @@ from tests.support.threads import single_world
 from trainer.learner import Learner
 
 TEMPERATURE = 0.8
-KINDS = [kind for kind in ARCHITECTURES if kind not in ("mamba", "stray window")]  # two cover the slow path
+KINDS = [kind for kind in ARCHITECTURES if kind not in ("mamba", "stray window")]  # one covers the slow path
 SETTINGS = {
     "one pass": {"micro_batch_tokens": 4096},
     "several passes": {"micro_batch_tokens": 220, "activation_checkpointing": True},
@@ -113,7 +113,7 @@ def test_bfloat16_compute_keeps_float32_gradients_close_to_the_exact_ones(gradie
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_only_unfit_models_take_the_slow_path(model_of, kind, caplog):
-    is_unfit = kind in ("mamba", "stray window", "softcap", "recurrent")
+    is_unfit = kind in ("mamba", "stray window", "recurrent")
     assert make_learner(single_world(), model_of(kind)).policy.can_pack != is_unfit
     assert ("exact but slower" in caplog.text) == is_unfit
 

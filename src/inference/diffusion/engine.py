@@ -15,7 +15,7 @@ from shared.modeling.diffusion.families import Conditioning, Process
 from shared.modeling.diffusion.loading import load_denoiser, load_pipeline
 from shared.modeling.diffusion.schedules import log_density
 from shared.modeling.diffusion.spec import read_spec
-from shared.modeling.loading import borrow_idle_cores, compute_dtype
+from shared.modeling.loading import borrow_idle_cores, choose_device, compute_dtype
 from shared.runtime.cores import CoreShare
 
 
@@ -58,7 +58,7 @@ class Engine:
     def __init__(self, config: Config, cores: CoreShare | None = None) -> None:
         assert config.diffusion
         self._cores, self._batch_size = cores, config.diffusion.batch_size
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._device = choose_device()
         self._dtype = compute_dtype(config.model, self._device)
         self.spec = read_spec(config.model.name)
         self._pipeline = load_pipeline(self.spec, self._dtype).to(self._device)

@@ -12,8 +12,8 @@ from inference.text.sampling import sample
 from inference.text.sequences import Sequence
 from shared.config import Config
 from shared.modeling.architecture import load_architecture
-from shared.modeling.attention import use_tree_attention
-from shared.modeling.loading import attention_shape, borrow_idle_cores, compute_dtype, load_model
+from shared.modeling.fast_path import use_tree_attention
+from shared.modeling.loading import attention_shape, borrow_idle_cores, choose_device, compute_dtype, load_model
 from shared.runtime.cores import CoreShare
 from shared.runtime.logs import log
 
@@ -26,13 +26,14 @@ class Engine:
 
     def __init__(self, config: Config, cores: CoreShare | None = None) -> None:
         self._cores = cores
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._device = choose_device()
         self._architecture = load_architecture(config.model)
         self._dtype = compute_dtype(config.model, self._device)
-        model = self._load(config.model.name)
+        model = load_model(config.model.name, self._architecture, self._dtype)
+        model.to(self._device)
         self.vocab_size = model.config.get_text_config().vocab_size
         self._capacity = max(config.model.seq_len, _slots_in(config.inference.kv_cache_gb * 2**30, model))
-        reason = use_tree_attention(model)
+        reason = use_tree_attention(model, keeps_cache=True)
         if reason:
             log.warning(f"This model generates one sequence at a time, which is exact but slower: {reason}")
         self._runner = PlainRunner(model) if reason else TreeRunner(model, self._capacity)
@@ -74,15 +75,11 @@ class Engine:
         """Take new weights. Running sequences go on, with their cache computed anew."""
         if not Path(path).is_dir():
             raise FileNotFoundError(f"{path} is not a folder that this server can see")
-        model = self._load(path)
+        model = load_model(path, self._architecture, self._dtype)
         model.set_attn_implementation(self._runner.model.config._attn_implementation)
         self._runner.model, self.adapters = model, Adapters(model)
         self._runner.clear()
-
-    def _load(self, path: str) -> PreTrainedModel:
-        model = load_model(path, self._architecture, self._dtype)
-        model.to(self._device)
-        return model
+        model.to(self._device)  # only now, so that the device never holds two
 
     def _admit(self) -> None:
         """Reserve room for each sequence's longest reply, so that none ever has to be set aside."""

@@ -40,11 +40,13 @@ class StepTimer:
         usage = self._total_usage()
         used = {name: value - self._usage[name] for name, value in usage.items()}
         in_service = used["in_service"] or math.inf  # seconds, summed over the servers
+        num_in_service = sum(server.state.is_in_service for server in self._servers)
         metrics = {f"time/{name}": value for name, value in ({"step": seconds} | self._parts).items()} | {
             "time/servers_idle": seconds * used["idle"] / in_service,
             "time/servers_paused": seconds * used["paused"] / in_service,
             "servers/load": used["load"] / in_service,
-            "servers/in_service": sum(server.state.is_in_service for server in self._servers),
+            "servers/in_service": num_in_service,
+            "sync/bytes": used["sync_bytes"] / max(1, num_in_service),
             "tokens/generated": used["tokens"],
         }
         self.restart(usage)

@@ -93,6 +93,9 @@ class Engine(Protocol):
 
     async def is_paused(self) -> bool: ...
 
+    async def send_weights(self, upload: Any, *, may_patch: bool) -> tuple[Path, int]:
+        """Put an `Upload` on its machine. Returns where it lies there, and the bytes that were sent."""
+
     async def load_weights(self, path: Path) -> None: ...
 
     async def load_adapter(self, name: str, path: Path) -> None: ...

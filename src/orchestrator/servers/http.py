@@ -59,9 +59,12 @@ class HttpClient:
         return self._body_of(f"/v1{route}", reply.status_code, reply.content)
 
     async def control(self, method: str, route: str, body: Any = None) -> bytes:
-        data = None if body is None else msgspec.json.encode(body)
+        return await self.upload(method, route, None if body is None else msgspec.json.encode(body), {})
+
+    async def upload(self, method: str, route: str, body: Any, headers: dict[str, str]) -> bytes:
+        """`body` is bytes, or an asynchronous iterator of them."""
         try:
-            async with self._session.request(method, self.url + route, data=data) as reply:
+            async with self._session.request(method, self.url + route, data=body, headers=headers) as reply:
                 return self._body_of(route, reply.status, await reply.read())
         except aiohttp.ClientError as error:
             raise ServerError(f"{self.url} cannot be reached: {error}") from None

@@ -1,7 +1,9 @@
 """The servers that the orchestrator starts for itself."""
 
 import asyncio
+import shutil
 import socket
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -27,14 +29,22 @@ class ServerSupervisor:
             probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in placement.server_gpus]
             self._ports = [probe.getsockname()[1] for probe in probes]
         self.urls = [f"http://127.0.0.1:{port}" for port in self._ports]
+        self._scratch: Path | None = None  # for the weights that they receive, which a killed server would leave
         teardown.push("stopping the servers", self._stop)
 
     async def start(self) -> None:
         """Returns at once. They answer when their model has loaded."""
+        if (
+            self._ports
+            and self._config.inference.weight_transport == "network"
+            and not self._config.inference.weights_dir
+        ):
+            self._scratch = Path(tempfile.mkdtemp(prefix="tandem-servers-"))
         for index, (port, gpus) in enumerate(zip(self._ports, self._placement.server_gpus, strict=True)):
             config = self._config.model_copy(deep=True)
             config.inference.host, config.inference.port = "127.0.0.1", port
             config.inference.colocate = self._placement.is_colocated
+            config.inference.weights_dir = self._scratch or config.inference.weights_dir
             config.trainer.simulate = None
             env = {CONFIG_VARIABLE: config.for_child(), "VLLM_API_KEY": ""}  # only our own key counts
             if gpus:
@@ -58,3 +68,5 @@ class ServerSupervisor:
         for process, watching in self._watching.items():
             watching.cancel()
             await kill(process)
+        if self._scratch:
+            await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)

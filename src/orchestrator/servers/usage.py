@@ -9,7 +9,7 @@ class Usage:
     def __init__(self) -> None:
         self.load = 0  # rollouts being generated
         self.is_paused = self._is_in_service = False
-        self._totals = dict.fromkeys(("tokens", "seconds", "in_service", "idle", "paused", "load"), 0.0)
+        self._totals = dict.fromkeys(("tokens", "sync_bytes", "seconds", "in_service", "idle", "paused", "load"), 0.0)
         self._time = now()
 
     def add_load(self, size: int) -> None:
@@ -18,6 +18,9 @@ class Usage:
 
     def add_tokens(self, count: int) -> None:
         self._totals["tokens"] += count
+
+    def add_sync_bytes(self, count: int) -> None:
+        self._totals["sync_bytes"] += count
 
     def set_paused(self, is_paused: bool) -> None:
         self._tick()
@@ -28,7 +31,7 @@ class Usage:
         self._is_in_service = is_in_service
 
     def totals(self) -> dict[str, float]:
-        """Generated `tokens`; `seconds`, and those `in_service`, `idle` and `paused`; `load` in rollout-seconds."""
+        """`tokens`, `sync_bytes`; `seconds`, those `in_service`, `idle` and `paused`; `load` in rollout-seconds."""
         self._tick()
         return dict(self._totals)
 

@@ -9,11 +9,14 @@ import msgspec
 from orchestrator.servers.completions import read_reply, request_body
 from orchestrator.servers.engine import Part, RequestRefused, Sampling, ServerError
 from orchestrator.servers.http import HttpClient
+from orchestrator.servers.upload import Upload
 from shared.config import Config
 from shared.config.cli import API_KEY_VARIABLE
 from shared.errors import InputError
 
 _MODELS = "/v1/models"
+_SEE_THE_FOLDER = 'see that it has the run folder at the same path, or set inference.weight_transport = "network"'
+_FIT_THE_ADAPTER = "see that it has the LoRA flags which the `inference` command gives vLLM"
 
 
 class VllmEngine:
@@ -75,11 +78,21 @@ class VllmEngine:
     async def is_paused(self) -> bool:
         return bool((await self._call("GET", "/is_paused")).get("is_paused"))
 
+    async def send_weights(self, upload: Upload, *, may_patch: bool) -> tuple[Path, int]:
+        timeout = self._config.inference.startup_timeout
+        try:
+            async with asyncio.timeout(timeout):
+                return await upload.send(self._http, may_patch=may_patch)
+        except TimeoutError:
+            raise ServerError(f"{self.url} did not take the weights within {timeout:g} s") from None
+
     async def load_weights(self, path: Path) -> None:
         await self._load(path, "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(path)}})
 
     async def load_adapter(self, name: str, path: Path) -> None:
-        await self._load(path, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(path)})
+        """The last field tells how peft lays out an adapter of experts, and has no effect on any other."""
+        body = {"lora_name": name, "lora_path": str(path), "is_3d_lora_weight": True}
+        await self._load(path, "/v1/load_lora_adapter", body)
 
     async def unload_adapter(self, name: str) -> None:
         try:
@@ -106,8 +119,9 @@ class VllmEngine:
         except ServerError as error:
             if error.status is None:  # only the connection broke, and the load can be made again
                 raise
-            fix = "see that it has the run folder at the same path, and restart it"
-            message = f"a server cannot load {path}: {fix} ({error})"
+            fixes = [_SEE_THE_FOLDER] if self._config.inference.weight_transport == "files" else []
+            fixes += [_FIT_THE_ADAPTER] if self._config.model.lora and not self._config.diffusion else []
+            message = f"a server cannot load {path}: {'; '.join([*fixes, 'then restart it'])} ({error})"
             raise ServerError(message, error.status, needs_restart=True) from None
 
     async def _require(self, method: str, route: str, fix: str, body: Any = None) -> Any:

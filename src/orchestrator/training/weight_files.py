@@ -9,34 +9,30 @@ from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.client import TrainerClient
 from orchestrator.training.weight_sync import WeightUpdate
 from shared.config import Config
+from shared.rpc.weight_patches import files_in
 from shared.runtime.files import discard
 from shared.runtime.layout import RunFolder, is_kept, steps_in
 
 
 @dataclass
-class _ModelFolder(WeightUpdate):
-    path: Path
-
-    def needs_pause(self, server: Server) -> bool:
-        return True
-
-    async def load(self, server: Server) -> None:
-        await server.load_weights(self.path)
-
-
-@dataclass
-class _AdapterFolder(WeightUpdate):
-    """It is loaded under a new name, so running requests finish on their own adapter and nothing has to pause."""
+class FolderUpdate(WeightUpdate):
+    """A model or an adapter in a folder that the server can read."""
 
     path: Path
     weights: WeightsId
 
+    def needs_pause(self, server: Server) -> bool:
+        """An adapter is loaded under a new name, so running requests finish on their own."""
+        return self.weights.kind is not WeightsKind.ADAPTER
+
+    async def transfer(self, server: Server) -> None:
+        server.usage.add_sync_bytes(sum(files_in(self.path).values()))
+
     async def load(self, server: Server) -> None:
-        await server.load_adapter(self.weights, self.path)
+        await self.load_from(self.path, server)
 
-
-def _update_from(path: Path, weights: WeightsId) -> WeightUpdate:
-    return _AdapterFolder(path, weights) if weights.kind is WeightsKind.ADAPTER else _ModelFolder(path)
+    async def load_from(self, path: Path, server: Server) -> None:
+        await (server.load_weights(path) if self.needs_pause(server) else server.load_adapter(self.weights, path))
 
 
 @dataclass
@@ -50,9 +46,10 @@ class FileTransport:
         self.trainer.queue_export()
 
     async def export(self, weights: WeightsId) -> WeightUpdate:
-        if not self.config.inference.urls and weights.version == weights.num_loads == 0:
-            return WeightUpdate()  # servers of our own started with these
-        return _update_from(await self.trainer.export(), weights)
+        inference = self.config.inference
+        if not inference.urls and inference.weight_transport == "files" and weights.version == weights.num_loads == 0:
+            return WeightUpdate()  # servers of our own started with these, and need no base for a patch
+        return FolderUpdate(await self.trainer.export(), weights)
 
     async def prune(self, in_use: set[WeightsId]) -> None:
         def discard_the_rest() -> None:
@@ -74,7 +71,7 @@ class SavedWeights:
         pass
 
     async def export(self, weights: WeightsId) -> WeightUpdate:
-        return _update_from(self.path, weights) if self.path else WeightUpdate()
+        return FolderUpdate(self.path, weights) if self.path else WeightUpdate()
 
     async def prune(self, in_use: set[WeightsId]) -> None:
         pass

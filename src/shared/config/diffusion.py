@@ -11,7 +11,7 @@ from shared.config.section import Section
 if TYPE_CHECKING:
     from shared.config.root import Config
 
-CLIP = 1e-4  # docs/performance.md has the measurements behind this and the other defaults
+CLIP = 1e-3  # docs/performance.md has the measurements behind this and the other defaults
 
 _TEXT_KEYS = {
     "model": ("seq_len", "overrides"),

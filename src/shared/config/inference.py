@@ -1,5 +1,6 @@
 """The keys of [inference]."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -32,6 +33,10 @@ class InferenceConfig(Section):
     """The address of the `inference` command. Whoever can reach it can replace the weights."""
     port: int = Field(default=8000, ge=0, le=65535)
     """Its port. The servers that the orchestrator starts take free ones, on loopback."""
+    weight_transport: Literal["files", "network"] = "files"
+    """files has the servers read the run folder. network sends what changed to their `inference` commands."""
+    weights_dir: Path | None = None
+    """Where an `inference` command keeps the two newest models that it received. By default the temporary folder."""
     sync_interval: PositiveInt = 1
     """Optimizer steps between updates of the servers' weights. At most buffer.max_staleness + 1."""
     max_logprob_gap: PositiveFloat = 0.1

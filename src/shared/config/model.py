@@ -10,6 +10,7 @@ from pydantic import (
 )
 
 from shared.config.section import Section
+from shared.errors import InputError
 
 DEFAULT_SEQ_LEN = 2048
 
@@ -40,7 +41,7 @@ class ModelConfig(Section):
     seq_len: int = Field(default=DEFAULT_SEQ_LEN, ge=2)
     """The most tokens in a prompt and its completion together. Unless it is set, it shrinks to fit the model."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of compute: auto is bfloat16 on a GPU and float32 on a CPU. Master weights are float32."""
+    """The precision of compute: auto is bfloat16 on a GPU that has it, else float32. Trained weights are float32."""
     overrides: dict[str, Any] = {}
     """Fields of the model's own config to replace, in trainer and server alike. "None" stands for null."""
     lora: LoraConfig | None = None
@@ -54,8 +55,12 @@ class ModelConfig(Section):
             self.seq_len = min(DEFAULT_SEQ_LEN, num_positions)
             self.model_fields_set.discard("seq_len")
 
-    def dtype_on(self, *, gpu: bool) -> str:
-        return self.dtype if self.dtype != "auto" else "bfloat16" if gpu else "float32"
+    def dtype_on(self, capability: float | None) -> str:
+        """`capability` is the GPU's, or None on a CPU."""
+        has_bfloat16 = capability is not None and capability >= 8
+        if self.dtype == "bfloat16" and capability is not None and not has_bfloat16:
+            raise InputError(f'model.dtype: a GPU of capability {capability} has no bfloat16. Use "auto" or "float32".')
+        return self.dtype if self.dtype != "auto" else "bfloat16" if has_bfloat16 else "float32"
 
 
 class SamplingConfig(Section):

@@ -1,4 +1,4 @@
-"""Reading a model's small JSON files, from its folder or the hub. One of them tells what kind of model it is."""
+"""Finding a model's files, in its folder or on the hub. One of them tells what kind of model it is."""
 
 import json
 from pathlib import Path
@@ -9,10 +9,14 @@ from shared.errors import InputError
 MODEL_INDEX = "model_index.json"  # only a diffusers pipeline has one
 
 
-def read_model_json(model: str, name: str) -> dict[str, Any] | None:
+def model_file(model: str, name: str) -> Path | None:
     """None if the model has no such file. Raises InputError if the model itself cannot be reached."""
     path = Path(model) / name if Path(model).is_dir() else _from_hub(model, name)
-    if not (path and path.is_file()):
+    return path if path and path.is_file() else None
+
+
+def read_model_json(model: str, name: str) -> dict[str, Any] | None:
+    if not (path := model_file(model, name)):
         return None
     try:
         return dict(json.loads(path.read_bytes()))
@@ -22,10 +26,8 @@ def read_model_json(model: str, name: str) -> dict[str, Any] | None:
 
 def has_file(model: str, name: str) -> bool | None:
     """None if that cannot be told here. Whatever loads the model then says why."""
-    if Path(model).is_dir():
-        return (Path(model) / name).is_file()
     try:
-        return _from_hub(model, name) is not None
+        return model_file(model, name) is not None
     except InputError:
         return None
 

@@ -19,6 +19,10 @@ class PlanConfig(Section):
 
     run: Path | None = None
     """For `tandem plan`: an earlier run's folder, for the lengths and speeds that this table leaves out."""
+    gpus: NonNegativeInt | None = None
+    """The GPUs of trainer and servers together, or 0 for a CPU. By default as many as are visible or asked for."""
+    gpu_memory_gb: PositiveFloat | None = None
+    """The memory of each, in GiB. By default that of the visible ones, or 80."""
     max_staleness: list[NonNegativeInt] = Field(default=[0, 1, 2, 4, 8], min_length=1)
     """The bounds to try."""
     servers: list[PositiveInt] = []

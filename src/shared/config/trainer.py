@@ -100,14 +100,16 @@ class TrainerConfig(Section):
     """As "tcp://127.0.0.1:5555". By default a free loopback port. Any other host needs TANDEM_SECRET."""
     ranks: PositiveInt | None = None
     """FSDP ranks to start: by default one on a CPU, or half of the GPUs. Under torchrun, its world size counts."""
+    replicas: PositiveInt = 1
+    """Copies of the model, each sharded over its own ranks (HSDP). With one for each node, shards stay on theirs."""
     packing: Literal["tree", "flat"] = "tree"
     """tree computes each distinct prefix, or each distinct latent, once; flat computes every rollout whole."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in one pass of one rank: by default 2048 on a CPU and 8192 on a GPU. A longer rollout goes alone."""
+    """Tokens in one pass of one rank: by default 2048 on a CPU, and what fits on a GPU. A longer rollout goes alone."""
     compile: bool | None = None
     """Run torch.compile on each block, by default on a GPU. false also replaces FlexAttention with SDPA."""
-    activation_checkpointing: bool = False
-    """Recompute each block in the backward pass, to save memory."""
+    activation_checkpointing: bool | None = None
+    """Recompute each block in the backward pass. By default only where a language model needs that to fit its GPU."""
     connect_timeout: PositiveFloat = 600
     """Seconds that trainer and orchestrator wait for each other to appear."""
     heartbeat_timeout: float = Field(default=60, ge=1, le=6000)

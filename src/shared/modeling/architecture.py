@@ -30,6 +30,11 @@ def changed_fields(model: ModelConfig) -> dict[str, Any]:
     return {name: value for name, value in after.items() if value != before.get(name) and not name.startswith("_")}
 
 
+def has_experts(model: ModelConfig) -> bool:
+    fields = load_architecture(model).get_text_config().to_dict()
+    return any(fields.get(name) for name in ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"))
+
+
 def _published(model: ModelConfig) -> PreTrainedConfig:
     if Path(model.name).is_absolute() and not Path(model.name).exists():
         raise InputError(f"model.name: the folder {model.name} does not exist")

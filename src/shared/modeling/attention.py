@@ -5,16 +5,20 @@ cost and memory follow the depth of the tree and not the square of its size. The
 micro-batch; the embedded server's are slots of its KV cache.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 
+from shared.modeling.recurrence import Segments
+
 TILE_SIZE = 256
-_NAME = "tandem_tree"
+TREE_ATTENTION = "tandem_tree"
 
 
 class Tile(NamedTuple):
@@ -26,6 +30,14 @@ class Tile(NamedTuple):
     key_depths: Tensor  # [K]
 
 
+class Scoring(NamedTuple):
+    """What a layer does to its scores, besides the mask."""
+
+    scale: float | None = None
+    cap: float | None = None  # scores become cap * tanh(score / cap), as in Gemma 2
+    sinks: Tensor | None = None  # [heads], a score that takes part in the softmax and has no value, as in gpt-oss
+
+
 # Takes a layer's number and new keys and values [1, heads, T, dim]; gives those that the tiles index.
 Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -33,11 +45,12 @@ Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 class TreeAttention:
     """The pattern of one forward pass. The tiles' queries, in order, are the tokens of that pass."""
 
-    def __init__(self, tiles: list[Tile], store: Store | None = None) -> None:
+    def __init__(self, tiles: list[Tile], store: Store | None = None, segments: Segments | None = None) -> None:
+        self.segments = segments  # for a model with recurrent layers
         self._tiles, self._store = tiles, store
         self._masks: dict[int | None, list[Tensor]] = {None: [tile.is_ancestor for tile in tiles]}
 
-    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if self._store:
             key, value = self._store(module.layer_idx, key, value)
         if (window := module.tree_window) not in self._masks:
@@ -46,87 +59,64 @@ class TreeAttention:
                 tile.is_ancestor & (tile.query_depths[:, None] - tile.key_depths < window) for tile in self._tiles
             ]
         queries = query.split([len(tile.query_depths) for tile in self._tiles], dim=2)
+        attend = _attend if scoring.cap is None and scoring.sinks is None else _attend_by_hand
         outputs = [
-            _attend(part, key.index_select(2, tile.keys), value.index_select(2, tile.keys), mask, scale)
+            attend(part, key.index_select(2, tile.keys), value.index_select(2, tile.keys), mask, scoring)
             for part, tile, mask in zip(queries, self._tiles, self._masks[window], strict=True)
         ]
         return torch.cat(outputs, dim=1)
 
 
-def tiles_of(depths: Tensor, subtree_end: Tensor) -> list[Tile]:
-    """For a tree whose nodes are in depth-first order."""
-    nodes = torch.arange(len(depths), device=depths.device)
-    tiles = []
-    for queries in nodes.split(TILE_SIZE):
-        keys = nodes[(nodes <= queries[-1]) & (subtree_end > queries[0])]
-        is_ancestor = (keys <= queries[:, None]) & (queries[:, None] < subtree_end[keys])
-        tiles.append(Tile(keys, is_ancestor, depths[queries], depths[keys]))
+def tiles_of(depths: Tensor, subtree_end: Tensor, device: torch.device) -> list[Tile]:
+    """For a tree in host memory, with its nodes in depth-first order. Choosing keys there saves waits for a GPU."""
+    nodes, tiles = torch.arange(len(depths)), []
+    for own in nodes.split(TILE_SIZE):
+        seen = nodes[(nodes <= own[-1]) & (subtree_end > own[0])]
+        queries, keys, ends, query_depths, key_depths = (
+            each.to(device) for each in (own, seen, subtree_end[seen], depths[own], depths[seen])
+        )
+        tiles.append(Tile(keys, (keys <= queries[:, None]) & (queries[:, None] < ends), query_depths, key_depths))
     return tiles
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
     if query.is_cuda:  # there, the kernel that takes a mask and keeps no scores takes no grouped heads
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
-    output = scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=not query.is_cuda)
+    output = scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale, enable_gqa=not query.is_cuda)
     return output.transpose(1, 2)
+
+
+def _attend_by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    """SDPA has neither caps nor sinks. As there, the scores are not kept for the backward pass."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        grouped = query.unflatten(1, (key.shape[1], -1))  # [1, key heads, group, Q, dim]
+        scores = (grouped @ key[:, :, None].mT).float() * (scoring.scale or query.shape[-1] ** -0.5)
+        scores = (scores / scoring.cap).tanh() * scoring.cap if scoring.cap else scores
+        scores = scores.masked_fill(~mask, -math.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        total = total if sinks is None else total.logaddexp(sinks.float().view(key.shape[1], -1, 1, 1))
+        output: Tensor = (scores - total).exp().to(value.dtype) @ value[:, :, None]
+        return output.flatten(1, 2).transpose(1, 2)
+
+    output: Tensor = checkpoint(attend, query, key, value, scoring.sinks, use_reentrant=False, preserve_rng_state=False)
+    return output
 
 
 def _tree_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, tree: TreeAttention, **options: Any
 ) -> tuple[Tensor, None]:
-    if options.get("softcap") is not None or options.get("s_aux") is not None:
-        raise NotImplementedError("its attention has a soft cap or sinks")
     if not hasattr(module, "tree_window"):  # noted once, since reading the layer's number makes each compile anew
         kinds = getattr(module.config, "layer_types", None)
         is_windowed = not kinds or kinds[module.layer_idx] == "sliding_attention"
         module.tree_window = (getattr(module.config, "sliding_window", None) or None) if is_windowed else None
-    return tree.attend(module, query, key, value, options.get("scaling")), None
+    scoring = Scoring(options.get("scaling"), options.get("softcap"), options.get("s_aux"))
+    return tree.attend(module, query, key, value, scoring), None
 
 
-AttentionInterface.register(_NAME, _tree_attention)
+AttentionInterface.register(TREE_ATTENTION, _tree_attention)
 
 
 def attention_modules(model: PreTrainedModel) -> list[Any]:
     """Those that have run tree attention."""
     return [module for module in model.modules() if hasattr(module, "tree_window")]
-
-
-def use_tree_attention(model: PreTrainedModel) -> str | None:
-    """Switch `model` to tree attention if that gives its own results. If not, leave it be and say why."""
-    config = model.config.get_text_config()
-    if kinds := set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
-        return f"it has layers of the kind {min(kinds)}"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
-        return "its position encoding depends on the length of the batch"
-    own, window = model.config._attn_implementation, getattr(config, "sliding_window", None)
-    try:
-        if window:  # narrowed for the comparison, to see that the model applies it where we do
-            config.sliding_window = 3
-        reason = _compare_with_own_logits(model)
-    except Exception as error:  # a model can be unfit in any way, and the slower path is always right
-        reason = f"{type(error).__name__}: {error}"
-    if window:
-        config.sliding_window = window
-        for module in attention_modules(model):
-            module.tree_window = module.tree_window and window
-    model.set_attn_implementation(own if reason else _NAME)
-    return reason
-
-
-@torch.no_grad()
-def _compare_with_own_logits(model: PreTrainedModel) -> str | None:
-    """Score two sequences that share a prefix, first by themselves and then as one tree."""
-    head, device = model.get_output_embeddings(), model.device
-    tokens = torch.randint(len(head.weight), (9,), generator=torch.Generator().manual_seed(0)).to(device)
-    paths = torch.tensor([[0, 1, 2, 3, 4, 5], [0, 1, 2, 6, 7, 8]], device=device)
-    own = model(input_ids=tokens[paths], use_cache=False).logits
-    hidden = model.base_model(input_ids=tokens[paths], use_cache=False).last_hidden_state
-    if not isinstance(head, torch.nn.Linear) or not torch.allclose(head(hidden).to(own.dtype), own, 1e-6, 1e-7):
-        return "its logits are scaled or capped after the output head"
-
-    depths = torch.tensor([0, 1, 2, 3, 4, 5, 3, 4, 5], device=device)
-    tiles = tiles_of(depths, torch.tensor([9, 9, 9, 6, 6, 6, 9, 9, 9], device=device))
-    model.set_attn_implementation(_NAME)
-    packed = model(input_ids=tokens[None], position_ids=depths[None], use_cache=False, tree=TreeAttention(tiles))
-    error = (packed.logits[0, paths] - own).float().norm() / own.float().norm()
-    return None if error < (1e-4 if own.dtype == torch.float32 else 5e-2) else "a packed tree changes its logits"

@@ -9,10 +9,34 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from shared.config import ModelConfig
 from shared.errors import InputError
 from shared.runtime.cores import CoreShare
+from shared.runtime.placement import DRIVER_ADVICE, visible_gpus
+
+
+def choose_device(index: int = 0) -> torch.device:
+    """A GPU, if the launcher counts on one."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", index)
+    if visible_gpus():
+        raise InputError(f"nvidia-smi lists a GPU, but torch {torch.__version__} cannot use it. {DRIVER_ADVICE}")
+    return torch.device("cpu")
 
 
 def compute_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
-    return torch.float32 if model.dtype_on(gpu=device.type != "cpu") == "float32" else torch.bfloat16
+    capability = float("{}.{}".format(*torch.cuda.get_device_capability(device))) if device.type == "cuda" else None
+    return torch.float32 if model.dtype_on(capability) == "float32" else torch.bfloat16
+
+
+def empty_model(architecture: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """On the meta device, where it takes no memory."""
+    with torch.device("meta"):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(copy.deepcopy(architecture), dtype=dtype)
+    model.eval()
+    return model
+
+
+def blocks_of(model: PreTrainedModel) -> list[torch.nn.Module]:
+    """Its repeated layers."""
+    return [each for each in model.modules() if type(each).__name__ in (model._no_split_modules or ())]
 
 
 def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:

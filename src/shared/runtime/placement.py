@@ -5,8 +5,15 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
+import psutil
+
 from shared.config import Config
 from shared.errors import InputError
+
+DRIVER_ADVICE = (
+    "PyPI's torch is built for CUDA 13, which needs NVIDIA driver 580 or newer. "
+    'To use the CPU, set CUDA_VISIBLE_DEVICES="".'
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,28 @@ def visible_gpus() -> list[str]:
         return [gpu.strip() for gpu in listed.split(",") if gpu.strip() not in ("", "-1")]
     lines = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout.splitlines()
     return [str(index) for index in range(sum(line.startswith("GPU ") for line in lines))]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What matters about a kind of GPU."""
+
+    memory: float  # bytes
+    capability: float  # CUDA's, such as 7.5 for a T4
+
+
+def weakest_gpu() -> Gpu | None:
+    """The least memory and the lowest capability among the visible GPUs."""
+    if not (visible := visible_gpus()):
+        return None
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total,compute_cap", "--format=csv,noheader,nounits"]
+    lines = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
+    rows = [row for line in lines if len(row := line.split(", ")) == 4]
+    if not rows:
+        raise InputError(f"nvidia-smi cannot describe the GPUs. {DRIVER_ADVICE}")
+    rows = [row for row in rows if row[0] in visible or row[1].startswith(tuple(visible))] or rows  # as under MIG
+    host = psutil.virtual_memory().total  # a GPU that shares the host's memory reports none
+    return Gpu(min(int(row[2]) << 20 if row[2].isdigit() else host for row in rows), min(float(row[3]) for row in rows))
 
 
 def place(config: Config, gpus: list[str]) -> Placement:

@@ -18,11 +18,12 @@ from shared.modeling.diffusion.schedules import log_density
 from shared.modeling.diffusion.spec import denoising_of, read_spec
 from shared.modeling.loading import compute_dtype
 from shared.rpc.samples import Sample
+from trainer.blocks import BlockRunner
 from trainer.diffusion.export import PipelineExporter
 from trainer.diffusion.packing import Pass, pack
-from trainer.lora import add_adapter, linear_layers
-from trainer.parallelize import parallelize
+from trainer.lora import add_adapter, draw_adapter, linear_layers
 from trainer.policy import Actions, Policy
+from trainer.sharding import make_mesh, shard, weights_dtype
 from trainer.world import World
 
 _BLOCKS = (
@@ -51,13 +52,18 @@ class Denoiser(Policy):
 
     @classmethod
     def load(cls, config: Config, world: World, *, is_frozen: bool = False) -> Self:
-        policy = cls(load_denoiser(read_spec(config.model.name), torch.float32), config, world)
+        mesh, dtype = make_mesh(config, world), weights_dtype(config, world, is_frozen=is_frozen)
+        policy = cls(load_denoiser(read_spec(config.model.name), dtype), config, world)
         policy.requires_grad_(not is_frozen)
         if config.model.lora:
             linear = linear_layers(policy.model)
             default = [target for target in _ATTENTION if any(name.endswith(f".{target}") for name in linear)]
-            add_adapter(policy.model, config.model.lora, config.seed, linear, default, None)
-        parallelize(policy, config, world, compile=bool(config.trainer.compile))
+            add_adapter(policy.model, config.model.lora, linear, default, None)
+            draw_adapter(policy.model, config.seed)
+        shard(policy, mesh, config, world)
+        BlockRunner(
+            policy.blocks, recompute=bool(config.trainer.activation_checkpointing), compile=bool(config.trainer.compile)
+        )
         return policy
 
     def limits(self) -> dict[str, float]:
@@ -93,10 +99,10 @@ class Denoiser(Policy):
         return Actions(logprobs, entropy, means.flatten(1) / deviations[:, None])
 
     def export(self, path: Path) -> Callable[[], None]:
-        return self._exporter.gather(path)
+        return self._exporter.export(path)
 
-    def merge_adapter(self, adapter: Path) -> None:
-        self._exporter.merge(adapter)
+    def merge_adapter(self, adapter: Path) -> Callable[[], None]:
+        return self._exporter.merge(adapter)
 
     def _stacked(self, latents: Sequence[memoryview]) -> Tensor:
         array = np.frombuffer(bytearray().join(latents), "<f4").reshape(-1, *self._process.latent_shape)

@@ -2,24 +2,24 @@
 
 import json
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import diffusers
-import torch
-from safetensors.torch import save_file
-from torch import Tensor
+from safetensors.torch import load_file
 
 from shared.config import ModelConfig
 from shared.config.model_files import MODEL_INDEX
 from shared.modeling.diffusion.families import Process
-from shared.modeling.diffusion.loading import folder_of, load_denoiser
+from shared.modeling.diffusion.loading import folder_of
 from shared.modeling.loading import compute_dtype
-from shared.runtime.files import copy_linked, publishing
-from trainer.gather import gather_adapter, gather_model
-from trainer.lora import merged, without_adapter_name, write_adapter
+from shared.runtime.files import copy_linked
+from trainer.export import Source, TensorFile, sources_of
+from trainer.lora import ADAPTER_FILE, adapter_sources, merged_sources
 from trainer.world import World
+
+_PREFIX = "base_model.model."  # of each key in peft's file
 
 
 class PipelineExporter:
@@ -30,39 +30,39 @@ class PipelineExporter:
         self._spec, self._scheduler = process.spec, process.schedule.scheduler
         self._dtype = compute_dtype(config, world.device)
 
-    def gather(self, path: Path) -> Callable[[], None]:
-        """Collect the weights on rank 0, and give the function that writes them."""
-        model, world = self._model, self._world
-        tensors = gather_adapter(model, world) if self._config.lora else gather_model(model, self._dtype, world)
+    def export(self, path: Path) -> Callable[[], None]:
+        if self._config.lora:
+            sources = {_PREFIX + name: each for name, each in adapter_sources(self._model).items()}
+            return partial(TensorFile(ADAPTER_FILE, sources).publish, path, self._world, self._finish_adapter)
+        return partial(
+            self._denoiser_file(sources_of(self._model, self._dtype)).publish, path, self._world, self._finish
+        )
 
-        def write() -> None:
-            if world.rank == 0:
-                with publishing(path, durable=False) as partial:
-                    (self._write_adapter if self._config.lora else self._write_pipeline)(tensors, partial)
+    def merge(self, adapter: Path) -> Callable[[], None]:
+        def finish(folder: Path) -> None:
+            self._finish(folder)
+            copy_linked(folder)
 
-        return write
+        keys = {name: _PREFIX + name for name in adapter_sources(self._model)}
+        sources = merged_sources(self._model, self._dtype, adapter, keys, self._world.rank)
+        return partial(self._denoiser_file(sources).publish, adapter / "merged", self._world, finish, durable=True)
 
-    def merge(self, adapter: Path) -> None:
-        if self._world.rank == 0:
-            model = merged(load_denoiser(self._spec, torch.float32), adapter)
-            with publishing(adapter / "merged") as partial:
-                self._write_pipeline({name: each.to(self._dtype) for name, each in model.state_dict().items()}, partial)
-                copy_linked(partial)
+    def _denoiser_file(self, sources: dict[str, Source]) -> TensorFile:
+        return TensorFile(f"{self._spec.denoiser_name}/diffusion_pytorch_model.safetensors", sources)
 
-    def _write_adapter(self, tensors: dict[str, Tensor], folder: Path) -> None:
-        write_adapter(self._model, tensors, folder)
+    def _finish_adapter(self, folder: Path) -> None:
+        """The servers load peft's layout, and `load_lora_weights` a second file in that of diffusers."""
+        self._model.peft_config["default"].save_pretrained(folder)
         pipeline_class, name = getattr(diffusers, self._spec.pipeline_class), self._spec.denoiser_name
         if hasattr(pipeline_class, "save_lora_weights"):  # the unconditional pipelines take no adapters
             settings = self._model.peft_config["default"].to_dict()
-            parts = {f"{name}_lora_layers": without_adapter_name(tensors), f"{name}_lora_adapter_metadata": settings}
+            tensors = {key.removeprefix(_PREFIX): each for key, each in load_file(folder / ADAPTER_FILE).items()}
+            parts = {f"{name}_lora_layers": tensors, f"{name}_lora_adapter_metadata": settings}
             pipeline_class.save_lora_weights(folder, **parts)
 
-    def _write_pipeline(self, tensors: dict[str, Tensor], folder: Path) -> None:
+    def _finish(self, folder: Path) -> None:
         """With the scheduler that it was trained under, so that it draws what evaluation drew."""
-        denoiser = folder / self._spec.denoiser_name
-        denoiser.mkdir(parents=True)
-        (denoiser / "config.json").write_text(json.dumps(self._spec.denoiser, indent=2))
-        save_file(tensors, denoiser / "diffusion_pytorch_model.safetensors", metadata={"format": "pt"})
+        (folder / self._spec.denoiser_name / "config.json").write_text(json.dumps(self._spec.denoiser, indent=2))
         self._scheduler.save_pretrained(folder / "scheduler")
         index = {key: value for key, value in self._spec.index.items() if key not in ("_module", "_name_or_path")}
         index["scheduler"] = ["diffusers", type(self._scheduler).__name__]

@@ -3,22 +3,27 @@
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
+from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers import PreTrainedModel
 
 from shared.config import Config
-from shared.modeling.architecture import load_architecture
-from shared.modeling.attention import TreeAttention, attention_modules, tiles_of, use_tree_attention
-from shared.modeling.loading import attention_shape, compute_dtype, load_model
+from shared.modeling.attention import TreeAttention, attention_modules, tiles_of
+from shared.modeling.fast_path import use_tree_attention
+from shared.modeling.loading import blocks_of, compute_dtype
+from shared.modeling.recurrence import recurrent_layers, segments_of
 from shared.rpc.samples import Sample, fault_in_tokens
 from shared.runtime.logs import log
-from trainer.parallelize import parallelize
+from trainer.blocks import BlockRunner
 from trainer.policy import Actions, Policy
+from trainer.sharding import make_mesh, shard, weights_dtype
+from trainer.text import memory
 from trainer.text.export import Exporter
 from trainer.text.flex import BLOCK, FlexTreeAttention, fault_of_flex
-from trainer.text.head import target_logprobs
+from trainer.text.head import LogitTransform, find_transform, own_head_logprobs, target_logprobs
+from trainer.text.loading import adapt, load_shards
 from trainer.text.packing import Tree, pack, padded, split
 from trainer.world import World
 
@@ -26,35 +31,40 @@ from trainer.world import World
 class CausalLM(Policy):
     """The root unit holds embedding, final norm and head, so that the head's chunks run inside its forward."""
 
+    runner: BlockRunner
+
     def __init__(self, model: PreTrainedModel, config: Config, world: World) -> None:
         super().__init__()
-        self.model = model
-        self.blocks = [each for each in model.modules() if type(each).__name__ in (model._no_split_modules or ())]
+        self.model, self.blocks = model, blocks_of(model)
         self._config, self._world = config, world
-        self.micro_batch_tokens = config.trainer.micro_batch_tokens or (8192 if world.device.type == "cuda" else 2048)
         self._text_config = model.config.get_text_config()
-        reason = use_tree_attention(model)
-        self.can_pack = reason is None
-        self.uses_flex = self.is_compiled = False
-        self._windows = {module.tree_window for module in attention_modules(model)}
-        if reason:
-            log.warning(f"This model trains one rollout at a time, which is exact but slower: {reason}")
+        self._is_recurrent = bool(recurrent_layers(model))
+        self.settings = _pass_settings(config, world)
+        self.can_pack = self.uses_flex = False
+        self._transform: LogitTransform | None = None
+        self._windows: set[int | None] = set()
 
     @classmethod
     def load(cls, config: Config, world: World, *, is_frozen: bool = False) -> Self:
-        policy = cls(load_model(config.model.name, load_architecture(config.model), torch.float32), config, world)
+        mesh = make_mesh(config, world)
+        model, shards = load_shards(config.model, weights_dtype(config, world, is_frozen=is_frozen), mesh)
+        policy = cls(model, config, world)
         if is_frozen:
             policy.requires_grad_(False)
         if config.model.lora:
-            from trainer.lora import add_adapter, linear_layers  # peft takes a second to import
+            from trainer.lora import draw_adapter
 
-            model, head = policy.model, policy.model.get_output_embeddings()
-            inner = [name for name in linear_layers(model) if model.get_submodule(name) is not head]
-            add_adapter(model, config.model.lora, config.seed, inner, "all-linear", "CAUSAL_LM")
+            adapt(model, config.model.lora)
+            draw_adapter(model, config.seed)
+        shard(policy, mesh, config, world, shards)
+        register_fsdp_forward_method(policy, "_try_fast_path")
+        with torch.no_grad():
+            policy._try_fast_path()
+        policy.release()
         if policy.can_pack and world.device.type == "cuda" and config.trainer.compile is not False:
             policy._try_flex()
-        policy.is_compiled = policy.uses_flex if config.trainer.compile is None else config.trainer.compile
-        parallelize(policy, config, world, compile=policy.is_compiled)
+        compile = policy.uses_flex if config.trainer.compile is None else config.trainer.compile
+        policy.runner = BlockRunner(policy.blocks, recompute=policy.settings.recompute, compile=compile)
         return policy
 
     def limits(self) -> dict[str, float]:
@@ -64,7 +74,7 @@ class CausalLM(Policy):
         return fault_in_tokens(sample, self._config.model.seq_len, self._text_config.vocab_size)
 
     def pack(self, samples: list[Sample]) -> list[Tree]:
-        max_tokens = self.micro_batch_tokens if self.can_pack else 0
+        max_tokens = self.settings.tokens if self.can_pack else 0
         share = self._config.trainer.packing == "tree" and self.can_pack
         # A block has about 12 h^2 weights, and attention takes 2 h multiplications for each key.
         even_depth = 6 * self._text_config.hidden_size
@@ -73,40 +83,63 @@ class CausalLM(Policy):
 
     def forward(self, batch: Tree, temperature: float) -> Actions:
         tree = padded(batch, BLOCK) if self.uses_flex else batch
-        tokens, depths, subtree_end, predictors, targets = (
-            torch.from_numpy(array).to(self._world.device)
-            for array in (tree.tokens, tree.depths, tree.subtree_end, tree.predictors, tree.targets)
-        )
-        if not self.can_pack:
-            logits = self.model(input_ids=tokens[None], use_cache=False).logits[0, predictors]
-            logprobs = (logits.float() / temperature).log_softmax(-1)
-            entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
-            return Actions(logprobs.gather(1, targets[:, None])[:, 0], entropy)
-        attention = (
-            FlexTreeAttention(depths, subtree_end, self._windows)
-            if self.uses_flex
-            else TreeAttention(tiles_of(depths, subtree_end))
-        )
-        output = self.model.base_model(
-            input_ids=tokens[None], position_ids=depths[None], use_cache=False, tree=attention
-        )
-        head = self.model.get_output_embeddings()
-        hidden = output.last_hidden_state[0]
-        return Actions(*target_logprobs(hidden, head, predictors, targets, temperature, fuse=self.is_compiled))
+        tokens, depths = (torch.from_numpy(each)[None].to(self._world.device) for each in (tree.tokens, tree.depths))
+        options = {"position_ids": depths, "tree": self._pattern(tree, batch.size)} if self.can_pack else {}
+        output = self.model.base_model(input_ids=tokens, use_cache=False, **options)
+        wanted = torch.from_numpy(tree.predictors), torch.from_numpy(tree.targets), temperature
+        if self._transform is None:
+            return Actions(*own_head_logprobs(self.model, output, *wanted))
+        hidden, head = output.last_hidden_state[0], self.model.get_output_embeddings()
+        return Actions(*target_logprobs(hidden, head, *wanted, self._transform, fuse=self.runner.compiles))
 
     def export(self, path: Path) -> Callable[[], None]:
-        return self._exporter.gather(path)
+        return self._exporter.export(path)
 
-    def merge_adapter(self, adapter: Path) -> None:
-        self._exporter.merge(adapter)
+    def merge_adapter(self, adapter: Path) -> Callable[[], None]:
+        return self._exporter.merge(adapter)
 
     @cached_property
     def _exporter(self) -> Exporter:
         return Exporter(self.model, self._config.model, self._world)
 
+    def _pattern(self, tree: Tree, num_unpadded: int) -> Any:
+        depths, ends, device = torch.from_numpy(tree.depths), torch.from_numpy(tree.subtree_end), self._world.device
+        segments = None
+        if self._is_recurrent:
+            segments = segments_of(depths[:num_unpadded], ends[:num_unpadded], device, tree.size)
+        if self.uses_flex:
+            return FlexTreeAttention(depths, ends, self._windows, device, segments)
+        return TreeAttention(tiles_of(depths, ends, device), segments=segments)
+
+    def _try_fast_path(self) -> None:
+        """Runs the sharded model, so every rank calls it, and all come to the same end."""
+        self._transform = find_transform(self.model)
+        reason = use_tree_attention(self.model)
+        self.can_pack = reason is None
+        self._windows = {module.tree_window for module in attention_modules(self.model)}
+        if reason:
+            log.warning(f"This model trains one rollout at a time, which is exact but slower: {reason}")
+
     def _try_flex(self) -> None:
-        dtype = compute_dtype(self._config.model, self._world.device)
-        fault = fault_of_flex(attention_modules(self.model)[0], attention_shape(self.model), dtype, self._world.device)
+        fault = fault_of_flex(self.model, compute_dtype(self._config.model, self._world.device), self._world.device)
         self.uses_flex = fault is None
         if fault:
             log.warning(f"Attention runs in SDPA tiles, which is exact but slower, since FlexAttention fails: {fault}")
+
+
+def _pass_settings(config: Config, world: World) -> memory.PassSettings:
+    if world.device.type == "cpu":
+        return memory.with_config(config, memory.CPU_SETTINGS)
+    footprint, num_shards = (
+        memory.Footprint.of(config, compute_dtype(config.model, world.device)),
+        world.size // config.trainer.replicas,
+    )
+    available = world.min(torch.cuda.get_device_properties(world.device).total_memory)  # all must cut a batch alike
+    settings = footprint.fit(num_shards, available)
+    needed = sum(footprint.parts(settings, num_shards, on_gpu=True).values())
+    say = log.info if footprint.fits(settings, num_shards, available) else log.warning
+    say(
+        f"A pass has {settings.tokens} tokens, {'with' if settings.recompute else 'without'} activation checkpointing, "
+        f"in about {needed / memory.GIB:.1f} of {available / memory.GIB:.1f} GiB. `tandem plan` has the details."
+    )
+    return settings

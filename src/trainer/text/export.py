@@ -1,67 +1,123 @@
-"""Writing the weights as a folder that `from_pretrained` and vLLM load."""
+"""Writing the weights as a folder with the published model's class, names and tensors."""
 
-import copy
+import json
+import re
 from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from shared.config import ModelConfig
+from shared.config.model_files import has_file, model_file, read_model_json
 from shared.modeling.architecture import load_architecture
-from shared.modeling.loading import compute_dtype, load_model
-from shared.runtime.files import publishing
-from trainer.gather import gather_adapter, gather_model
+from shared.modeling.loading import compute_dtype
+from trainer.export import SAFETENSORS_TYPES, Source, TensorFile, sources_of
 from trainer.world import World
+
+WEIGHTS_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+_PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
 class Exporter:
-    """Writes a language model's weights, or its adapter, under the names of the published checkpoint."""
+    """Writes a language model's weights, or its adapter."""
 
     def __init__(self, model: PreTrainedModel, config: ModelConfig, world: World) -> None:
         self._model, self._config, self._world = model, config, world
         self._dtype = compute_dtype(config, world.device)
-        self._tokenizer = AutoTokenizer.from_pretrained(config.name)
-        self._architecture = copy.deepcopy(self._model.config)
-        self._architecture.dtype = self._dtype
+        self._architecture = load_architecture(config)
+        # Of some models that see, transformers loads the language model alone.
+        self._is_part = type(self._architecture) is not type(model.config)
 
-    def gather(self, path: Path) -> Callable[[], None]:
-        """Collect the weights on rank 0, and give the function that writes them."""
-        model, world = self._model, self._world
-        tensors = gather_adapter(model, world) if self._config.lora else gather_model(model, self._dtype, world)
-        write = self._write_adapter if self._config.lora else self._write
-        return lambda: write(tensors, path) if self._world.rank == 0 else None
+    def export(self, path: Path) -> Callable[[], None]:
+        if not self._config.lora:
+            return partial(
+                self._model_file(sources_of(self._model, self._dtype)).publish, path, self._world, self._finish
+            )
+        from trainer.lora import ADAPTER_FILE, adapter_sources
 
-    def merge(self, adapter: Path) -> None:
-        from trainer.lora import merged
+        sources = {self._adapter_keys[name]: each for name, each in adapter_sources(self._model).items()}
+        return partial(TensorFile(ADAPTER_FILE, sources).publish, path, self._world, self._finish_adapter)
 
-        if self._world.rank == 0:
-            base = load_model(self._config.name, load_architecture(self._config), torch.float32)
-            with publishing(adapter / "merged") as partial:
-                merged(base, adapter).to(self._dtype).save_pretrained(partial)
-                self._tokenizer.save_pretrained(partial)
+    def merge(self, adapter: Path) -> Callable[[], None]:
+        from trainer.lora import merged_sources
 
-    def _write_adapter(self, tensors: dict[str, Tensor], path: Path) -> None:
-        from trainer.lora import write_adapter
+        sources = merged_sources(self._model, self._dtype, adapter, self._adapter_keys, self._world.rank)
+        return partial(self._model_file(sources).publish, adapter / "merged", self._world, self._finish, durable=True)
 
-        with publishing(path, durable=False) as partial:
-            write_adapter(self._model, tensors, partial)
-            self._tokenizer.save_pretrained(partial)
+    def _model_file(self, sources: dict[str, Source]) -> TensorFile:
+        # Without a copy of a tied head, vLLM on a CPU accepts a reload and keeps its old one.
+        tied = self._model.all_tied_weights_keys if self._world.device.type != "cpu" else {}
+        sources = {name: each for name, each in sources.items() if name not in tied}
 
-    def _write(self, tensors: dict[str, Tensor], path: Path) -> None:
-        # Tensors go under the names of the published checkpoint. A tied head is written too, as a copy: without it,
-        # vLLM on a CPU accepts the reload and keeps its old head.
-        addresses = set()
-        tensors = revert_weight_conversion(self._model, tensors)
-        for name, tensor in tensors.items():
-            is_shared = tensor.untyped_storage().data_ptr() in addresses
-            addresses.add(tensor.untyped_storage().data_ptr())
-            tensors[name] = (tensor.clone() if is_shared else tensor).contiguous()
-        with publishing(path, durable=False) as partial:
-            self._architecture.save_pretrained(partial)
-            self._model.generation_config.to_json_file(partial / "generation_config.json")
-            self._tokenizer.save_pretrained(partial)
-            save_file(tensors, partial / "model.safetensors", metadata={"format": "pt"})
+        def convert(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            untrained = {name: each for name, each in tensors.items() if name in self._untrained}
+            own = {name: each for name, each in tensors.items() if name not in untrained}
+            return dict(revert_weight_conversion(self._model, own)) | untrained
+
+        return TensorFile(WEIGHTS_FILE, sources | self._untrained, convert)
+
+    @cached_property
+    def _untrained(self) -> dict[str, Source]:
+        """The published tensors that the trainer does not load, such as a vision tower or a head for drafting."""
+        ignored = [
+            *(self._model._keys_to_ignore_on_load_unexpected or ()),
+            *["^(?!.*(language_model|lm_head))"] * self._is_part,
+        ]
+        if not ignored:
+            return {}
+        name, sources, own = self._config.name, {}, self._model.state_dict()
+        index = read_model_json(name, _INDEX_FILE) if has_file(name, _INDEX_FILE) else None
+        files = sorted(set(index["weight_map"].values())) if index else [WEIGHTS_FILE]
+        for path in filter(None, (model_file(name, each) for each in files if has_file(name, each))):
+            with safe_open(path, "pt") as file:
+                for key in (key for key in file.offset_keys() if re.search("|".join(ignored), key) and key not in own):
+                    found = file.get_slice(key)
+                    like = torch.empty(found.get_shape(), dtype=SAFETENSORS_TYPES[found.get_dtype()], device="meta")
+                    sources[key] = Source(like, partial(_read, path, key))
+        return sources
+
+    @cached_property
+    def _adapter_keys(self) -> dict[str, str]:
+        """vLLM passes over a key that names no layer of the published class, and says nothing."""
+        from trainer.lora import adapter_sources
+
+        likes = {name: source.like for name, source in adapter_sources(self._model).items()}
+        names = {id(like): name for name, like in likes.items()}
+        renamed = revert_weight_conversion(self._model, likes) if self._is_part else likes
+        return {names[id(like)]: f"base_model.model.{key}" for key, like in renamed.items()}
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self._config.name)
+
+    @cached_property
+    def _processor_files(self) -> dict[str, Any]:
+        names = _PROCESSOR_FILES if self._architecture.sub_configs else ()
+        return {name: read_model_json(self._config.name, name) for name in names if has_file(self._config.name, name)}
+
+    def _finish_adapter(self, folder: Path) -> None:
+        settings: Any = self._model.peft_config
+        settings["default"].save_pretrained(folder)
+        self._tokenizer.save_pretrained(folder)
+
+    def _finish(self, folder: Path) -> None:
+        for each in (self._architecture, self._architecture.get_text_config()):
+            each.dtype = self._dtype
+        self._architecture.save_pretrained(folder)
+        self._model.generation_config.to_json_file(folder / "generation_config.json")
+        self._tokenizer.save_pretrained(folder)
+        for name, content in self._processor_files.items():
+            (folder / name).write_text(json.dumps(content, indent=2))
+
+
+def _read(path: Path, key: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(key)
+    return tensor

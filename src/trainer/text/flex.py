@@ -2,31 +2,61 @@
 
 import functools
 from collections.abc import Iterable
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from transformers import PreTrainedModel
 
-from shared.modeling.attention import TreeAttention, tiles_of
+from shared.modeling.attention import Scoring, TreeAttention, attention_modules, tiles_of
+from shared.modeling.loading import attention_shape
+from shared.modeling.recurrence import Segments
 
 BLOCK = 128
 
-_compiled = functools.cache(lambda: torch.compile(flex_attention))  # uncompiled, it computes every score
-
 
 class FlexTreeAttention:
-    """For a tree whose number of nodes is a multiple of BLOCK."""
+    """For a tree whose number of nodes is a multiple of BLOCK. Outside a compiled block, it falls back on the tiles."""
 
-    def __init__(self, depths: Tensor, subtree_end: Tensor, windows: Iterable[int | None]) -> None:
-        self._masks = {window: block_mask(depths, subtree_end, window) for window in windows}
+    def __init__(
+        self,
+        depths: Tensor,
+        subtree_end: Tensor,
+        windows: Iterable[int | None],
+        device: torch.device,
+        segments: Segments | None = None,
+    ) -> None:
+        self.segments = segments
+        self._masks = {window: block_mask(depths.to(device), subtree_end.to(device), window) for window in windows}
+        self._tiles = functools.cache(lambda: TreeAttention(tiles_of(depths, subtree_end, device)))
 
-    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
-        output: Tensor = attend(
-            query, key, value, block_mask=self._masks[module.tree_window], scale=scale, enable_gqa=True
-        )
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if not torch.compiler.is_compiling():  # uncompiled, FlexAttention would keep every score
+            return self._tiles().attend(module, query, key, value, scoring)
+        return attend_flex(query, key, value, self._masks[module.tree_window], scoring)
+
+
+def attend_flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scoring: Scoring) -> Tensor:
+    scale, cap, sinks = scoring
+
+    def score_mod(score: Tensor, batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (score / cap).tanh() * cap if cap else score
+
+    options: dict[str, Any] = {
+        "score_mod": score_mod if cap else None,
+        "block_mask": mask,
+        "scale": scale,
+        "enable_gqa": True,
+    }
+    if sinks is None:
+        output: Tensor = flex_attention(query, key, value, **options)
         return output.transpose(1, 2)
+    output, aux = flex_attention(query, key, value, **options, return_aux=AuxRequest(lse=True))
+    assert aux.lse is not None
+    share = (aux.lse - sinks.float()[:, None]).sigmoid()  # of the softmax that the sink leaves
+    return (output * share[..., None].to(output.dtype)).transpose(1, 2)
 
 
 def block_mask(depths: Tensor, subtree_end: Tensor, window: int | None) -> BlockMask:
@@ -54,23 +84,36 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
 
 
-def fault_of_flex(module: Any, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> str | None:
-    """Compare it with the tiles on a tree of two branches. A CPU has no backward pass to compare."""
-    nodes = torch.arange(3 * BLOCK, device=device)
-    depths = torch.where(nodes < 300, nodes, nodes - 150)
-    subtree_end = torch.where((nodes >= 150) & (nodes < 300), 300, len(nodes))
-    num_heads, num_key_heads, head_dim = shape
-    sizes = [(1, count, len(nodes), head_dim) for count in (num_heads, num_key_heads, num_key_heads)]
-    inputs = [torch.randn(size, dtype=dtype, device=device, requires_grad=device.type != "cpu") for size in sizes]
+def fault_of_flex(model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Compare it with the tiles as training uses it: compiled, for each window, and at a second length too.
 
-    def results(pattern: FlexTreeAttention | TreeAttention) -> Tensor:
-        output = pattern.attend(module, inputs[0], inputs[1], inputs[2], None)
+    A CPU has no backward pass to compare.
+    """
+    num_heads, num_key_heads, head_dim = attention_shape(model)
+    cap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+
+    def block(pattern: Any, module: Any, *inputs: Tensor) -> Any:
+        return pattern.attend(module, *(each.transpose(1, 2) for each in inputs[:3]), Scoring(None, cap, *inputs[3:]))
+
+    def results(attend: Any, pattern: Any, module: Any, inputs: list[Tensor]) -> Tensor:
+        output = attend(pattern, module, *inputs)
         grads = torch.autograd.grad(output.float().square().sum(), inputs) if output.requires_grad else ()
         return torch.cat([each.flatten().float() for each in (output, *grads)])
 
-    try:
-        found = results(FlexTreeAttention(depths, subtree_end, [module.tree_window]))
-    except Exception as error:  # the compiler can fail in any way, and the tiles are always right
-        return f"{type(error).__name__}: {error}"[:500]
-    expected = results(TreeAttention(tiles_of(depths, subtree_end)))
-    return None if (found - expected).norm() < 0.02 * expected.norm() else "it gives other results than SDPA"
+    compiled = torch.compile(block, fullgraph=True)
+    for module, num_blocks in product({each.tree_window: each for each in attention_modules(model)}.values(), (3, 5)):
+        nodes = torch.arange(num_blocks * BLOCK)
+        depths = torch.where(nodes < 300, nodes, nodes - 150)
+        subtree_end = torch.where((nodes >= 150) & (nodes < 300), 300, len(nodes))
+        sizes: list[Any] = [(1, len(nodes), count, head_dim) for count in (num_heads, num_key_heads, num_key_heads)]
+        sizes += [(num_heads,)] * hasattr(module, "sinks")
+        inputs = [torch.randn(size, dtype=dtype, device=device, requires_grad=device.type != "cpu") for size in sizes]
+        pattern = FlexTreeAttention(depths, subtree_end, [module.tree_window], device)
+        try:
+            found = results(compiled, pattern, module, inputs)
+        except Exception as error:  # the compiler can fail in any way, and the tiles are always right
+            return f"{type(error).__name__}: {error}"[:500]
+        expected = results(block, pattern, module, inputs)
+        if not (found - expected).norm() < 0.02 * expected.norm():
+            return "it gives other results than SDPA"
+    return None

@@ -1,13 +1,100 @@
 """The output head, in chunks: no more than one chunk of logits exists at a time, forward or backward."""
 
+import copy
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from shared.errors import InputError
+from shared.modeling.fast_path import probe_tokens
 
 CHUNK_LOGITS = 1 << 25  # 128 MB of float32
 GPU_CHUNK_FACTOR = 8  # each chunk adds to the whole head's gradient, which a GPU does no faster than it multiplies
+
+
+class LogitTransform(NamedTuple):
+    """What a model does after its linear head: `cap * tanh(scale * logits / cap)`."""
+
+    scale: float = 1.0  # as in Granite and Cohere
+    cap: float | None = None  # as in Gemma 2
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """In place."""
+        logits = logits if self.scale == 1 else logits.mul_(self.scale)
+        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
+
+    def backward(self, grad: Tensor, transformed: Tensor) -> Tensor:
+        """In place, in both."""
+        grad = grad if self.scale == 1 else grad.mul_(self.scale)
+        return grad.mul_(transformed.div_(self.cap).square_().neg_().add_(1)) if self.cap else grad
+
+
+@torch.no_grad()
+def find_transform(model: PreTrainedModel) -> LogitTransform | None:
+    """From its config, and checked against its logits. None for a head that only the model itself can compute."""
+    config, head, tokens = model.config.get_text_config(), model.get_output_embeddings(), probe_tokens(model)[None]
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    transform = LogitTransform(scale, getattr(config, "final_logit_softcapping", None))
+    own, output = (
+        model(input_ids=tokens, use_cache=False).logits[0].float(),
+        model.base_model(input_ids=tokens, use_cache=False),
+    )
+
+    def is_own(logits: Tensor) -> bool:
+        tolerance = 1e-6 if model.dtype == torch.float32 else 1e-2
+        return logits.shape == own.shape and bool((logits.float() - own).norm() <= tolerance * own.norm())
+
+    hidden = output.last_hidden_state[0]
+    if isinstance(head, torch.nn.Linear) and head.in_features == hidden.shape[1] and is_own(transform(head(hidden))):
+        return transform
+    if not is_own(_own_logits(model, output, hidden)):
+        raise InputError(f"model.name: the logits of a {type(model).__name__} do not follow from its last hidden state")
+    return None
+
+
+def rows_in_a_chunk(vocab_size: int, *, on_gpu: bool) -> int:
+    return max(1, CHUNK_LOGITS * (GPU_CHUNK_FACTOR if on_gpu else 1) // vocab_size)
+
+
+def own_head_logprobs(
+    model: PreTrainedModel, output: Any, predictors: Tensor, targets: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """Like `target_logprobs`, for any head, from the `output` of the model's body."""
+
+    def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = (_own_logits(model, output, hidden).float() / temperature).log_softmax(-1)
+        return logprobs.gather(1, targets[:, None])[:, 0], torch.special.entr(logprobs.detach().exp()).sum(-1)
+
+    hidden = output.last_hidden_state[0]
+    size = rows_in_a_chunk(model.config.get_text_config().vocab_size, on_gpu=hidden.is_cuda)
+    chunks = zip(hidden[predictors.to(hidden.device)].split(size), targets.to(hidden.device).split(size), strict=True)
+    logprobs, entropy = zip(*(checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
+    return torch.cat(logprobs), torch.cat(entropy)
+
+
+def _own_logits(model: PreTrainedModel, output: Any, hidden: Tensor) -> Tensor:
+    """The model's forward, with its body made to give these hidden states [rows, size]."""
+    output, body = copy.copy(output), model.base_model
+    output["last_hidden_state"] = hidden[None]
+    body.forward = lambda *_, **__: output
+    try:
+        logits: Tensor = model(input_ids=hidden.new_zeros(1, len(hidden), dtype=torch.long), use_cache=False).logits[0]
+    finally:
+        del body.forward
+    return logits
+
+
+class _Targets(NamedTuple):
+    """P targets, which follow R rows of hidden states."""
+
+    rows: Tensor  # [P]
+    tokens: Tensor  # [P]
+    pairs: Tensor  # [P], equal where both of the above are
+    chunks: list[tuple[slice, Tensor]]  # each chunk's rows, and which targets fall in it
 
 
 def target_logprobs(
@@ -16,12 +103,22 @@ def target_logprobs(
     predictors: Tensor,
     targets: Tensor,
     temperature: float,
+    transform: LogitTransform | None = None,
     *,
     fuse: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The log-probability [P] of each target after `hidden[predictors]`, and the entropy [P] there."""
+    """The log-probability [P] of each target after `hidden[predictors]`, and the entropy [P] there.
+
+    `predictors` and `targets` are in host memory, so that sorting them out takes no wait for the device.
+    """
     nodes, rows = predictors.unique(return_inverse=True)
-    logprobs, entropy = _ChunkedHead.apply(hidden[nodes], head.weight, head.bias, rows, targets, temperature, fuse)
+    pairs = (rows * head.out_features + targets).unique(return_inverse=True)[1]
+    size, device = rows_in_a_chunk(head.out_features, on_gpu=hidden.is_cuda), hidden.device
+    inside = rows.argsort(stable=True).to(device).split((rows // size).bincount().tolist())
+    chunks = [(slice(index * size, (index + 1) * size), each) for index, each in enumerate(inside)]
+    plan = _Targets(rows.to(device), targets.to(device), pairs.to(device), chunks)
+    settings = temperature, transform or LogitTransform(), fuse
+    logprobs, entropy = _ChunkedHead.apply(hidden[nodes.to(device)], head.weight, head.bias, plan, *settings)
     return logprobs, entropy
 
 
@@ -41,13 +138,6 @@ def _scaled_softmax(logits: Tensor, peak: Tensor, factor: Tensor, temperature: f
 _fused = functools.cache(lambda function: torch.compile(function, dynamic=True))
 
 
-def _chunks(hidden: Tensor, weight: Tensor, rows: Tensor) -> list[tuple[slice, Tensor]]:
-    """Each chunk's rows, and which targets fall in it."""
-    size = max(1, CHUNK_LOGITS * (GPU_CHUNK_FACTOR if hidden.is_cuda else 1) // len(weight))
-    inside = rows.argsort(stable=True).split((rows // size).bincount().tolist())  # one wait for the device, not many
-    return [(slice(index * size, (index + 1) * size), targets) for index, targets in enumerate(inside)]
-
-
 class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -55,44 +145,48 @@ class _ChunkedHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        rows: Tensor,
-        targets: Tensor,
+        plan: _Targets,
         temperature: float,
+        transform: LogitTransform,
         fuse: bool,
     ) -> tuple[Tensor, Tensor]:
+        rows, targets, _, chunks = plan
         picked = hidden.new_empty(len(rows), dtype=torch.float32)
         peak, log_total, entropy = hidden.new_empty(3, len(hidden), dtype=torch.float32)
         normalise = _fused(_normalise) if fuse else _normalise
-        for chunk, inside in _chunks(hidden, weight, rows):
-            logits = torch.nn.functional.linear(hidden[chunk], weight, bias)
+        for chunk, inside in chunks:
+            logits = transform(torch.nn.functional.linear(hidden[chunk], weight, bias))
             peak[chunk], log_total[chunk], entropy[chunk] = normalise(logits, temperature)
             picked[inside] = logits[rows[inside] - chunk.start, targets[inside]].float()
         entropy = entropy[rows]
-        ctx.save_for_backward(hidden, weight, bias, rows, targets, peak, log_total)
-        ctx.temperature, ctx.fuse, ctx.last_logits = temperature, fuse, logits  # these need not be computed again
+        ctx.save_for_backward(hidden, weight, bias, peak, log_total)
+        ctx.plan, ctx.temperature, ctx.transform, ctx.fuse = plan, temperature, transform, fuse
+        ctx.last_logits = logits  # these need not be computed again
         ctx.mark_non_differentiable(entropy)
         return (picked - peak[rows]) / temperature - log_total[rows], entropy
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, rows, targets, peak, log_total = ctx.saved_tensors
+        hidden, weight, bias, peak, log_total = ctx.saved_tensors
+        rows, targets, pair, chunks = ctx.plan
         grad = grad / ctx.temperature
         # The derivative of log p(target) by the logits is onehot(target) - p.
         factor = -grad.new_zeros(len(hidden)).index_add_(0, rows, grad) / log_total.exp()
         # Where p is near 1 the two terms nearly cancel, so the targets' entries are summed in float32.
-        pair = (rows * len(weight) + targets).unique(return_inverse=True)[1]
         onehot = torch.zeros_like(grad).index_add_(0, pair, grad)[pair]
         softmax = _fused(_scaled_softmax) if ctx.fuse else _scaled_softmax
         hidden_grad = torch.empty_like(hidden)
         weight_grad: Tensor | None = None
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for chunk, inside in reversed(_chunks(hidden, weight, rows)):
+        for chunk, inside in reversed(chunks):
             logits, ctx.last_logits = ctx.last_logits, None
-            logits = torch.nn.functional.linear(hidden[chunk], weight, bias) if logits is None else logits
+            if logits is None:
+                logits = ctx.transform(torch.nn.functional.linear(hidden[chunk], weight, bias))
             logit_grad = softmax(logits, peak[chunk], factor[chunk], ctx.temperature)
             row, places = rows[inside], (rows[inside] - chunk.start, targets[inside])
             exact = ((logits[places] - peak[row]) / ctx.temperature).exp() * factor[row] + onehot[inside]
             logit_grad[places] = exact.to(logit_grad.dtype)
+            logit_grad = ctx.transform.backward(logit_grad, logits)
             if bias_grad is not None:
                 bias_grad += logit_grad.sum(0)
             hidden_grad[chunk] = logit_grad @ weight

@@ -80,5 +80,5 @@ def test_the_default_seq_len_follows_the_model_in_every_process(model_of):
     assert config.model.seq_len == 1024
     assert agreed_config(config) == agreed == agreed_config(Config.model_validate_json(config.for_child()))
     assert "--max-model-len=1024" in serve_arguments(
-        Config(model={"name": config.model.name}), has_gpu=True, is_colocated=False
+        Config(model={"name": config.model.name}), None, is_colocated=False
     )

@@ -1,5 +1,7 @@
 """What a CPU can check of the GPU path: FlexAttention has a forward pass there, but no backward."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,12 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 
+from shared.modeling.attention import Scoring, TreeAttention, tiles_of
 from shared.rpc.samples import Sample
 from tests.support.models import make_model
 from tests.support.ranks import whole
 from tests.support.threads import single_world
 from tests.trainer.test_gradients import make_learner
-from trainer.text.flex import BLOCK, block_mask, fault_of_flex
+from trainer.text.flex import BLOCK, attend_flex, block_mask, fault_of_flex
 from trainer.text.packing import pack, padded
 
 
@@ -58,10 +61,10 @@ def test_compiled_blocks_with_flex_attention_give_the_tiles_log_probabilities(tm
     flex.uses_flex, tree = True, random_tree(0)
     counters.clear()
     with torch.no_grad():
-        torch.testing.assert_close(flex(tree, 0.8), tiles(tree, 0.8), atol=1e-3, rtol=0)
+        torch.testing.assert_close(flex(tree, 0.8)[:2], tiles(tree, 0.8)[:2], atol=1e-3, rtol=0)
     # Two kinds of block and the head; transformers' attention wrapper makes the first block compile twice.
     assert not counters["graph_break"] and 3 <= counters["stats"]["unique_graphs"] <= 4
-    assert fault_of_flex(flex.model.model.layers[1].self_attn, (4, 2, 16), torch.float32, torch.device("cpu")) is None
+    assert fault_of_flex(flex.model, torch.float32, torch.device("cpu")) is None
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -82,3 +85,40 @@ def test_blocks_are_compiled_whole_under_fsdp_and_give_the_same_gradient(model_o
         grads.append([whole(each.grad) for each in learner.parameters.values()])
     assert max(graph.count("nn.linear(") for graph in graphs) == 7
     torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize(("cap", "has_sinks"), [(1.5, False), (None, True)])
+def test_caps_and_sinks_are_the_same_in_flex_attention_and_in_the_tiles(cap, has_sinks):
+    torch.manual_seed(0)
+    tree = padded(random_tree(1), BLOCK)
+    depths, ends = torch.tensor(tree.depths), torch.tensor(tree.subtree_end)
+    inputs = [torch.randn(1, heads, len(depths), 16) for heads in (4, 2, 2)]
+    tiles, layer = TreeAttention(tiles_of(depths, ends, depths.device)), SimpleNamespace(tree_window=50)
+    expected = tiles.attend(layer, *inputs, scoring := Scoring(0.4, cap, torch.randn(4) if has_sinks else None))
+    torch.testing.assert_close(attend_flex(*inputs, block_mask(depths, ends, 50), scoring), expected)
+    assert not torch.allclose(expected, tiles.attend(layer, *inputs, Scoring(0.4)), atol=1e-2)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_compiler_that_fails_at_a_later_length_costs_only_speed(model_of, monkeypatch, caplog, recompute):
+    is_broken, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        if is_broken:
+            raise RuntimeError("no kernel for this length")
+        return graph.forward
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", lambda *args, **options: compile(*args, **options | {"backend": backend}))
+    monkeypatch.setattr("trainer.text.head._fused", lambda function: function)
+    grads = []
+    for is_compiled in (True, False):
+        learner = make_learner(
+            single_world(), model_of("llama"), "bfloat16", compile=is_compiled, activation_checkpointing=recompute
+        )
+        learner.forward_backward([Sample.of([3, 4, 5], [1, 2], [-3, -3], 1)], 1.0)
+        is_broken.append(True)
+        learner.policy.uses_flex = is_compiled
+        learner.forward_backward([Sample.of([3, 4, 5, 6, 7], [1, 4], [-3, -3], 1)], 1.0)
+        grads.append(torch.cat([whole(each.grad).flatten() for each in learner.parameters.values()]))
+    assert caplog.text.count("Blocks run uncompiled") == 1 and torch.cosine_similarity(*grads, dim=0) > 0.999

@@ -31,9 +31,12 @@ def load_denoiser(spec: PipelineSpec, dtype: torch.dtype, folder: str | None = N
 
 def load_pipeline(spec: PipelineSpec, dtype: torch.dtype) -> Any:
     """Without a safety checker, whose black images would be scored as the model's."""
+    denoiser = load_denoiser(spec, dtype)
+    if not spec.vae:  # it has no other weights, and diffusers would download too little of a flat repository
+        return diffusers.DDIMPipeline(denoiser, diffusers.DDIMScheduler.from_config(spec.scheduler))
     given = {name: None for name in _UNUSED if name in spec.index}
     given |= {name: None for name, entry in spec.index.items() if entry == [None, None]}
-    given[spec.denoiser_name] = load_denoiser(spec, dtype)
+    given[spec.denoiser_name] = denoiser
     try:
         return diffusers.DiffusionPipeline.from_pretrained(spec.name, dtype=dtype, **given)
     except (OSError, ValueError) as error:

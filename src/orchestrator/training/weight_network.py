@@ -1,0 +1,70 @@
+"""Weights that travel over HTTP, for servers that cannot see the run folder."""
+
+import asyncio
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from orchestrator.servers.server import Server
+from orchestrator.servers.upload import Upload
+from orchestrator.servers.weights import WeightsId
+from orchestrator.training.weight_files import FolderUpdate
+from orchestrator.training.weight_sync import WeightTransport, WeightUpdate
+from shared.config import Config
+from shared.errors import TandemError
+from shared.rpc.weight_patches import Signer, require_secret_beyond_loopback
+
+
+@dataclass
+class _NetworkUpdate(WeightUpdate):
+    local: FolderUpdate
+    upload: Upload
+    paths: dict[Server, Path] = field(default_factory=dict)
+
+    def needs_pause(self, server: Server) -> bool:
+        return self.local.needs_pause(server)
+
+    async def transfer(self, server: Server) -> None:
+        """Nothing is assumed of a server that joins: it is new, has restarted, or was found on other weights."""
+        self.paths[server], num_bytes = await server.engine.send_weights(
+            self.upload, may_patch=server.state.is_in_service
+        )
+        server.usage.add_sync_bytes(num_bytes)
+
+    async def load(self, server: Server) -> None:
+        await self.local.load_from(self.paths[server], server)
+
+
+class NetworkTransport:
+    """Sends on what another transport has exported to a folder, while the servers go on generating."""
+
+    def __init__(self, files: WeightTransport) -> None:
+        self._files, self._sign = files, Signer()
+        self._uploads: dict[WeightsId, Upload] = {}  # those in use, the newest last
+
+    def queue_export(self, weights: WeightsId) -> None:
+        self._files.queue_export(weights)
+
+    async def export(self, weights: WeightsId) -> WeightUpdate:
+        if not isinstance(local := await self._files.export(weights), FolderUpdate):
+            return local
+        base, keep = next(reversed(self._uploads.values()), None), [each.digest for each in self._uploads.values()]
+        try:
+            upload = self._uploads[weights] = await asyncio.to_thread(Upload, local.path, base, keep, self._sign)
+        except OSError as error:
+            raise TandemError(f"cannot prepare {local.path} for the servers: {error}") from None
+        return _NetworkUpdate(local, upload)
+
+    async def prune(self, in_use: set[WeightsId]) -> None:
+        for weights in self._uploads.keys() - in_use:
+            self._uploads.pop(weights).close()
+        await self._files.prune(in_use)
+
+
+def check_transport(config: Config) -> None:
+    for url in config.inference.urls if config.inference.weight_transport == "network" else ():
+        require_secret_beyond_loopback("inference.urls", urlsplit(url).hostname or url)
+
+
+def as_configured(config: Config, files: WeightTransport) -> WeightTransport:
+    return NetworkTransport(files) if config.inference.weight_transport == "network" else files

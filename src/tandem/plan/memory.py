@@ -1,0 +1,123 @@
+"""What each trainer GPU and each server needs, from the model's config alone, and what to change if it is too much."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from inference.stock_vllm import SHARE_OF_A_COLOCATED_GPU
+from shared.config import Config, LoraConfig
+from shared.errors import InputError
+from shared.runtime.placement import Gpu, Placement, place, visible_gpus, weakest_gpu
+from trainer.text.memory import CPU_SETTINGS, GIB, USABLE_SHARE, Footprint, with_config
+
+VLLM_SHARE = 0.9  # of a GPU that it has to itself
+VLLM_RUNTIME = 2.5 * GIB  # its context, graphs, activations and logits
+MAX_RANKS = 1024
+
+
+@dataclass
+class MemoryPlan:
+    """The estimate for one config, on the GPUs that [plan] names or else on the visible ones."""
+
+    config: Config
+
+    def __post_init__(self) -> None:
+        config, seen = self.config, weakest_gpu()
+        asked = (config.trainer.ranks or 1) + (config.inference.gpus or 0) * (not config.inference.colocate)
+        num_gpus = max(len(visible_gpus()), asked) if config.plan.gpus is None else config.plan.gpus
+        gpu = Gpu(config.plan.gpu_memory_gb * GIB, 9) if config.plan.gpu_memory_gb else seen or Gpu(80 * GIB, 9)
+        self.gpu = gpu if num_gpus else None
+        self.placement: Placement = place(config, [str(index) for index in range(num_gpus)])
+        if self.placement.ranks % config.trainer.replicas:
+            raise InputError(
+                f"trainer.replicas: {self.placement.ranks} ranks cannot be divided among {config.trainer.replicas}"
+            )
+        self.num_shards = self.placement.ranks // config.trainer.replicas
+        self.dtype = getattr(torch, config.model.dtype_on(gpu.capability if num_gpus else None))
+        self.footprint = Footprint.of(config, self.dtype)
+        fitted = self.footprint.fit(self.num_shards, gpu.memory)
+        self.settings = fitted if num_gpus else with_config(config, CPU_SETTINGS)
+
+    @cached_property
+    def trainer(self) -> dict[str, float]:
+        return self.footprint.parts(self.settings, self.num_shards, on_gpu=self.gpu is not None)
+
+    def server(self, width: int) -> dict[str, float]:
+        """The least for each of its GPUs. vLLM takes all that is left of its share for more KV cache."""
+        size, lora = self.footprint.total, self.config.model.lora
+        adapters = size.trained * (min(8, self.config.buffer.max_staleness + 1) - 1) if lora else 0
+        return {
+            "weights": (size.whole + adapters) * self.footprint.itemsize / width,
+            "KV cache for one rollout": self.config.model.seq_len * self.footprint.kv_bytes / width,
+            "runtime": VLLM_RUNTIME if self.gpu else self.trainer["runtime"],
+        }
+
+    @property
+    def fits(self) -> bool:
+        return not self.gpu or (self._trainer_fits and self._room(self.config.inference.tensor_parallel) >= 0)
+
+    def lines(self) -> Iterator[str]:
+        config, size, width = self.config, self.footprint.total, self.config.inference.tensor_parallel
+        where = f"GPUs of {self.gpu.memory / GIB:.0f} GiB" if self.gpu else "a CPU"
+        counts = f"{size.whole / 1e9:.3g}B parameters, {size.trained / 1e9:.3g}B trained"
+        yield f"{config.model.name}: {counts}, in {str(self.dtype).removeprefix('torch.')} on {where}"
+        recompute = "with" if self.settings.recompute else "without"
+        yield f"Each of {self.placement.ranks} trainer ranks: {_listed(self.trainer)}"
+        yield f"  with {self.settings.tokens} tokens a pass, {recompute} activation checkpointing"
+        if self.gpu:
+            yield (
+                "  It fits."
+                if self._trainer_fits
+                else f"  It does not fit in {USABLE_SHARE:.0%} of a GPU. {self._advice()}"
+            )
+        yield f"Each {'GPU of a ' * (width > 1)}server: {_listed(self.server(width))}"
+        if self.gpu and (room := self._room(width)) >= 0:
+            count = 1 + int(room / max(1, self.server(width)["KV cache for one rollout"]))
+            turns = ", taking turns with the trainer" * self.placement.is_colocated
+            yield f"  It fits{turns}, with room for {count:,} rollouts of {config.model.seq_len} tokens."
+        elif self.gpu:
+            wider = next((each for each in (2, 4, 8, 16) if self._room(each) >= 0), None)
+            yield "  It does not fit. " + (f"Set inference.tensor_parallel = {wider}." if wider else "Use larger GPUs.")
+
+    @property
+    def _trainer_fits(self) -> bool:
+        return not self.gpu or self.footprint.fits(self.settings, self.num_shards, self.gpu.memory)
+
+    def _room(self, width: int) -> float:
+        assert self.gpu
+        share = SHARE_OF_A_COLOCATED_GPU if self.placement.is_colocated else VLLM_SHARE
+        return share * self.gpu.memory - sum(self.server(width).values())
+
+    def _advice(self) -> str:
+        """Each single change that would do."""
+        assert self.gpu
+        memory, config = self.gpu.memory, self.config
+
+        def fits(footprint: Footprint, num_shards: int = self.num_shards) -> bool:
+            return footprint.fits(footprint.fit(num_shards, memory), num_shards, memory)
+
+        def changed(table: str, **keys: object) -> Footprint:
+            other = config.model_copy(update={table: getattr(config, table).model_copy(update=keys)})
+            return Footprint.of(other, self.dtype) if "lora" in keys else replace(self.footprint, config=other)
+
+        changes = []
+        if fits(changed("trainer", micro_batch_tokens=None, activation_checkpointing=None)):
+            changes.append("leave trainer.micro_batch_tokens and trainer.activation_checkpointing unset")
+        if config.trainer.replicas > 1 and fits(self.footprint, self.placement.ranks):
+            changes.append("set trainer.replicas = 1")
+        powers = (2**power for power in range(MAX_RANKS.bit_length()))
+        if count := next((each for each in powers if fits(self.footprint, each)), None):
+            changes.append(f"set trainer.ranks = {count * config.trainer.replicas}")
+        lengths = (config.model.seq_len >> halvings for halvings in (1, 2, 3))
+        if length := next((each for each in lengths if fits(changed("model", seq_len=each))), None):
+            changes.append(f"set model.seq_len = {length}")
+        if not config.model.lora and fits(changed("model", lora=LoraConfig())):
+            changes.append("train an adapter, with [model.lora]")
+        return f"Any one of these will do: {'; '.join(changes)}." if changes else "Use larger GPUs, or a smaller model."
+
+
+def _listed(parts: dict[str, float]) -> str:
+    shown = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
+    return f"{sum(parts.values()) / GIB:.1f} GiB ({shown})"

@@ -1,0 +1,83 @@
+"""FSDP2 over the blocks of any policy, and loading a transformers model so that each rank reads only its shard."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from shared.config import Config
+from shared.errors import InputError
+from shared.modeling.loading import compute_dtype
+from trainer.policy import Policy
+from trainer.world import World
+
+Shards = list[tuple[nn.Module, str, Tensor]]  # each with the module that owns it, and its name there
+
+
+def make_mesh(config: Config, world: World) -> DeviceMesh | None:
+    """None where there is nothing to shard or cast, and FSDP would only copy."""
+    if world.size % (replicas := config.trainer.replicas):
+        raise InputError(f"trainer.replicas: {world.size} ranks cannot be divided among {replicas} replicas")
+    if world.size == 1 and compute_dtype(config.model, world.device) == torch.float32:
+        return None
+    sizes = ({"replicate": replicas} if replicas > 1 else {}) | {"shard": world.size // replicas}
+    return init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def weights_dtype(config: Config, world: World, *, is_frozen: bool) -> torch.dtype:
+    """Only weights that are trained need a float32 master copy."""
+    return compute_dtype(config.model, world.device) if is_frozen or config.model.lora else torch.float32
+
+
+def rows_of(num_rows: int, rank: int, num_shards: int) -> slice:
+    """FSDP's share of a tensor's first dimension. The last ranks may get fewer rows, or none."""
+    size = -(-num_rows // num_shards)
+    return slice(min(rank * size, num_rows), min((rank + 1) * size, num_rows))
+
+
+@contextmanager
+def reading_shards(mesh: DeviceMesh) -> Iterator[None]:
+    """`from_pretrained` builds its model on the meta device, and where it finds a DTensor it reads only that shard."""
+    thread, placements = threading.get_ident(), [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
+
+    def as_shard(module: nn.Module, name: str, whole: nn.Parameter) -> nn.Parameter | None:
+        if threading.get_ident() != thread or not whole.is_meta or isinstance(whole, DTensor):
+            return None
+        local = torch.empty_like(whole[rows_of(len(whole), mesh.get_local_rank("shard"), mesh.size(-1))])
+        return nn.Parameter(
+            DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride()), whole.requires_grad
+        )
+
+    with register_module_parameter_registration_hook(as_shard):  # type: ignore[arg-type]
+        yield
+
+
+def set_shards_aside(model: nn.Module) -> Shards:
+    """Leave plain meta tensors in their place, which peft and FSDP can work on. Tied ones stay tied."""
+    shards: Shards = []
+    stand_ins: dict[Tensor, nn.Parameter] = {}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if isinstance(parameter, DTensor):
+                empty = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+                setattr(module, name, stand_ins.setdefault(parameter, nn.Parameter(empty, parameter.requires_grad)))
+                shards.append((module, name, parameter))
+    return shards
+
+
+def shard(policy: Policy, mesh: DeviceMesh | None, config: Config, world: World, loaded: Shards | None = None) -> None:
+    """In place. Afterwards the policy is on this rank's device, with the shards that were set aside put back."""
+    if mesh is not None:
+        dtype = compute_dtype(config.model, world.device)
+        precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for unit in (*reversed(policy.blocks), policy):  # inner before outer
+            fully_shard(unit, mesh=mesh, mp_policy=precision)
+    for module, name, parameter in loaded or []:
+        setattr(module, name, parameter.requires_grad_(getattr(module, name).requires_grad))
+    policy.to(world.device)  # this also has FSDP adopt them

@@ -1,0 +1,48 @@
+"""Loading a language model for training: each rank's shard of it, and its adapter."""
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import Concatenate, MergeModulelist
+
+from shared.config import LoraConfig, ModelConfig
+from shared.modeling.architecture import load_architecture
+from shared.modeling.loading import empty_model, load_model
+from shared.runtime.logs import log
+from trainer.sharding import Shards, reading_shards, rows_of, set_shards_aside
+
+
+def load_shards(config: ModelConfig, dtype: torch.dtype, mesh: DeviceMesh | None) -> tuple[PreTrainedModel, Shards]:
+    """The model on the meta device, with this rank's shards beside it. With no mesh, the whole model and no shards."""
+    architecture = load_architecture(config)
+    if mesh is None:
+        return load_model(config.name, architecture, dtype), []
+    if reason := _why_whole(architecture, mesh.size(-1)):
+        log.warning(f"Each rank loads the whole model before it is sharded, since {reason}")
+        return load_model(config.name, architecture, dtype), []
+    with reading_shards(mesh):
+        model = load_model(config.name, architecture, dtype)
+    return model, set_shards_aside(model)
+
+
+def _why_whole(architecture: PreTrainedConfig, num_shards: int) -> str | None:
+    """transformers converts what it has read. Only stacking experts is sure to give the right rows from a part."""
+    if getattr(architecture, "quantization_config", None):
+        return "it is quantized"
+    model = empty_model(architecture, torch.float32)
+    for conversion in get_model_conversion_mapping(model):
+        steps = [(type(each), getattr(each, "dim", None)) for each in getattr(conversion, "operations", ())]
+        if steps not in ([], [(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):
+            return "transformers rearranges its tensors as it loads them"
+    for name, parameter in model.named_parameters():
+        if ".experts." in name and rows_of(len(parameter), num_shards - 1, num_shards).start == len(parameter):
+            return f"{len(parameter)} experts leave none for the last of {num_shards} ranks"
+    return None
+
+
+def adapt(model: PreTrainedModel, lora: LoraConfig) -> None:
+    from trainer.lora import add_adapter, linear_layers  # peft takes a second to import
+
+    inner = [name for name in linear_layers(model) if model.get_submodule(name) is not model.get_output_embeddings()]
+    add_adapter(model, lora, inner, "all-linear", "CAUSAL_LM")

@@ -1,0 +1,174 @@
+"""The memory that a training step takes on one rank, from the model's config alone, and the settings that fit.
+
+What a forward pass keeps for its backward pass is counted on the meta device, so it holds for any architecture.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from shared.config import Config
+from shared.modeling.architecture import load_architecture
+from shared.modeling.attention import TILE_SIZE, TREE_ATTENTION, Scoring
+from shared.modeling.fast_path import why_unfit
+from shared.modeling.loading import attention_shape, blocks_of, empty_model
+from shared.modeling.recurrence import segments_of, use_tree_recurrence
+from trainer.text.head import rows_in_a_chunk
+from trainer.text.loading import adapt
+
+GIB = 2**30
+USABLE_SHARE = 0.9  # of a GPU. The rest is for fragmentation, and for what the estimate misses.
+GPU_RUNTIME, CPU_RUNTIME = 1.5 * GIB, 0.7 * GIB  # CUDA's context with NCCL's buffers; Python with its libraries
+
+
+class PassSettings(NamedTuple):
+    """The two keys of [trainer] that trade speed for memory."""
+
+    tokens: int
+    recompute: bool
+
+
+CPU_SETTINGS = PassSettings(2048, False)
+# From the fastest on. Recomputing costs a third more, and so does gathering the weights for passes that are too short.
+_GPU_SETTINGS = [
+    PassSettings(8192, False),
+    PassSettings(4096, False),
+    *(PassSettings(8192 >> n, True) for n in range(4)),
+]
+
+
+class _Size(NamedTuple):
+    whole: int
+    trained: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One model under one config. Counts are of parameters, and all else is in bytes."""
+
+    config: Config
+    itemsize: int  # of the compute type
+    total: _Size
+    block: _Size  # the largest
+    root: _Size  # all outside the blocks
+    saved: list[tuple[float, float]]  # what each block keeps for the backward pass: in any case, and for each token
+    vocab_size: int
+    hidden_size: int
+    kv_bytes: int  # of one token, over all attention layers
+
+    @classmethod
+    def of(cls, config: Config, dtype: torch.dtype) -> Self:
+        model = empty_model(load_architecture(config.model), dtype)
+        if config.model.lora:
+            adapt(model, config.model.lora)
+            model.to(dtype)
+        text, blocks = model.config.get_text_config(), blocks_of(model)
+        inner = {each for block in blocks for each in block.parameters()}
+        _, num_key_heads, head_dim = attention_shape(model)
+        kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
+        kv_bytes = sum(kind in ("full_attention", "sliding_attention") for kind in kinds) * 2 * num_key_heads * head_dim
+        sizes = (
+            _size(model.parameters()),
+            max((_size(block.parameters()) for block in blocks), default=_Size(0, 0)),
+            _size(each for each in model.parameters() if each not in inner),
+        )
+        return cls(
+            config, dtype.itemsize, *sizes, _saved(model), text.vocab_size, text.hidden_size, kv_bytes * dtype.itemsize
+        )
+
+    def parts(self, settings: PassSettings, num_shards: int, *, on_gpu: bool) -> dict[str, float]:
+        """At the step's peak, in a pass that follows another."""
+        config, item = self.config, self.itemsize
+        frozen = self.total.whole - self.total.trained
+        frozen += self.total.whole if config.trainer.loss.kl_weight and not config.model.lora else 0
+        tokens = max(settings.tokens, config.model.seq_len)  # a longer rollout goes alone
+        # Off a GPU, each tile of queries keeps a copy of the keys that it sees.
+        copies = 0 if on_gpu else self.kv_bytes / max(1, len(self.saved)) * (config.model.seq_len / 2 / TILE_SIZE)
+        each = [fixed + (per_token + copies) * tokens for fixed, per_token in self.saved] or [0]
+        kept = len(each) * tokens * self.hidden_size * item if settings.recompute else sum(each)
+        logits = min(tokens, rows_in_a_chunk(self.vocab_size, on_gpu=on_gpu)) * self.vocab_size * (item + 8)
+        head_grad = 0 if config.model.lora else self.vocab_size * self.hidden_size * 4
+        has_fsdp = num_shards > 1 or item != 4
+        # FSDP holds the root, a block and the next one gathered, and a unit's gradient in both types as it reduces it.
+        gathered = (self.root.whole + 2 * self.block.whole) * item + self.block.trained * (item + 4) if has_fsdp else 0
+        moments = [
+            kept + logits + head_grad,  # in the head
+            kept + head_grad * item / 4 + max(each) * (1.5 if settings.recompute else 0.5),  # in the last block
+            self.root.trained * (item + 4 + 4 / num_shards) if has_fsdp else 2 * head_grad,  # in the embedding
+        ]
+        return {
+            "weights": (4 * self.total.trained + item * frozen) / num_shards,
+            "gradients": 4 * self.total.trained / num_shards,
+            "optimizer": 8 * self.total.trained / num_shards,
+            "gathered weights": gathered,
+            "activations": max(moments),
+            "runtime": GPU_RUNTIME if on_gpu else CPU_RUNTIME,
+        }
+
+    def fits(self, settings: PassSettings, num_shards: int, gpu_memory: float) -> bool:
+        return sum(self.parts(settings, num_shards, on_gpu=True).values()) <= USABLE_SHARE * gpu_memory
+
+    def fit(self, num_shards: int, gpu_memory: float) -> PassSettings:
+        """The fastest settings that fit, or else the smallest."""
+        allowed = [with_config(self.config, each) for each in _GPU_SETTINGS]
+        return next((each for each in allowed if self.fits(each, num_shards, gpu_memory)), allowed[-1])
+
+
+def with_config(config: Config, defaults: PassSettings) -> PassSettings:
+    """What the user has set stays."""
+    recompute = config.trainer.activation_checkpointing
+    return PassSettings(
+        config.trainer.micro_batch_tokens or defaults.tokens, defaults.recompute if recompute is None else recompute
+    )
+
+
+def _size(parameters: Any) -> _Size:
+    listed = list(parameters)
+    return _Size(sum(each.numel() for each in listed), sum(each.numel() for each in listed if each.requires_grad))
+
+
+def _saved(model: PreTrainedModel) -> list[tuple[float, float]]:
+    text = model.config.get_text_config()
+    try:
+        if not why_unfit(model):
+            model.set_attn_implementation(TREE_ATTENTION)
+            use_tree_recurrence(model)
+        short, long = (_count_saved(model, tokens) for tokens in (64, 128))
+    except Exception:  # a model that looks at its data cannot run here, and gets the figure of a typical block
+        return [(0, 26 * text.hidden_size * model.dtype.itemsize)] * text.num_hidden_layers
+    return [(2 * first - second, (second - first) / 64) for first, second in zip(short, long, strict=True)]
+
+
+def _count_saved(model: PreTrainedModel, num_tokens: int) -> list[int]:
+    """For each block that runs."""
+    counts: list[int] = []
+    seen = {id(storage): storage for storage in (each.untyped_storage() for each in model.parameters())}
+
+    def count(tensor: Tensor) -> None:
+        if id(storage := tensor.untyped_storage()) not in seen and counts:
+            seen[id(storage)] = storage
+            counts[-1] += storage.nbytes()
+
+    depths = torch.arange(num_tokens)
+    tokens = depths[None].to("meta")
+    tree = _KeepsItsInputs(segments_of(depths, torch.full_like(depths, num_tokens), tokens.device))
+    hooks = [block.register_forward_pre_hook(lambda *_: counts.append(0)) for block in blocks_of(model)]
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda nothing: nothing):
+        model.base_model(input_ids=tokens, position_ids=tokens, use_cache=False, tree=tree)
+    for hook in hooks:
+        hook.remove()
+    return counts
+
+
+@dataclass
+class _KeepsItsInputs:
+    """Stands in for attention kernels, which keep their inputs and their output, and no scores."""
+
+    segments: Any
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        total: Tensor = query.norm() + key.norm() + value.norm()
+        return (query.new_empty(*query.transpose(1, 2).shape[:-1], value.shape[-1]) + total).tanh()
