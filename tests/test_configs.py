@@ -16,7 +16,9 @@ from orchestrator.envs.reward_styles import Progress
 from orchestrator.servers.engine import Sampling
 from orchestrator.workers.pool import WorkerPools
 from shared.config.cli import parse
+from shared.config.paths import missing_files
 from shared.errors import InputError
+from shared.modeling.diffusion.spec import check_pipeline
 from shared.runtime.teardown import Teardown
 from shared.runtime.usercode import load_callable
 from tests.support.scripted import ScriptedServer, save_scripted_model
@@ -100,3 +102,17 @@ def test_the_gsm8k_recipe_reads_a_subset_and_split_of_a_dataset_repository(gsm8k
     assert list(read_problems(env)) == [{"question": "test", "answer": "#### 007"}]
     with pytest.raises(InputError, match=r"does not load as a dataset.*other"):
         read_problems(env.model_copy(update={"subset": "other"}))
+
+
+@pytest.mark.parametrize("recipe", ["diffusion.toml", "gpu/sd35_lora.toml"])
+def test_the_diffusion_recipes_have_their_data_and_fit_a_pipeline_of_their_kind(recipe, pipeline_of):
+    config = parse([f"@{CONFIGS / recipe}"], {})
+    assert (
+        config.diffusion and not missing_files(config) and all(len(read_problems(env)) for _, env in config.named_envs)
+    )
+    tiny = [
+        f"--model.name={pipeline_of('sd3' if config.model.lora else 'ddpm')}",
+        "--diffusion.height=16",
+        "--diffusion.width=16",
+    ]
+    check_pipeline(parse([f"@{CONFIGS / recipe}", *tiny], {}))

@@ -1,4 +1,4 @@
-"""Tandem: asynchronous reinforcement learning for language models. docs/python-api.md describes what is here."""
+"""Tandem: asynchronous reinforcement learning for language and diffusion models. See docs/python-api.md."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -23,6 +23,8 @@ class PlanConfig(Section):
     """The GPUs of trainer and servers together, or 0 for a CPU. By default as many as are visible or asked for."""
     gpu_memory_gb: PositiveFloat | None = None
     """The memory of each, in GiB. By default that of the visible ones, or 80."""
+    gpu_capability: PositiveFloat | None = None
+    """Their CUDA capability, such as 7.5 for a T4. By default that of the visible ones, or 9."""
     max_staleness: list[NonNegativeInt] = Field(default=[0, 1, 2, 4, 8], min_length=1)
     """The bounds to try."""
     servers: list[PositiveInt] = []

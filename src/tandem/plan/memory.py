@@ -24,10 +24,10 @@ class MemoryPlan:
     config: Config
 
     def __post_init__(self) -> None:
-        config, seen = self.config, weakest_gpu()
+        config, seen = self.config, weakest_gpu() or Gpu(80 * GIB, 9)
         asked = (config.trainer.ranks or 1) + (config.inference.gpus or 0) * (not config.inference.colocate)
         num_gpus = max(len(visible_gpus()), asked) if config.plan.gpus is None else config.plan.gpus
-        gpu = Gpu(config.plan.gpu_memory_gb * GIB, 9) if config.plan.gpu_memory_gb else seen or Gpu(80 * GIB, 9)
+        gpu = Gpu((config.plan.gpu_memory_gb or 0) * GIB or seen.memory, config.plan.gpu_capability or seen.capability)
         self.gpu = gpu if num_gpus else None
         self.placement: Placement = place(config, [str(index) for index in range(num_gpus)])
         if self.placement.ranks % config.trainer.replicas:

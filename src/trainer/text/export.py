@@ -1,5 +1,6 @@
 """Writing the weights as a folder with the published model's class, names and tensors."""
 
+import copy
 import json
 import re
 from collections.abc import Callable
@@ -103,8 +104,11 @@ class Exporter:
         return {name: read_model_json(self._config.name, name) for name in names if has_file(self._config.name, name)}
 
     def _finish_adapter(self, folder: Path) -> None:
-        settings: Any = self._model.peft_config
-        settings["default"].save_pretrained(folder)
+        adapters: Any = self._model.peft_config
+        settings = copy.copy(adapters["default"])
+        if self._is_part:  # peft matches the ends of names, so these then fit the published model too
+            settings.target_modules = {name.removeprefix("model.") for name in settings.target_modules}
+        settings.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)
 
     def _finish(self, folder: Path) -> None:

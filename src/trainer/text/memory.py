@@ -131,15 +131,18 @@ def _size(parameters: Any) -> _Size:
 
 
 def _saved(model: PreTrainedModel) -> list[tuple[float, float]]:
-    text = model.config.get_text_config()
+    text, itemsize = model.config.get_text_config(), model.dtype.itemsize
+    if any(each.ndim == 3 and ".experts." in name for name, each in model.named_parameters()):
+        model.to(torch.bfloat16)  # on the meta device, grouped products take nothing else
+    factor = itemsize / model.dtype.itemsize
     try:
         if not why_unfit(model):
             model.set_attn_implementation(TREE_ATTENTION)
             use_tree_recurrence(model)
         short, long = (_count_saved(model, tokens) for tokens in (64, 128))
     except Exception:  # a model that looks at its data cannot run here, and gets the figure of a typical block
-        return [(0, 26 * text.hidden_size * model.dtype.itemsize)] * text.num_hidden_layers
-    return [(2 * first - second, (second - first) / 64) for first, second in zip(short, long, strict=True)]
+        return [(0, 26 * text.hidden_size * itemsize)] * text.num_hidden_layers
+    return [(factor * (2 * one - two), factor * (two - one) / 64) for one, two in zip(short, long, strict=True)]
 
 
 def _count_saved(model: PreTrainedModel, num_tokens: int) -> list[int]:

@@ -1,0 +1,80 @@
+"""The estimate of memory. scripts/bench_memory.py compares it with a measured step."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from shared.config.cli import parse
+from shared.errors import InputError
+from tandem.plan.command import plan_lines
+from tandem.plan.memory import MemoryPlan
+from tests.support.models import ARCHITECTURES, make_config_only
+from trainer.text.memory import Footprint
+
+CONFIGS = Path(__file__).parents[3] / "configs"
+
+
+def plan_for(tmp_path, name, flags=""):
+    return MemoryPlan(parse([f"--model.name={make_config_only(tmp_path / 'model', name)}", *flags.split()], {}))
+
+
+@pytest.mark.parametrize(("recipe", "billions"), [("t4", 0.6), ("h100", 8.2), ("node", 8.2), ("cluster", 30.5)])
+def test_each_recipe_fits(tmp_path, recipe, billions):
+    files = f"@{CONFIGS}/gsm8k.toml @{CONFIGS}/gpu/{recipe}.toml"
+    plan = plan_for(tmp_path, parse(files.split(), {}).model.name, files)
+    assert plan.fits and "not fit" not in "".join(plan.lines())
+    assert plan.footprint.total.whole / 1e9 == pytest.approx(billions, rel=0.03)
+
+
+def test_the_defaults_give_way_as_the_model_grows_and_the_users_keys_stay(tmp_path):
+    flags = "--plan.gpus 16 --trainer.ranks 8"
+    names = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B")
+    assert [tuple(plan_for(tmp_path, name, flags).settings) for name in names] == [(8192, False), (4096, False)]
+    plan = plan_for(tmp_path, "Qwen/Qwen3-8B", f"{flags} --trainer.micro-batch-tokens 16384")
+    assert tuple(plan.settings) == (16384, True) and plan.fits
+    assert plan.trainer["weights"] + plan.trainer["gradients"] + plan.trainer["optimizer"] == pytest.approx(
+        16 * 8.19e9 / 8, rel=0.01
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "advice"),
+    [
+        ("Qwen/Qwen3-32B", "--trainer.ranks 4 --plan.gpus 32", r"trainer.ranks = 16.*\[model.lora\]"),
+        (
+            "Qwen/Qwen3-8B",
+            "--plan.gpus 8 --trainer.micro-batch-tokens 8192 --trainer.activation-checkpointing false",
+            "leave trainer.micro",
+        ),
+        ("Qwen/Qwen3-8B", "--trainer.ranks 8 --trainer.replicas 8 --plan.gpus 16", "trainer.replicas = 1"),
+        (
+            "Qwen/Qwen3-32B",
+            "--trainer.ranks 64 --plan.gpus 128 --plan.gpu-memory-gb 40",
+            "inference.tensor_parallel = 2",
+        ),
+    ],
+)
+def test_what_does_not_fit_comes_with_a_change_that_would(tmp_path, name, flags, advice):
+    plan = plan_for(tmp_path, name, flags)
+    text = "\n".join(plan.lines())
+    assert not plan.fits and re.search(advice, text), text
+    for key, value in re.findall(r"set ([\w.]+) = (\d+)", text, re.IGNORECASE):
+        assert plan_for(tmp_path, name, f"{flags} --plan.gpus 256 --{key} {value}").fits
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [kind for kind in ARCHITECTURES if kind not in ("mamba", "recurrent")])
+def test_what_a_pass_keeps_is_counted_for_each_family(model_of, kind, dtype):
+    saved = Footprint.of(parse([f"--model.name={model_of(kind)}"], {}), dtype).saved
+    typical = (0, 26 * 32 * dtype.itemsize)
+    assert len(saved) == 2 and typical not in saved and all(10 < each / 32 / dtype.itemsize < 200 for _, each in saved)
+
+
+def test_speed_is_planned_also_for_a_model_that_is_out_of_reach():
+    flags = "--plan.median-length 9 --plan.rollout-speed 9 --plan.server-speed 99 --plan.step-seconds 1 --plan.steps 2"
+    lines = list(plan_lines(parse(["--model.name=/no/such/model", *flags.split()], {})))
+    assert "no estimate of memory" in lines[0] and any("s/step" in line for line in lines)
+    with pytest.raises(InputError, match="does not exist"):
+        list(plan_lines(parse(["--model.name=/no/such/model"], {})))
