@@ -15,6 +15,8 @@ RUNS = {  # arguments, and what the output has how often
     "bench_checkpoint.py": ("--sizes 1000 --repeats 1", "1,000 problems: loop held", 1),
     "bench_diffusion.py": ("speed --steps 1 --model {pipeline}", "times as fast", 4),
     "bench_gpu.py": ("--tiny", "times as fast as flat", 2),
+    "bench_memory.py": ("shards --tiny --models {model}", "exporting at", 2),
+    "bench_memory.py estimate": ("--models {model}", "off by", 1),
     "bench_orchestrator.py": ("--steps 3 --model {model}", "tokens a CPU-second", 1),
     "bench_parts.py": (TINY_MODEL, "trainer, 640 rollouts", 1),
     "bench_planner.py": (f"--steps 3 {TINY_MODEL} --trainer.simulate.step-seconds=0.2", "calibrated at bound", 2),
@@ -36,7 +38,10 @@ def test_it_runs_to_its_end(tmp_path, pipeline_of, script):
         pytest.skip("needs `uv sync --group bench`")
     arguments, text, count = RUNS[script]
     model = make_model(tmp_path / "model", max_position_embeddings=2048)
-    arguments = [str(SCRIPTS / script), *arguments.format(model=model, pipeline=pipeline_of("ddpm")).split()]
+    arguments = [
+        *f"{SCRIPTS}/{script}".rsplit(maxsplit=script.count(" ")),
+        *arguments.format(model=model, pipeline=pipeline_of("ddpm")).split(),
+    ]
     command = Command(Path(sys.executable).name, arguments, tmp_path, {"TMPDIR": str(tmp_path)})
     try:
         assert command.wait(390) == 0 and command.output.count(text) == count, command.output

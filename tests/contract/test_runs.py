@@ -73,3 +73,15 @@ def test_a_run_on_two_servers_survives_one_being_killed_and_restarted(project, b
         assert rl.wait() == 143
     assert max(line["logprob_gap/mean"] for line in project.steps()) < 1e-3
     assert not project.rollouts("failed") and not audit(project.run.root).breaches
+
+
+@pytest.mark.slow
+def test_weights_reach_a_server_that_knows_nothing_of_the_run_folder(project, model, backend, command, tmp_path):
+    network = f"--inference.weight-transport network --inference.weights-dir {tmp_path}/received"
+    with serving(project, f"{backend} {network} --output-dir /nowhere") as server:
+        command("rl", f"{LONG} {network} {urls_flag(server)} {LARGE_UPDATES}").succeeds()
+        assert str(project.run.root) not in server.command.output and "/received/" in server.command.output
+        server.command.process.kill()
+        server.command.assert_all_gone()
+    assert_on_policy_after_large_updates(project, model)
+    assert all(line["sync/bytes"] for line in project.steps()[1:])

@@ -85,7 +85,7 @@ def test_an_export_has_the_trainers_weights_under_the_published_names(model_of, 
     names = [
         set(safe_open(folder / "model.safetensors", "pt").keys()) for folder in (tmp_path / "export", model_of(kind))
     ]
-    assert names[0] == names[1] | {"lm_head.weight"}
+    assert names[0] == names[1] | (set() if kind == "softcap" else {"lm_head.weight"})
 
 
 def train_an_adapter(world, model, folder):

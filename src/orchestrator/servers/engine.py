@@ -78,7 +78,7 @@ class Engine(Protocol):
 
     async def check_health(self, timeout: float) -> None: ...
 
-    async def check_settings(self) -> str:
+    async def check_settings(self, *, will_reload: bool) -> str:
         """Raises InputError, with the fix, if it was not started as this run needs. Returns its label."""
 
     async def read_label(self, timeout: float) -> str:

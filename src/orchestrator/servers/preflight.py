@@ -10,7 +10,7 @@ from shared.errors import InputError
 
 
 async def check_settings(engine: Engine, config: Config, *, needs_published: bool) -> None:
-    label = await engine.check_settings()
+    label = await engine.check_settings(will_reload=not (needs_published or config.trainer.simulate))
     if label == INCOMPLETE_LABEL:  # even a good reload may not repair it
         raise ServerError(f"{engine.url} failed to load weights, and stays paused: restart it.", needs_restart=True)
     if needs_published and not has_published_weights(label):

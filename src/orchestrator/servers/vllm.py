@@ -13,6 +13,7 @@ from orchestrator.servers.upload import Upload
 from shared.config import Config
 from shared.config.cli import API_KEY_VARIABLE
 from shared.errors import InputError
+from shared.modeling.architecture import load_architecture
 
 _MODELS = "/v1/models"
 _SEE_THE_FOLDER = 'see that it has the run folder at the same path, or set inference.weight_transport = "network"'
@@ -40,7 +41,7 @@ class VllmEngine:
     async def check_health(self, timeout: float) -> None:
         await self._call("GET", "/health", timeout=timeout)
 
-    async def check_settings(self) -> str:
+    async def check_settings(self, *, will_reload: bool) -> str:
         model = self._config.model
         listing = await self._require("GET", _MODELS, "inference.urls must name vLLM servers")
         served = [card for card in listing.get("data", []) if not card.get("parent")]
@@ -55,6 +56,11 @@ class VllmEngine:
             raise InputError(
                 f"{self.url} has a context of {context} tokens: start it with --max-model-len {model.seq_len}, "
                 "or lower model.seq_len."
+            )
+        if will_reload and card.get("owned_by") == "vllm" and load_architecture(model).model_type == "gpt_oss":
+            raise InputError(
+                f"{self.url} is vLLM, which accepts new weights for gpt-oss but keeps its old experts. "
+                'Train an adapter, with [model.lora], or set inference.backend = "embedded".'
             )
         self._served_name = str(card["id"])
         info = await self._require("GET", "/weight_info", "start vLLM with VLLM_SERVER_DEV_MODE=1")

@@ -54,7 +54,7 @@ class ModelledEngine:
     async def is_paused(self) -> bool:
         return self._is_paused
 
-    async def check_settings(self) -> str:
+    async def check_settings(self, *, will_reload: bool) -> str:
         return self.label
 
     async def read_label(self, timeout: float) -> str:

@@ -23,6 +23,7 @@ from trainer.world import World
 
 WEIGHTS_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
+_NO_HEAD_IN_VLLM = ("gemma2", "gemma3n_text")  # it refuses a file that has one
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
@@ -54,7 +55,8 @@ class Exporter:
 
     def _model_file(self, sources: dict[str, Source]) -> TensorFile:
         # Without a copy of a tied head, vLLM on a CPU accepts a reload and keeps its old one.
-        tied = self._model.all_tied_weights_keys if self._world.device.type != "cpu" else {}
+        needs_copy = self._world.device.type == "cpu" and self._model.config.model_type not in _NO_HEAD_IN_VLLM
+        tied = {} if needs_copy else self._model.all_tied_weights_keys
         sources = {name: each for name, each in sources.items() if name not in tied}
 
         def convert(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
