@@ -83,3 +83,9 @@ def test_a_pipeline_that_is_not_supported(project, pipeline_of, tmp_path, file, 
     edit_json(Path(shutil.copytree(pipeline_of("ddpm"), tmp_path / "model")) / file, **fields)
     with pytest.raises(InputError, match=message):
         check_trainable(project.config(f"--model.name {tmp_path}/model"))
+
+
+def test_a_missing_component_is_named(project, pipeline_of, tmp_path):
+    shutil.copytree(pipeline_of("sd"), tmp_path / "model", ignore=shutil.ignore_patterns("text_encoder"))
+    with pytest.raises(InputError, match="has no folder text_encoder"):
+        check_trainable(project.config(f"--model.name {tmp_path}/model"))

@@ -55,7 +55,7 @@ def test_a_reward_takes_an_image_or_the_groups_with_the_prompt_and_columns(proje
 @pytest.mark.parametrize(
     ("kind", "row", "reward", "message"),
     [
-        ("ddpm", {"prompt": "a"}, "def many_a(completion): return 1", "no column 'completion'.*can also take image"),
+        ("ddpm", {"prompt": "a"}, "def many_a(completion): return 1", "makes no text: let it take `image`"),
         ("sd", {"text": "a"}, "def many_a(image): return 1", "row 1 has no column 'prompt'"),
         ("sd", {"prompt": [{"role": "user", "content": "a"}]}, "def many_a(image): return 1", "takes plain text"),
     ],

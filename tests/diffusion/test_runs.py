@@ -33,7 +33,8 @@ def evaluated(project, step):
 
 
 def assert_draws_what_was_evaluated(project, pipeline, kind, step):
-    image = np.asarray(draw(pipeline, "b0", seed_for(0, "letters", 0), 4, GUIDANCE[kind]), int)
+    first = json.loads((project.run.eval_images / f"step_{step}" / "index.json").read_text())[0]
+    image = np.asarray(draw(pipeline, first["prompt"], first["seed"], 4, GUIDANCE[kind]), int)
     assert abs(image - evaluated(project, step)).max() <= 1 < abs(image - evaluated(project, 0)).max()
 
 
@@ -46,6 +47,15 @@ def test_a_run_stays_on_policy_and_diffusers_opens_its_result(project, train, ki
     assert not any(path.is_symlink() for path in project.run.weights_at(2).rglob("*"))
     moved = shutil.move(project.run.weights_at(2), tmp_path / "moved")
     assert_draws_what_was_evaluated(project, diffusers.DiffusionPipeline.from_pretrained(moved), kind, 2)
+
+
+@pytest.mark.parametrize("kind", ["sd3"])
+def test_in_bfloat16_both_sides_compute_the_same_from_the_same_batch(project, start_server, kind):
+    flags = "--model.dtype bfloat16 --diffusion.batch-size 1 --diffusion.micro-batch-size 1 --buffer.max-staleness 0"
+    config = project.config(f"{flags} {urls_flag(start_server(flags=flags))} --max-steps 2 --eval.env []")
+    with trainer_thread(config):
+        orchestrate_here(config)
+    assert max(line["logprob_gap/mean"] for line in project.steps()) < 1e-6
 
 
 @pytest.mark.parametrize("kind", ["ddpm", "sd", "sd3", "flux"])
@@ -188,6 +198,7 @@ def test_the_run_folder_grows_within_its_bound(project, train):
         assert (steps[0], steps[-1]) == (first, 12) and 2 < len(steps) < 12
     assert {each["name"] for row in project.rollouts() for each in row["arrays"] + row["attachments"]} == {
         "logprobs",
+        "seed",
         "denoising",
     }
     train("--max-steps 12 --ckpt.resume-step 4 --max-steps 5")

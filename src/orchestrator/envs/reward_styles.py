@@ -9,6 +9,7 @@ from orchestrator.envs.arguments import VERL_ANSWER, answer_of
 from orchestrator.workers.binary import pack_image
 from orchestrator.workers.results import Signature
 from shared.config import EnvConfig
+from shared.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,10 @@ def _for_groups(style: Style) -> Style:
 
 
 def image_style_of(signature: Signature) -> Style:
+    if name := next(
+        (name for name in ("completion", "completions", "solution_str") if name in signature.required), None
+    ):
+        raise InputError(f"a reward takes `{name}`, but a diffusion model makes no text: let it take `image`")
     return _for_groups(IMAGE) if "images" in signature.names and "image" not in signature.names else IMAGE
 
 

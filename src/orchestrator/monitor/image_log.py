@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from orchestrator.rollouts.rollout import IMAGE, Rollout
+from orchestrator.rollouts.rollout import IMAGE, SEED, Rollout
 from shared.runtime.files import discard, publishing
 from shared.runtime.layout import steps_in
 
@@ -20,6 +20,7 @@ class Picture(msgspec.Struct):
     problem_id: int
     prompt: str
     reward: float | None
+    seed: int  # of its starting noise
 
 
 class ImageLog:
@@ -32,7 +33,10 @@ class ImageLog:
     def write(self, step: int, groups: Iterable[tuple[object, str, int, Iterable[Rollout]]]) -> None:
         """Each group comes with the name that its files begin with, its environment and its problem."""
         pictures = [
-            (Picture(file_name(name, index), env, problem_id, each.payload.prompt, each.reward), image.data)
+            (
+                Picture(file_name(name, index), env, problem_id, each.payload.prompt, each.reward, _seed(each)),
+                image.data,
+            )
             for name, env, problem_id, rollouts in groups
             for index, each in enumerate(rollouts)
             if (image := each.payload.attachments.get(IMAGE))
@@ -65,6 +69,10 @@ def read_index(folder: Path) -> list[Picture]:
         return msgspec.json.decode((folder / _INDEX).read_bytes(), type=list[Picture])
     except (FileNotFoundError, msgspec.DecodeError):
         return []
+
+
+def _seed(rollout: Rollout) -> int:
+    return int(rollout.payload.arrays[SEED][0])
 
 
 def _size_of(folder: Path) -> int:

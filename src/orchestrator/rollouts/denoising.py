@@ -6,7 +6,7 @@ from typing import Self
 import msgspec
 import numpy as np
 
-from orchestrator.rollouts.rollout import IMAGE, Attachment, Payload
+from orchestrator.rollouts.rollout import IMAGE, SEED, Attachment, Payload
 from orchestrator.servers.diffusion import Trajectory
 from shared.config import Config
 from shared.modeling.diffusion.spec import denoising_of
@@ -20,14 +20,14 @@ MAX_LATENT_BYTES = MAX_MESSAGE_BYTES // 4  # in one sample, which leaves as much
 class DenoisingPayload(Payload):
     """A trajectory. Its actions are the stochastic steps, and its `completion` only names the starting noise.
 
-    It has the arrays `latents` and `logprobs`, and the attachments `image`, `conditioning` and `denoising`.
+    It has the arrays `latents`, `logprobs` and `seed`, and the attachments `image`, `conditioning` and `denoising`.
     """
 
     kind = "denoising"
 
     @classmethod
     def of(cls, prompt: str, trajectory: Trajectory) -> Self:
-        arrays = {"latents": trajectory.latents, "logprobs": trajectory.logprobs}
+        arrays = {"latents": trajectory.latents, "logprobs": trajectory.logprobs, SEED: np.array([trajectory.seed])}
         attachments = {
             IMAGE: Attachment("image/png", trajectory.image),
             "conditioning": Attachment("application/x-safetensors", trajectory.conditioning),

@@ -14,9 +14,7 @@ def plan_lines(config: Config) -> Iterator[str]:
     """Each as soon as it is known."""
     has_workload = config.plan.first_changed(*_WORKLOAD_KEYS)
     try:
-        if config.diffusion:
-            raise InputError("memory is estimated for language models only")
-        yield from MemoryPlan(config).lines()
+        yield from ["Memory is estimated for language models only."] if config.diffusion else MemoryPlan(config).lines()
     except InputError as error:
         if not has_workload:
             raise

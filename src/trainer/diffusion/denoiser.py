@@ -45,6 +45,9 @@ class Denoiser(Policy):
         self.model = model
         self.blocks = [each for each in model.modules() if type(each).__name__ in _BLOCKS]
         self._world, self._dtype = world, compute_dtype(config.model, world.device)
+        for name, buffer in model.named_buffers():  # the server loads these in the compute type, and FSDP casts none
+            if buffer.is_floating_point() and name in model.state_dict():
+                buffer.data = buffer.data.to(self._dtype)
         self._max_states, self._shares_states = config.diffusion.micro_batch_size, config.trainer.packing == "tree"
         self._process = process_for(read_spec(config.model.name), denoising_of(config))
         self._exporter = PipelineExporter(model, self._process, config.model, world)

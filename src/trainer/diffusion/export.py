@@ -72,7 +72,6 @@ class PipelineExporter:
 
     @cached_property
     def _frozen_components(self) -> list[Path]:
-        entries = {name: entry for name, entry in self._spec.index.items() if isinstance(entry, list) and any(entry)}
-        names = set(entries) - {self._spec.denoiser_name, "scheduler"}
+        names = self._spec.frozen_components
         published = folder_of(self._spec) if names else Path()
-        return [published / name for name in sorted(names) if (published / name).is_dir()]
+        return [published / name for name in names if (published / name).is_dir()]

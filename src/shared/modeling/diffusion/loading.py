@@ -7,11 +7,9 @@ import diffusers
 import torch
 
 from shared.errors import InputError
-from shared.modeling.diffusion.spec import PipelineSpec
+from shared.modeling.diffusion.spec import UNUSED_COMPONENTS, PipelineSpec
 
 diffusers.utils.logging.disable_progress_bar()
-
-_UNUSED = ("safety_checker", "feature_extractor", "image_encoder")
 
 
 def load_denoiser(spec: PipelineSpec, dtype: torch.dtype, folder: str | None = None) -> Any:
@@ -34,7 +32,7 @@ def load_pipeline(spec: PipelineSpec, dtype: torch.dtype) -> Any:
     denoiser = load_denoiser(spec, dtype)
     if not spec.vae:  # it has no other weights, and diffusers would download too little of a flat repository
         return diffusers.DDIMPipeline(denoiser, diffusers.DDIMScheduler.from_config(spec.scheduler))
-    given = {name: None for name in _UNUSED if name in spec.index}
+    given = {name: None for name in UNUSED_COMPONENTS if name in spec.index}
     given |= {name: None for name, entry in spec.index.items() if entry == [None, None]}
     given[spec.denoiser_name] = denoiser
     try:

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from shared.config import Config
@@ -20,6 +21,7 @@ DENOISERS = {
     "StableDiffusion3Pipeline": "transformer",
     "FluxPipeline": "transformer",
 }
+UNUSED_COMPONENTS = ("safety_checker", "feature_extractor", "image_encoder")
 _FLOW_SCHEDULER = "FlowMatchEulerDiscreteScheduler"
 _EXTRA_INPUTS = ("num_class_embeds", "class_embed_type", "addition_embed_type", "time_cond_proj_dim")
 
@@ -50,6 +52,11 @@ class PipelineSpec:
     @property
     def takes_prompt(self) -> bool:
         return "text_encoder" in self.index
+
+    @property
+    def frozen_components(self) -> list[str]:
+        listed = {name for name, entry in self.index.items() if isinstance(entry, list) and any(entry)}
+        return sorted(listed - {self.denoiser_name, "scheduler"})
 
     def latent_shape(self, height: int, width: int) -> tuple[int, int, int]:
         channels = self.vae.get("latent_channels", 4) if self.vae else self.denoiser.get("in_channels", 3)
@@ -121,6 +128,9 @@ def read_spec(name: str) -> PipelineSpec:
         required("vae/config.json") if "vae" in index else None,
         is_flat,
     )
+    for component in spec.frozen_components if Path(name).is_dir() else ():
+        if component not in UNUSED_COMPONENTS and not (Path(name) / component).is_dir():
+            raise InputError(f"model.name: {name} has no folder {component}, which its {MODEL_INDEX} lists")
     if fault := _fault_in(spec):
         raise InputError(f"model.name: {name} is not supported, since {fault}")
     return spec
