@@ -7,6 +7,7 @@ usage: uv run scripts/bench_memory.py shards [--tiny]
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import re
@@ -25,6 +26,8 @@ from shared.rpc.samples import Sample
 from shared.runtime.cores import keep_freed_memory
 from tandem.plan.memory import MemoryPlan
 from trainer.learner import Learner
+from trainer.sharding import make_mesh
+from trainer.text.loading import load_shards
 from trainer.world import STORE_VARIABLE, join_world
 
 GIB = 2**30
@@ -77,17 +80,21 @@ def load_and_export(rank, folder):
     torch.set_num_threads(1)
     keep_freed_memory()
     world, config = join_world(), parse([f"--model.name={folder}/model"], {})
-    idle, start = status("RssAnon"), time.monotonic()
-    with peak_of("RssAnon", "RssFile") as loading:
+    idle = status("RssAnon")
+    with peak_of("RssAnon", "RssFile") as reading:
+        load_shards(config.model, torch.float32, make_mesh(config, world))
+    gc.collect()
+    with peak_of("RssAnon") as starting:
         learner = Learner(config, world)
-    loaded = time.monotonic()
+    start = time.monotonic()
     with peak_of("RssAnon") as exporting:
         learner.policy.export(Path(folder) / "export")()
     whole = sum(each.numel() for each in learner.parameters.values()) * 4 / GIB
+    peaks = [each["RssAnon"] - idle for each in (reading, starting, exporting)]
     print(
         f"rank {rank}: the model has {whole:.2f} GiB in float32, and a shard {whole / 2:.2f}. Above the idle process, "
-        f"loading peaks at {loading['RssAnon'] - idle:.2f} ({loaded - start:.0f} s, with {loading['RssFile']:.2f} of "
-        f"mapped files), and exporting at {exporting['RssAnon'] - idle:.2f} ({time.monotonic() - loaded:.0f} s)",
+        f"loading peaks at {peaks[0]:.2f} (and {reading['RssFile']:.2f} of mapped files), the first forward passes at "
+        f"{peaks[1]:.2f}, and exporting at {peaks[2]:.2f}, in {time.monotonic() - start:.0f} s",
         flush=True,
     )
     world.sum({"done": 1})

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from shared.config import Config
 from shared.errors import InputError
@@ -46,15 +46,17 @@ def reading_shards(mesh: DeviceMesh) -> Iterator[None]:
     """`from_pretrained` builds its model on the meta device, and where it finds a DTensor it reads only that shard."""
     thread, placements = threading.get_ident(), [Replicate()] * (mesh.ndim - 1) + [Shard(0)]
 
-    def as_shard(module: nn.Module, name: str, whole: nn.Parameter) -> nn.Parameter | None:
-        if threading.get_ident() != thread or not whole.is_meta or isinstance(whole, DTensor):
-            return None
-        local = torch.empty_like(whole[rows_of(len(whole), mesh.get_local_rank("shard"), mesh.size(-1))])
-        return nn.Parameter(
-            DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride()), whole.requires_grad
-        )
+    def shard_parameters(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+        """Called as each finished module joins its parent."""
+        if module is None or threading.get_ident() != thread:
+            return
+        for key, whole in list(module.named_parameters(recurse=False)):
+            if whole.is_meta and not isinstance(whole, DTensor):
+                local = torch.empty_like(whole[rows_of(len(whole), mesh.get_local_rank("shard"), mesh.size(-1))])
+                sharded = DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+                setattr(module, key, nn.Parameter(sharded, whole.requires_grad))
 
-    with register_module_parameter_registration_hook(as_shard):  # type: ignore[arg-type]
+    with register_module_module_registration_hook(shard_parameters):
         yield
 
 

@@ -56,15 +56,17 @@ def _compare_with_own_logits(model: PreTrainedModel) -> str | None:
     depths, ends = torch.tensor([0, 1, 2, 3, 4, 5, 3, 4, 5]), torch.tensor([9, 9, 9, 6, 6, 6, 9, 9, 9])
     tree = TreeAttention(tiles_of(depths, ends, device), segments=segments_of(depths, ends, device))
     model.set_attn_implementation(TREE_ATTENTION)
-    packed, with_other_branch = (
-        model(input_ids=each[None], position_ids=depths[None].to(device), use_cache=False, tree=tree).logits[0].float()
-        for each in (tokens[:9], torch.cat([tokens[:3], tokens[9:], tokens[6:9]]))
-    )
-    # In 16 bits, rounding can send a token to another expert, so there the second check has to be the sharp one.
-    is_exact = model.dtype == torch.float32
-    error, leak = (packed[paths] - own).norm() / own.norm(), (packed - with_other_branch)[6:].norm() / own[1, 3:].norm()
-    return (
-        None
-        if error < (1e-4 if is_exact else 0.15) and leak < (1e-4 if is_exact else 0.02)
-        else "a packed tree changes its logits"
-    )
+
+    def packed(tokens: Tensor) -> Tensor:
+        logits: Tensor = model(
+            input_ids=tokens[None], position_ids=depths[None].to(device), use_cache=False, tree=tree
+        ).logits
+        return logits[0, paths].float()
+
+    found = packed(tokens[:9])
+    if model.dtype == torch.float32:
+        is_same = (found - own).norm() < 1e-4 * own.norm()
+    else:  # rounding can send a token to another expert, so the sharp check is that one branch ignores the other
+        leak = (packed(torch.cat([tokens[:3], tokens[9:], tokens[6:9]])) - found)[1, 3:]
+        is_same = ((found - own).norm() < 0.15 * own.norm()) & (leak.norm() < 0.02 * own[1, 3:].norm())
+    return None if is_same else "a packed tree changes its logits"

@@ -39,10 +39,10 @@ def find_transform(model: PreTrainedModel) -> LogitTransform | None:
     config, head, tokens = model.config.get_text_config(), model.get_output_embeddings(), probe_tokens(model)[None]
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     transform = LogitTransform(scale, getattr(config, "final_logit_softcapping", None))
-    own, output = (
-        model(input_ids=tokens, use_cache=False).logits[0].float(),
-        model.base_model(input_ids=tokens, use_cache=False),
-    )
+    outputs = []
+    with model.base_model.register_forward_hook(lambda _, inputs, output: outputs.append(output)):
+        own = model(input_ids=tokens, use_cache=False).logits[0].float()
+    output = outputs[0] if outputs else model.base_model(input_ids=tokens, use_cache=False)  # some call a part of it
 
     def is_own(logits: Tensor) -> bool:
         tolerance = 1e-6 if model.dtype == torch.float32 else 1e-2

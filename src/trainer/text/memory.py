@@ -21,6 +21,7 @@ from trainer.text.loading import adapt
 
 GIB = 2**30
 USABLE_SHARE = 0.9  # of a GPU. The rest is for fragmentation, and for what the estimate misses.
+HEAP_FACTOR = 1.25  # on a CPU the allocator keeps what is freed, and cannot reuse all of it
 GPU_RUNTIME, CPU_RUNTIME = 1.5 * GIB, 0.7 * GIB  # CUDA's context with NCCL's buffers; Python with its libraries
 
 
@@ -85,8 +86,10 @@ class Footprint:
         frozen = self.total.whole - self.total.trained
         frozen += self.total.whole if config.trainer.loss.kl_weight and not config.model.lora else 0
         tokens = max(settings.tokens, config.model.seq_len)  # a longer rollout goes alone
-        # Off a GPU, each tile of queries keeps a copy of the keys that it sees.
-        copies = 0 if on_gpu else self.kv_bytes / max(1, len(self.saved)) * (config.model.seq_len / 2 / TILE_SIZE)
+        # Off a GPU, each tile of queries keeps its output, its mask, and a copy of the keys that it sees.
+        depth = config.model.seq_len / 2
+        tile_keys = self.kv_bytes / max(1, len(self.saved)) * depth / TILE_SIZE
+        copies = 0 if on_gpu else (self.hidden_size + depth) * item + tile_keys
         each = [fixed + (per_token + copies) * tokens for fixed, per_token in self.saved] or [0]
         kept = len(each) * tokens * self.hidden_size * item if settings.recompute else sum(each)
         logits = min(tokens, rows_in_a_chunk(self.vocab_size, on_gpu=on_gpu)) * self.vocab_size * (item + 8)
@@ -104,7 +107,7 @@ class Footprint:
             "gradients": 4 * self.total.trained / num_shards,
             "optimizer": 8 * self.total.trained / num_shards,
             "gathered weights": gathered,
-            "activations": max(moments),
+            "activations": max(moments) * (1 if on_gpu else HEAP_FACTOR),
             "runtime": GPU_RUNTIME if on_gpu else CPU_RUNTIME,
         }
 
