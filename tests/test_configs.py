@@ -53,11 +53,17 @@ SOLUTIONS = {  # the right replies to a row, worked out from its question
 }
 
 
-@pytest.mark.parametrize("recipe", sorted(str(path.relative_to(CONFIGS)) for path in CONFIGS.rglob("*.toml")))
+DIFFUSION_RECIPES = ["diffusion.toml", "gpu/sd35_lora.toml"]
+TEXT_RECIPES = sorted({str(path.relative_to(CONFIGS)) for path in CONFIGS.rglob("*.toml")} - {*DIFFUSION_RECIPES})
+
+
+@pytest.mark.parametrize("recipe", TEXT_RECIPES)
 def test_every_recipe_checks_its_data_and_rewards_the_right_reply_alone(tmp_path, gsm8k, recipe):
     tokenizer = save_scripted_model(tmp_path / "model")
-    flags = [f"--{key}.0.data={gsm8k}" for key in ("env", "eval.env") if recipe == "gsm8k.toml"]
-    config = parse([f"@{CONFIGS / recipe}", f"--model.name={tmp_path}/model", *flags], {})
+    task = "gsm8k.toml" if recipe.startswith("gpu/") else recipe  # those are layered on a task
+    flags = [f"--{key}.0.data={gsm8k}" for key in ("env", "eval.env") if task == "gsm8k.toml"]
+    flags += ["--model.seq-len=4096", "--sampling.max-tokens=99"] if task != recipe else []
+    config = parse([f"@{CONFIGS / task}", f"@{CONFIGS / recipe}", f"--model.name={tmp_path}/model", *flags], {})
 
     async def reward_of(env, replies, max_tokens=99):
         episodes = await env.generate(0, ScriptedServer(tokenizer, replies), Sampling(1, 1.0, max_tokens, 0))
@@ -69,7 +75,7 @@ def test_every_recipe_checks_its_data_and_rewards_the_right_reply_alone(tmp_path
             [train], [held_out] = (envs.values() for envs in both)
             assert not {json.dumps(row) for row in train.problems} & {json.dumps(row) for row in held_out.problems}
             for env in (train, held_out):
-                right = SOLUTIONS[recipe](env.problems[0])
+                right = SOLUTIONS[task](env.problems[0])
                 assert await reward_of(env, right) >= 1
                 if "from_" not in recipe:  # the other trainers do not tell a reward that the reply was cut off
                     assert await reward_of(env, right, max_tokens=len(right[0])) <= 0.2
@@ -104,7 +110,7 @@ def test_the_gsm8k_recipe_reads_a_subset_and_split_of_a_dataset_repository(gsm8k
         read_problems(env.model_copy(update={"subset": "other"}))
 
 
-@pytest.mark.parametrize("recipe", ["diffusion.toml", "gpu/sd35_lora.toml"])
+@pytest.mark.parametrize("recipe", DIFFUSION_RECIPES)
 def test_the_diffusion_recipes_have_their_data_and_fit_a_pipeline_of_their_kind(recipe, pipeline_of):
     config = parse([f"@{CONFIGS / recipe}"], {})
     assert (

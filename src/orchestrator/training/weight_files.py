@@ -20,13 +20,14 @@ class FolderUpdate(WeightUpdate):
 
     path: Path
     weights: WeightsId
+    num_bytes: int = 0  # that a server reads
 
     def needs_pause(self, server: Server) -> bool:
         """An adapter is loaded under a new name, so running requests finish on their own."""
         return self.weights.kind is not WeightsKind.ADAPTER
 
     async def transfer(self, server: Server) -> None:
-        server.usage.add_sync_bytes(sum(files_in(self.path).values()))
+        server.usage.add_sync_bytes(self.num_bytes)
 
     async def load(self, server: Server) -> None:
         await self.load_from(self.path, server)
@@ -49,7 +50,8 @@ class FileTransport:
         inference = self.config.inference
         if not inference.urls and inference.weight_transport == "files" and weights.version == weights.num_loads == 0:
             return WeightUpdate()  # servers of our own started with these, and need no base for a patch
-        return FolderUpdate(await self.trainer.export(), weights)
+        path = await self.trainer.export()
+        return FolderUpdate(path, weights, sum(files_in(path).values()))
 
     async def prune(self, in_use: set[WeightsId]) -> None:
         def discard_the_rest() -> None:

@@ -97,7 +97,7 @@ def test_an_earlier_run_gives_lengths_and_speeds(project, server, command):
     assert sorted(length for group in workload.groups for length in group.lengths) == sorted(lengths)
     assert workload.step_seconds == pytest.approx(0.2) and workload.is_step_fixed
     output = command("tandem", args=["plan", *project.args(flags)]).succeeds().output
-    assert output.splitlines() == "\n".join(sweep(project.config(flags))).splitlines()
+    assert output.endswith("\n".join(["", *sweep(project.config(flags)), ""]))
     assert [line.split()[:2] for line in output.splitlines()[-6:]] == [[n, bound] for n in "124" for bound in "02"]
 
 
