@@ -12,6 +12,8 @@ from hypothesis import settings
 from shared.runtime.processes import collect_rarely, large_imports
 
 with large_imports():
+    import torch
+
     from tests.support.models import make_model
     from tests.support.processes import Command
     from tests.support.project import Project
@@ -20,6 +22,14 @@ collect_rarely()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def ordinary_kernels():
+    """A deterministic trainer on a thread changes them for the whole process."""
+    yield
+    if torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import asyncio
 import os
 import subprocess
 
-from inference.stock_vllm import find_vllm, serve_arguments, serve_environment
+from inference.stock_vllm import check_deterministic, find_vllm, serve_arguments, serve_environment
 from shared.config.cli import read_config
 from shared.errors import TandemError, describe_exit
 from shared.modeling.diffusion.spec import check_pipeline
@@ -24,11 +24,13 @@ def serve() -> None:
 
         require_secret_beyond_loopback("inference.host", config.inference.host)
     vllm = find_vllm(config.inference, has_gpu=has_gpu)
+    if vllm:
+        check_deterministic(config, gpu)
     if vllm and receives_weights:
         from inference.vllm_proxy import serve_through_proxy
 
         return asyncio.run(serve_through_proxy(config))
-    cores = CoreShare(1, is_colocated=is_colocated, for_trainer=False)
+    cores = CoreShare(1, is_colocated=is_colocated, for_trainer=False, is_fixed=config.deterministic)
     if vllm:
         command = [vllm, *serve_arguments(config, gpu, is_colocated=is_colocated)]
         environment = serve_environment(config, has_gpu=has_gpu)

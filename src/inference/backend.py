@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from aiohttp import web
 
 from inference.adapters import Adapters
+from inference.progress import LayerCounter
 
 
 class Job(Protocol):
@@ -14,16 +15,24 @@ class Job(Protocol):
 
     finish_reason: str | None
 
+    @property
+    def is_urgent(self) -> bool:
+        """The trainer waits for it, so it goes before rollouts."""
+
 
 class Engine(Protocol):
     """Generates on one thread. Another may append to `waiting`, or set a job's `finish_reason`."""
 
     adapters: Adapters
+    progress: LayerCounter
     waiting: deque[Any]
     running: list[Any]
 
     def step(self) -> Sequence[Job]:
         """One pass of the model. Returns the jobs that finished."""
+
+    def forget(self) -> None:
+        """Drop all that earlier requests have left in a cache."""
 
     def sleep(self) -> None: ...
 

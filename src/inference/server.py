@@ -11,8 +11,10 @@ from aiohttp import web
 from inference.backend import Backend, Job
 from inference.listening import listening
 from inference.requests import AdapterRequest, LabelRequest, ReloadRequest
+from inference.scheduling import OneAtATime, Together
 from inference.text.backend import TextBackend
 from shared.config import Config
+from shared.modeling.loading import use_deterministic_kernels
 from shared.runtime.cores import CoreShare
 from shared.runtime.logs import log
 
@@ -24,8 +26,11 @@ class Server:
 
     def __init__(self, config: Config, cores: CoreShare | None = None) -> None:
         self._config, self._model = config, config.model
+        if config.deterministic:
+            use_deterministic_kernels()
         self._backend = _backend_for(config, cores)
         self._engine = self._backend.engine
+        self._scheduler = (OneAtATime if config.deterministic else Together)(self._engine)
         self._thread = ThreadPoolExecutor(1)  # every call to the engine, one after the other
         self._unfinished: dict[Job, asyncio.Event] = {}
         self._wake_up = asyncio.Event()
@@ -41,6 +46,9 @@ class Server:
         app.router.add_get("/health", _report(dict))
         app.router.add_get("/is_paused", _report(lambda: {"is_paused": self._is_paused}))
         app.router.add_get("/weight_info", _report(lambda: {"weight_version": self.label}))
+        app.router.add_get("/metrics", self._metrics)
+        settings = {"vllm_config": "", "vllm_env": {"VLLM_BATCH_INVARIANT": config.deterministic}}
+        app.router.add_get("/server_info", _report(lambda: settings))
         app.router.add_get("/v1/models", _report(self._models))
         app.router.add_post("/sleep", self._sleep)
         app.router.add_post("/wake_up", self._wake)
@@ -54,10 +62,10 @@ class Server:
 
     async def _generate(self) -> None:
         while True:
-            while self._is_paused or self._asleep or not (self._engine.waiting or self._engine.running):
+            while self._is_paused or self._asleep or not self._scheduler.has_work:
                 self._wake_up.clear()
                 await self._wake_up.wait()
-            for job in await self._on_engine(self._engine.step):
+            for job in await self._on_engine(self._scheduler.step):
                 if finished := self._unfinished.get(job):
                     finished.set()
 
@@ -72,7 +80,7 @@ class Server:
         jobs = self._backend.jobs(request, adapters[request.model])
         events = {job: asyncio.Event() for job in jobs}
         self._unfinished |= events
-        self._engine.waiting.extend(jobs)
+        self._scheduler.add(jobs)
         self._wake_up.set()
         try:
             for finished in events.values():
@@ -136,6 +144,9 @@ class Server:
             return _error(404, f"There is no adapter {name}.")
         await self._on_engine(self._engine.adapters.unload, name)
         return web.Response(text="Success")
+
+    async def _metrics(self, http: web.Request) -> web.Response:
+        return web.Response(text=f"tandem:layers_total {self._engine.progress.count}\n")
 
     def _models(self) -> dict[str, Any]:
         name = self._model.name

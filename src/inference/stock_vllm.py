@@ -42,6 +42,13 @@ def server_dtype(model: ModelConfig, gpu: Gpu | None) -> str:
     return "float16"
 
 
+def check_deterministic(config: Config, gpu: Gpu | None) -> None:
+    if config.deterministic and not gpu:
+        raise InputError(
+            'deterministic: vLLM has its batch-invariant mode only on a GPU. Set inference.backend = "embedded".'
+        )
+
+
 def serve_arguments(config: Config, gpu: Gpu | None, *, is_colocated: bool) -> list[str]:
     model, inference = config.model, config.inference
     changed = {}
@@ -55,6 +62,7 @@ def serve_arguments(config: Config, gpu: Gpu | None, *, is_colocated: bool) -> l
         "dtype": server_dtype(model, gpu),
         "max-model-len": model.seq_len,
         "tensor-parallel-size": inference.tensor_parallel,
+        "scheduling-policy": "priority",  # so that our checks do not wait behind rollouts
         "generation-config": "vllm",  # no sampling defaults from the model's files
         "logprobs-mode": "processed_logprobs",  # after the temperature, as the trainer computes them
     }
@@ -92,6 +100,8 @@ def serve_environment(config: Config, *, has_gpu: bool) -> dict[str, str]:
     required = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     if config.model.lora:
         required["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    if config.deterministic:
+        required["VLLM_BATCH_INVARIANT"] = "1"
     if key := os.environ.get(API_KEY_VARIABLE):
         required["VLLM_API_KEY"] = key
     return defaults | dict(os.environ) | required

@@ -70,5 +70,5 @@ async def _start_fleet(config: Config, supervisor: ServerSupervisor, teardown: T
     fleet = Fleet([engine(url, config) for url in config.inference.urls or supervisor.urls], config, teardown)
     log.info(f"Waiting for {', '.join(server.url for server in fleet.servers)} to answer")
     await fleet.start(wait_for_all=not config.inference.urls)
-    supervisor.are_all_needed = False
+    supervisor.keep_running(fleet)
     return fleet

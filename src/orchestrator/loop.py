@@ -1,9 +1,9 @@
 """The training loop."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group
@@ -13,6 +13,7 @@ from orchestrator.monitor.timing import StepTimer
 from orchestrator.rollouts.evaluation import Evaluator
 from orchestrator.rollouts.producer import RolloutProducer
 from orchestrator.training.client import Trainer
+from orchestrator.training.gradient_watch import GradientWatch
 from orchestrator.training.schedule import last_step, learning_rate
 from orchestrator.training.token_advantages import TokenAdvantages, to_samples
 from orchestrator.training.weight_sync import WeightSync
@@ -31,6 +32,16 @@ class Recorder(Protocol):
     async def flush(self) -> None: ...
 
 
+class Checkpoints(Protocol):
+    """What saves the buffer and the trainer, while the loop goes on."""
+
+    async def begin(self) -> None: ...
+    async def finish(self) -> None: ...
+
+
+Train = Callable[[], Coroutine[Any, Any, None]]
+
+
 @dataclass
 class Loop:
     """The one loop. On-policy, asynchronous, colocated and simulated runs differ in a number or in these objects."""
@@ -43,19 +54,32 @@ class Loop:
     weight_sync: WeightSync
     evaluator: Evaluator
     recorder: Recorder
-    begin_checkpoint: Callable[[], Awaitable[None]]
-    evaluated_step: int | None = None
+    checkpoints: Checkpoints
+    evaluated_steps: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.fleet = self.weight_sync.fleet
         self.timer = StepTimer(self.fleet)
+        self._gradients = GradientWatch()
         self._batching_seconds = 0.0
 
-    async def run(self) -> None:
+    async def run(self, supervise: Callable[[Train], Awaitable[None]] = lambda train: train()) -> None:
+        """`supervise` may call its argument again with a new trainer, after `rewind`. Generation goes on meanwhile."""
+        await self.weight_sync.sync(self.trainer.weights)  # its checks come before any rollout
         async with asyncio.TaskGroup() as tasks:
-            await self.weight_sync.sync(self.trainer.weights)  # its checks come before any rollout
-            self.timer.restart()
             producing = tasks.create_task(self.producer.run())
+            await supervise(self._train)
+            producing.cancel()
+
+    def rewind(self) -> None:
+        """Go back to the last checkpoint."""
+        self.producer.rewind()
+        self.evaluated_steps = {step for step in self.evaluated_steps if step <= self.buffer.step}
+
+    async def _train(self) -> None:
+        await self.weight_sync.sync(self.trainer.weights)
+        self.timer.restart()
+        async with asyncio.TaskGroup() as tasks:
             publishing = tasks.create_task(self._publish())
             while not self.buffer.is_finished:
                 while groups := await self.timer.wait("wait_rollouts", self.producer.take(self._batching_seconds)):
@@ -64,6 +88,7 @@ class Loop:
                 if self.buffer.is_finished:  # the last groups of the data were all dropped
                     break
                 await self.timer.wait("wait_sync", publishing)  # a version is exported and evaluated before the next
+                await self.timer.wait("wait_rollouts", self.producer.finish_version())
                 await self.recorder.flush()
                 await self.trainer.finish_gradient()
                 await uninterrupted(self._update())  # trainer and buffer change step together, or not at all
@@ -71,16 +96,17 @@ class Loop:
                     self.weight_sync.transport.queue_export(self.trainer.weights)
                 publishing = tasks.create_task(self._publish())
                 if self.buffer.step % self.config.ckpt.interval == 0:
-                    await self.begin_checkpoint()
-            producing.cancel()
-            await self.begin_checkpoint()
-            await publishing
+                    await self.checkpoints.begin()
+            self.producer.cancel_running()
+            await self.checkpoints.begin()
         await self._evaluate()
+        await self.trainer.keep_weights(is_final=True)
+        await self.checkpoints.finish()
 
     @property
     def _is_sync_due(self) -> bool:
-        assert self.fleet.target
-        return self.buffer.step - self.fleet.target.version >= self.config.inference.sync_interval
+        is_in_turn = self.buffer.step % self.config.inference.sync_interval == 0
+        return is_in_turn and self.fleet.target != self.trainer.weights
 
     async def _update(self) -> None:
         """Take the optimizer step, end its groups in the buffer, and record the step."""
@@ -91,6 +117,7 @@ class Loop:
         self._batching_seconds = BATCHING_WAIT * metrics.get("time/trainer", 0)
         metrics |= group_metrics(step, groups) | self.timer.step_timings() | buffer_metrics(self.buffer)
         self.recorder.write_step(step, groups, metrics)
+        self._gradients.check(metrics, groups)
 
     async def _publish(self) -> None:
         """Sync the new weights to the servers, and keep and evaluate them if due. Overlaps the next step."""
@@ -106,12 +133,12 @@ class Loop:
 
     async def _evaluate(self) -> None:
         step = self.buffer.step
-        if self.config.eval.env and step != self.evaluated_step:
+        if self.config.eval.env and step not in self.evaluated_steps:
             start = now()
             await self.weight_sync.sync(self.trainer.weights)
-            progress = Progress(step, last_step(self.config, self.buffer.contents))
+            progress = Progress(step, last_step(self.config, self.buffer.contents, as_the_step_began=True))
             metrics = await self.timer.wait("eval", self.evaluator.evaluate(progress))
             assert self.fleet.target
             metrics |= {"eval/version": self.fleet.target.version, "time/eval": now() - start}
             self.recorder.write_evaluation(step, metrics)
-            self.evaluated_step = step
+            self.evaluated_steps.add(step)

@@ -16,6 +16,14 @@ class InputError(TandemError, ValueError):
     exit_code = 2
 
 
+class TrainerLost(TandemError):
+    """The trainer died, or its connection broke. Another could go on from the last checkpoint."""
+
+
+class Setback(Exception):
+    """One attempt at a group failed, through no fault of its server. Another attempt may not."""
+
+
 class Stopped(TandemError):
     """The run was asked to stop. The exit code is the shell's: 130 for SIGINT, 143 for SIGTERM."""
 

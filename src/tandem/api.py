@@ -20,7 +20,8 @@ from orchestrator.data.messages import as_messages, is_prompt
 from orchestrator.data.prompts import Conversation
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.rollouts.probes import TokenProbe
-from orchestrator.servers.engine import Completion, RequestRefused, Sampling, ServerError, seed_for
+from orchestrator.servers.attempts import Attempts
+from orchestrator.servers.engine import Completion, RequestRefused, Sampling, seed_for
 from orchestrator.servers.server import Server
 from orchestrator.training.client import TrainerClient
 from orchestrator.training.weight_sync import WeightSync
@@ -153,13 +154,14 @@ class Client:
         async def on(server: Server) -> tuple[int, list[Completion]]:
             return server.weights.version if server.weights else 0, await server.generate(ids, sampling)
 
+        attempts = Attempts("a request", is_deterministic=False)
         self._num_sampling += 1
         try:
             if not self._turn.locked():  # whoever has the turn hands the device over afterwards
                 async with self._trainers_turn():
                     pass
-            version, replies = await self._fleet.use_any(await self._fleet.router.lease(n), on)
-        except (ServerError, RequestRefused) as error:
+            version, replies = await self._fleet.use_any(await self._fleet.router.lease(n), on, attempts)
+        except RequestRefused as error:
             raise TandemError(f"cannot sample: {error}") from None
         finally:
             self._num_sampling -= 1
@@ -266,6 +268,8 @@ async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool
         raise InputError("ckpt.resume_step is for `rl`. A loop of your own resumes with `load_state`.")
     if resolved.diffusion:
         raise InputError(f"a loop of your own needs a language model. Train {resolved.model.name} with `rl`.")
+    if resolved.deterministic:
+        raise InputError("deterministic is for `rl`, whose schedule fixes the version that samples each group.")
     if resolved.trainer.simulate:
         raise InputError("trainer.simulate is for `rl`. A loop of your own needs a real trainer.")
     run = RunFolder(resolved.output_dir)

@@ -44,7 +44,9 @@ async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
     async with Teardown() as teardown:
         teardown.handle_signals()
         teardown.push("clearing up", clear_up)
-        workers = WorkerPools(RunFolder(config.output_dir).log("rewards"), teardown)
+        workers = WorkerPools(
+            RunFolder(config.output_dir).log("rewards"), teardown, is_deterministic=config.deterministic
+        )
         _, envs = await open_environments(config, [], workers)
         fleet = await connect_servers(config, teardown)
         kind = WeightsKind.ADAPTER if config.model.lora or not weights else WeightsKind.FULL

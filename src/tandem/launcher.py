@@ -5,7 +5,7 @@ import os
 import signal
 from contextlib import suppress
 
-from inference.stock_vllm import find_vllm, server_dtype
+from inference.stock_vllm import check_deterministic, find_vllm, server_dtype
 from orchestrator.__main__ import check_trainable
 from orchestrator.checkpoint.history import claim, newest_attempt
 from shared.config import Config
@@ -16,54 +16,59 @@ from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
 from shared.runtime.placement import place, visible_gpus, weakest_gpu
 from shared.runtime.processes import kill, run_program, spawn, stop_signals
+from shared.runtime.restarts import NEW_TRAINER_SIGNAL, RESTARTS_VARIABLE
+from shared.runtime.teardown import first_of
 
 NOTICE_SECONDS = 5  # for either process to end by itself once the other has
 
 
 class Launcher:
-    """Runs the two processes, passes signals on, and restarts them after a failure."""
+    """Runs the two processes, passes signals on, and after a failure restarts the trainer or both."""
 
     def __init__(self, config: Config) -> None:
         self._config, self._run = config, RunFolder(config.output_dir)
         self._children: list[asyncio.subprocess.Process] = []  # the orchestrator, then any trainer
         self._signals: list[int] = []
+        self._num_restarts = 0
+        self._wants_trainer = asyncio.Event()  # the orchestrator has asked for a new one
 
     async def launch(self) -> int:
         for signum in stop_signals():
             asyncio.get_running_loop().add_signal_handler(signum, self._on_signal, signum)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, _suspend)
+        asyncio.get_running_loop().add_signal_handler(NEW_TRAINER_SIGNAL, self._wants_trainer.set)
         config = self._config
         max_restarts = config.ckpt.max_restarts
         before = newest_attempt(self._run)
-        for restart in range(max_restarts + 1):
-            if restart:
-                log.warning(f"Restarting the run ({restart} of {max_restarts})")
-                # Until this launch has a checkpoint, "latest" could be one of a history that the user is leaving.
-                if newest_attempt(self._run) > before or config.ckpt.resume_step is None:
-                    config = config.resuming("latest")
+        while True:
             code = await self._attempt(config)
-            if code != TandemError.exit_code or self._signals:
-                break
-        return code
+            if code != TandemError.exit_code or self._signals or self._num_restarts >= max_restarts:
+                return code
+            self._num_restarts += 1
+            log.warning(f"Restarting the run ({self._num_restarts} of {max_restarts})")
+            # Until this launch has a checkpoint, "latest" could be one of a history that the user is leaving.
+            if newest_attempt(self._run) > before or config.ckpt.resume_step is None:
+                config = config.resuming("latest")
 
     async def _attempt(self, config: Config) -> int:
         env = {CONFIG_VARIABLE: config.for_child()}
-        self._run.trainer_failure.unlink(missing_ok=True)
-        orchestrator = await spawn("orchestrator", env)
+        self._wants_trainer.clear()
+        num_left = config.ckpt.max_restarts - self._num_restarts
+        orchestrator = await spawn("orchestrator", env | {RESTARTS_VARIABLE: str(num_left)})
         self._children = [orchestrator]
-        if not config.trainer.simulate:
-            self._children.append(await spawn("trainer", env, self._run.log("trainer")))
-        endings = [asyncio.create_task(process.wait()) for process in self._children]
         try:
+            if not config.trainer.simulate:
+                await self._start_trainer(env)
             if self._signals:
                 return 128 + self._signals[0]
-            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-            if orchestrator.returncode in (None, 0):
-                await asyncio.wait(endings, timeout=NOTICE_SECONDS)
+            while await self._is_new_trainer_wanted():
+                self._num_restarts += 1
+                await self._start_trainer(env)
             is_nudged = orchestrator.returncode is None and self._children[-1].returncode != 0 and not self._signals
             if is_nudged:  # it is either cleaning up, or waiting for a trainer that it never met
                 orchestrator.terminate()
-            await asyncio.wait(endings[:1], timeout=config.ckpt.grace_period)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(orchestrator.wait(), config.ckpt.grace_period)
             code, trainer_code = orchestrator.returncode, self._children[-1].returncode
         finally:
             for process in self._children:
@@ -78,6 +83,23 @@ class Launcher:
             error = TandemError(f"the orchestrator {describe_exit(code or -signal.SIGKILL)}")
         log.error(f"error: {error}")
         return error.exit_code
+
+    async def _start_trainer(self, env: dict[str, str]) -> None:
+        for old in self._children[1:]:  # it may only be frozen
+            await kill(old)
+        self._run.trainer_failure.unlink(missing_ok=True)
+        self._children[1:] = [await spawn("trainer", env, self._run.log("trainer"))]
+
+    async def _is_new_trainer_wanted(self) -> bool:
+        """Otherwise a process has ended, and the other has had time to notice."""
+        orchestrator, trainer = self._children[0], self._children[-1]
+        await first_of(orchestrator.wait(), trainer.wait(), self._wants_trainer.wait())
+        if orchestrator.returncode in (None, 0):
+            other = trainer if orchestrator.returncode == 0 else orchestrator
+            await first_of(other.wait(), self._wants_trainer.wait(), asyncio.sleep(NOTICE_SECONDS, 0))
+        is_wanted = self._wants_trainer.is_set() and orchestrator.returncode is None
+        self._wants_trainer.clear()
+        return is_wanted
 
     def _on_signal(self, signum: int) -> None:
         if signum == signal.SIGINT and signum in self._signals:
@@ -105,6 +127,7 @@ def launch() -> int:
     config.model.dtype_on(gpu.capability if gpu else None)  # this and the next refuse what could not start
     if placement.server_gpus and find_vllm(config.inference, has_gpu=bool(gpus)):
         server_dtype(config.model, gpu)
+        check_deterministic(config, gpu)
     with claim(config):  # a trainer must not start in a folder that the orchestrator is about to refuse
         pass
     return asyncio.run(Launcher(config).launch())

@@ -16,6 +16,7 @@ class BlockRunner:
 
     def __init__(self, blocks: Iterable[nn.Module], *, recompute: bool, compile: bool) -> None:
         self.recomputes, self.compiles = recompute, compile
+        self.recomputes_if_uncompiled = False  # for blocks that would then keep far more for the backward pass
         if compile:
             # Blocks share their graphs: one for each window, with and without a gradient, and for a changing length.
             torch._dynamo.config.recompile_limit = 32
@@ -31,6 +32,7 @@ class BlockRunner:
             except torch._dynamo.exc.TorchDynamoException as error:  # any new length can need a new graph
                 log.warning(f"Blocks run uncompiled from here on, which is exact but slower: {str(error)[:500]}")
                 self.compiles = False
+                self.recomputes |= self.recomputes_if_uncompiled
         return self._call(eager, *args, **options)
 
     def _call(self, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any, Self
 
+import filelock
 import msgspec
 import psutil
 import zmq
@@ -125,7 +126,10 @@ class Endpoint:
                 if self._client and not self._send_to(self._client, wire.encode(wire.Heartbeat(self.stop_signal))):
                     self._inbox.put(TandemError("the orchestrator is gone"))
                 elif not self._client and last_beat > deadline:
-                    self._inbox.put(TandemError(f"no orchestrator came to {self.address} within {timeout:g} s"))
+                    if _is_claimed(self._run):  # an orchestrator is there, and still checks its data
+                        deadline = last_beat + timeout
+                    else:
+                        self._inbox.put(TandemError(f"no orchestrator came to {self.address} within {timeout:g} s"))
 
     def _send_to(self, peer: bytes | None, message: bytes) -> bool:
         try:
@@ -165,6 +169,14 @@ class Endpoint:
                     f"{key} is {ours!r} for the trainer, not {theirs!r}" for key, ours, theirs in unequal
                 )
                 raise ValueError(f"start trainer and orchestrator with the same config: {listed}")
+
+
+def _is_claimed(run: RunFolder) -> bool:
+    try:
+        with filelock.FileLock(run.lock, blocking=False):
+            return False
+    except filelock.Timeout:
+        return True
 
 
 class _OnlyKey:

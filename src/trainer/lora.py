@@ -25,7 +25,9 @@ def linear_layers(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
 
 
-def add_adapter(model: Any, lora: LoraConfig, allowed: list[str], default: Any, task: str | None) -> None:
+def add_adapter(
+    model: Any, lora: LoraConfig, allowed: list[str], default: Any, task: str | None, excluded: list[str] | None = None
+) -> None:
     """In place. Afterwards `model.peft_config` describes the adapter, which `draw_adapter` has yet to fill.
 
     `allowed` has the layers that `lora.target_modules` may name, and `default` stands in if that names none.
@@ -44,6 +46,7 @@ def add_adapter(model: Any, lora: LoraConfig, allowed: list[str], default: Any, 
         r=lora.rank,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
         target_modules=lora.target_modules or default,
+        exclude_modules=excluded or None,
         target_parameters=["experts.gate_up_proj", "experts.down_proj"] if num_named else None,
     )
     peft.get_peft_model(model, settings, low_cpu_mem_usage=True)

@@ -12,13 +12,28 @@ from shared.config.cli import CONFIG_VARIABLE
 from shared.errors import TandemError, describe_exit
 from shared.runtime import exit_reason
 from shared.runtime.layout import RunFolder
+from shared.runtime.logs import log
 from shared.runtime.processes import PARENT_VARIABLE, is_child, module_command, stop_signals
 from trainer.world import STORE_VARIABLE
 
 FOLLOW_SECONDS = 3  # for the other ranks to end once one has failed
 
 
+class _RankKilled(TandemError):
+    """By a signal, and not by an error that it would meet again."""
+
+
 def run_ranks(config: Config, num_ranks: int) -> int:
+    """Under `rl`, it is `rl` that starts them again."""
+    for _ in range(0 if is_child() else config.ckpt.max_restarts):
+        try:
+            return _run_once(config, num_ranks)
+        except _RankKilled as error:
+            log.warning(f"Starting the ranks again: {error}")
+    return _run_once(config, num_ranks)
+
+
+def _run_once(config: Config, num_ranks: int) -> int:
     """Ranks meet through a file, where torchrun's own rendezvous would listen on every interface."""
     python, *args = module_command("trainer")
     ranks = range(num_ranks)
@@ -60,7 +75,7 @@ def _watch(context: SubprocessContext, run: RunFolder) -> int:
         codes = [process.poll() for process in processes]
         for rank, code in enumerate(codes):
             if code is not None and code < 0:  # this explains whatever the other ranks report
-                error = TandemError(f"rank {rank} {describe_exit(code)}")
+                error = _RankKilled(f"rank {rank} {describe_exit(code)}")
                 exit_reason.leave(run, error, overrule=True)
                 raise error
         if any(codes):

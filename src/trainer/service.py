@@ -1,21 +1,23 @@
 """The trainer's verbs. Rank 0 takes each request from the socket and checks it; then all ranks carry it out."""
 
 import math
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from shared.config import Config
 from shared.errors import describe
-from shared.modeling.loading import borrow_idle_cores
+from shared.modeling.loading import borrow_idle_cores, use_deterministic_kernels
 from shared.rpc import wire
 from shared.runtime.cores import CoreShare
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
 from trainer import state
 from trainer.endpoint import Endpoint
-from trainer.heartbeat import Heartbeat
+from trainer.heartbeat import BEAT_SECONDS, Heartbeat
 from trainer.learner import Learner
+from trainer.state_index import read_index
 from trainer.world import join_world
 
 
@@ -24,6 +26,8 @@ class Service:
 
     def __init__(self, config: Config, endpoint: Endpoint | None, cores: CoreShare | None = None) -> None:
         self._config, self._endpoint = config, endpoint
+        if config.deterministic:
+            use_deterministic_kernels()
         self._world = join_world()
         self._heartbeat = Heartbeat(config) if self._world.size > 1 else None
         if endpoint:  # the orchestrator checks the data first, so that no model loads for a run that cannot start
@@ -106,6 +110,8 @@ class Service:
             try:
                 write()
             except BaseException as error:
+                if self._heartbeat:  # if the cause is a rank that died, this ends the trainer first
+                    time.sleep(4 * BEAT_SECONDS)
                 self._send(wire.Refusal(request_id, describe(error)))
             else:
                 self._send(wire.Reply(request_id, version, {}))
@@ -131,5 +137,5 @@ class Service:
                 allowed = {run.root, run.checkpoints.resolve(), run.weights.resolve()}  # these two may be links
                 if allowed.isdisjoint(Path(path).resolve().parents):
                     raise ValueError(f"{path} is outside the run folder {self._config.output_dir}")
-                if isinstance(verb, wire.LoadState) and not (Path(path) / ".metadata").is_file():
-                    raise ValueError(f"{path} holds no saved state")
+                if isinstance(verb, wire.LoadState):
+                    read_index(Path(path))

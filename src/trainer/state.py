@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shared.errors import TandemError
 from trainer.learner import Learner
+from trainer.state_index import SafeReader
 
 
 def snapshot(learner: Learner, path: Path) -> Callable[[], None]:
@@ -42,7 +43,7 @@ def load(learner: Learner, path: Path) -> None:
     """In place. Settings such as the learning rate stay those of the config."""
     learner.discard_gradient()
     state = _state(learner)
-    dcp.load(state, checkpoint_id=path, process_group=learner.world.control)
+    dcp.load(state, storage_reader=SafeReader(path), process_group=learner.world.control)
     learner.version = int(state["version"])
 
 

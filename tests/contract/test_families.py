@@ -22,6 +22,7 @@ GEMMA = {"query_pre_attn_scalar": 32, "initializer_range": 0.05}  # with larger 
 FAMILIES = {
     "softcap": GEMMA,
     "gemma3": GEMMA,
+    "gemma4": {"initializer_range": 0.05},
     "scaled": {},
     "sliding": {},
     "sinks": {},
@@ -56,7 +57,9 @@ def project_for(folder, kind):
 @pytest.mark.parametrize(("kind", "flags"), [*((kind, "") for kind in FAMILIES), ("moe", LORA), ("sinks", LORA)])
 def test_the_gap_stays_small(tmp_path, backend, kind, flags):
     if (is_vllm := "vllm" in backend) and kind not in ("softcap", "gemma3", "scaled", "sliding"):
-        pytest.skip("vLLM's CPU build cannot load Qwen3.5, and can neither reload nor adapt experts")
+        pytest.skip(
+            "vLLM's CPU build cannot load Qwen3.5, was not tried on Gemma 4, and can neither reload nor adapt experts"
+        )
     project = project_for(tmp_path, kind)
     with (serving if is_vllm else serving_on_a_thread)(project, f"{backend} {flags}") as server:
         train(project, server, flags)

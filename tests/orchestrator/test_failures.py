@@ -45,7 +45,7 @@ def test_a_server_that_answers_only_500_stops_the_run(server, train):
     async def broken(request, body, handler):
         return web.Response(status=500, text="engine dead") if "completions" in request.path else await handler(request)
 
-    server.hook = broken
+    server.hook, server.sees_checks = broken, True
     with pytest.raises(TandemError, match=r"no server is working.*500: engine dead"):
         train("--inference.outage-timeout 2")
 
@@ -269,4 +269,19 @@ def test_the_address_of_a_dead_trainer_is_passed_over_even_if_its_pid_lives_on(p
     config = project.config(f"{urls_flag(server)} --max-steps 1")
     with trainer_thread(config, delay=2):
         orchestrate_here(config)
+    assert project.checkpoints() == [1]
+
+
+def test_gradients_that_stay_not_finite_stop_the_run_and_the_rewards_are_named(project, train):
+    project.set_reward("def many_a(completion): return 1e25 * (len(completion) % 2)")
+    with pytest.raises(TandemError, match=r"not finite in 3 steps.*advantage of .*e\+2\d: scale the rewards down"):
+        train("--max-steps 40")
+    assert [line["grad_norm"] for line in project.steps()].count(None) == 3 and not any(
+        project.run.weights.glob("*/.keep")
+    )
+
+
+def test_a_data_check_may_take_longer_than_the_trainer_would_wait(project, server, train):
+    project.set_reward("import time\ntime.sleep(3)\ndef many_a(completion): return len(completion)")
+    train("--max-steps 1 --eval.env [] --trainer.connect-timeout 1")
     assert project.checkpoints() == [1]

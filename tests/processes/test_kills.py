@@ -125,7 +125,7 @@ def test_a_second_ctrl_c_exits_at_once(server, command):
     ],
 )
 def test_the_death_of_any_process_ends_all_and_is_named(command, module, ranks, cause):
-    rl = command("rl", f"{ENDLESS} --trainer.ranks {ranks}")
+    rl = command("rl", f"{ENDLESS} --trainer.ranks {ranks} --inference.max-restarts 0")
     rl.wait_for("step 2/")
     max(rl.family(module), key=lambda process: process.environ().get("RANK", "")).kill()
     assert rl.wait(30) == 1
@@ -200,18 +200,6 @@ def test_an_error_of_any_rank_reaches_the_terminal_with_its_traceback(project, s
     assert rl.wait() == 1
     assert "in exploding_update" in rl.output and "MemoryError: out of luck" in rl.output
     rl.assert_all_gone()
-
-
-@slow
-def test_rl_restarts_a_failed_run_as_often_as_it_may(project, server, command):
-    rl = command("rl", f"--max-steps 100000 --ckpt.max-restarts 1 {urls_flag(server)}")
-    rl.wait_for("Saved")
-    rl.family("trainer")[0].kill()
-    rl.wait_for("Resuming from")
-    wait_until(lambda: "Saved" in rl.output.partition("Resuming from")[2])
-    rl.family("orchestrator")[0].kill()
-    assert rl.wait(30) == 1 and rl.output.count("Restarting the run") == 1
-    assert not audit(project.run.root).breaches
 
 
 def run_with_kills(project, server, command, flags, moments):

@@ -25,6 +25,7 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "head_dim": 32}
 _HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 _LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 8}
+_PER_LAYER = {"vocab_size_per_layer_input": len(VOCAB), "hidden_size_per_layer_input": 8, "global_head_dim": 16}
 ARCHITECTURES = {
     "llama": ("llama", _GQA | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", _GQA | {"tie_word_embeddings": False}),
@@ -34,6 +35,7 @@ ARCHITECTURES = {
     "moe": ("qwen3_moe", _GQA | _EXPERTS),
     "softcap": ("gemma2", _GQA | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "sliding_window": 20}),
     "gemma3": ("gemma3_text", _GQA | _MIXED_LAYERS),
+    "gemma4": ("gemma4_text", _GQA | _MIXED_LAYERS | _PER_LAYER),  # its two kinds of layer have heads of two sizes
     "scaled": ("granite", _GQA | {"logits_scaling": 4.0, "attention_multiplier": 0.5, "residual_multiplier": 0.7}),
     "sinks": ("gpt_oss", _GQA | _MIXED_LAYERS | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "hybrid": ("qwen3_5_text", _GQA | _HYBRID),

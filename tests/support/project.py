@@ -1,5 +1,6 @@
 """A small task in a folder, as a user would lay it out, and readers for what a run leaves."""
 
+import hashlib
 import json
 
 import pyarrow.parquet as pq
@@ -80,6 +81,17 @@ class Project:
     def groups(self, outcome="trained"):
         """One row of each group, by number."""
         return [row for _, row in sorted({row["group_id"]: row for row in self.rollouts(outcome)}.items())]
+
+    def outcome(self):
+        """All that a deterministic run repeats: the last weights, the rollouts and the evaluations."""
+        timed = {"server", "server_clock", "generate_seconds", "score_seconds"}
+        files = sorted(list(steps_in(self.run.weights).values())[-1].rglob("*.safetensors"))
+        assert files
+        return (
+            [hashlib.sha256(path.read_bytes()).hexdigest() for path in files],
+            [{name: value for name, value in row.items() if name not in timed} for row in self.rollouts()],
+            [(line["step"], line["eval/letters/reward"]) for line in self.evals()],
+        )
 
     def checkpoints(self):
         return list(steps_in(self.run.checkpoints))

@@ -75,7 +75,7 @@ class ServerThread:
                 self._loop.run_until_complete(self._task)
             self._loop.close()
 
-        server = Server(self.config)
+        server = self.server = Server(self.config)
         server.app.middlewares.insert(0, intercept)
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(server.serve("127.0.0.1", self.port))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inference.adapters import Adapters
+from inference.progress import LayerCounter
 from shared.config import Config
 from shared.modeling.diffusion.families import Conditioning, Process
 from shared.modeling.diffusion.loading import load_denoiser, load_pipeline
@@ -47,6 +48,10 @@ class Job:
     finish_reason: str | None = None
 
     @property
+    def is_urgent(self) -> bool:
+        return self.request.is_urgent
+
+    @property
     def state(self) -> object:
         """Equal for jobs that need the same prediction: those of a group, before their first step."""
         return self if self.step else (self.request, self.start_seed)
@@ -65,13 +70,17 @@ class Engine:
         self._model = getattr(self._pipeline, self.spec.denoiser_name)
         self._empty_prompt: Conditioning | None = None
         self.adapters = Adapters(self._model)
+        self.progress = LayerCounter()
+        for component in self._pipeline.components.values():
+            if isinstance(component, torch.nn.Module):
+                self.progress.watch(component)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
 
     def step(self) -> list[Job]:
         """Returns the jobs that finished. The oldest go first, so that groups reach the trainer one by one."""
         jobs = self.running + [self.waiting.popleft() for _ in range(len(self.waiting))]
-        jobs = sorted((job for job in jobs if not job.finish_reason), key=lambda job: not job.request.is_urgent)
+        jobs = sorted((job for job in jobs if not job.finish_reason), key=lambda job: not job.is_urgent)
         for job in jobs:
             if job.request.adapter not in (None, *self.adapters.names.values()):  # it was unloaded under them
                 job.finish_reason = "abort"
@@ -82,6 +91,9 @@ class Engine:
                 self._finish([job for alike in batch for job in alike if job.step == job.request.num_steps])
         self.running = [job for job in jobs if not job.finish_reason]
         return [job for job in jobs if job.finish_reason]
+
+    def forget(self) -> None:
+        """Nothing that a request leaves can change another's result."""
 
     def sleep(self) -> None:
         """Leave the device to the trainer. Running jobs keep their latents."""

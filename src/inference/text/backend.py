@@ -31,6 +31,7 @@ class CompletionRequest(msgspec.Struct):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     cache_salt: str | None = None
+    priority: int = 0
     # What this server cannot do is refused, never ignored.
     stream: Literal[False] = False
     stop: Annotated[list[str], msgspec.Meta(max_length=0)] | None = None
@@ -61,7 +62,7 @@ class TextBackend:
         stop_tokens = frozenset(request.stop_token_ids + ([] if request.ignore_eos else self._eos_tokens))
         max_tokens = min(room, request.max_tokens or room)
         seeds = [None if request.seed is None else (request.seed + index) % 2**64 for index in range(request.n)]
-        rest = request.cache_salt, adapter, max(0, request.top_k), request.top_p
+        rest = request.cache_salt, adapter, max(0, request.top_k), request.top_p, request.priority < 0
         return [
             Sequence(request.prompt, max_tokens, request.temperature, stop_tokens, stream, *rest)
             for stream in map(np.random.default_rng, seeds)

@@ -7,13 +7,14 @@ import torch
 from transformers import PreTrainedModel
 
 from inference.adapters import Adapters
+from inference.progress import LayerCounter
 from inference.text.runners import PlainRunner, TreeRunner
 from inference.text.sampling import sample
 from inference.text.sequences import Sequence
 from shared.config import Config
 from shared.modeling.architecture import load_architecture
 from shared.modeling.fast_path import use_tree_attention
-from shared.modeling.loading import attention_shape, borrow_idle_cores, choose_device, compute_dtype, load_model
+from shared.modeling.loading import attention_shapes, borrow_idle_cores, choose_device, compute_dtype, load_model
 from shared.runtime.cores import CoreShare
 from shared.runtime.logs import log
 
@@ -38,6 +39,8 @@ class Engine:
             log.warning(f"This model generates one sequence at a time, which is exact but slower: {reason}")
         self._runner = PlainRunner(model) if reason else TreeRunner(model, self._capacity)
         self.adapters = Adapters(model)
+        self.progress = LayerCounter()
+        self.progress.watch(model)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
@@ -62,6 +65,9 @@ class Engine:
         self.running = [sequence for sequence in running if not sequence.finish_reason]
         return [sequence for sequence in running if sequence.finish_reason]
 
+    def forget(self) -> None:
+        self._runner.clear()
+
     def sleep(self) -> None:
         """Leave the device to the trainer. Running sequences keep their tokens."""
         self._runner.release()
@@ -79,10 +85,13 @@ class Engine:
         model.set_attn_implementation(self._runner.model.config._attn_implementation)
         self._runner.model, self.adapters = model, Adapters(model)
         self._runner.clear()
+        self.progress.watch(model)
         model.to(self._device)  # only now, so that the device never holds two
 
     def _admit(self) -> None:
         """Reserve room for each sequence's longest reply, so that none ever has to be set aside."""
+        arrived = [self.waiting.popleft() for _ in range(len(self.waiting))]
+        self.waiting.extendleft(sorted(arrived, key=lambda sequence: not sequence.is_urgent)[::-1])
         prompts = {id(sequence.prompt): len(sequence.prompt) for sequence in self.running}  # one for each request
         reserved = sum(prompts.values()) + sum(sequence.max_tokens for sequence in self.running)
         while self.waiting and len(self.running) < MAX_RUNNING:
@@ -97,6 +106,5 @@ class Engine:
 
 
 def _slots_in(num_bytes: float, model: PreTrainedModel) -> int:
-    _, num_key_heads, head_dim = attention_shape(model)
-    num_values = 2 * model.config.get_text_config().num_hidden_layers * num_key_heads * head_dim
+    num_values = sum(2 * num_key_heads * head_dim for _, num_key_heads, head_dim in attention_shapes(model))
     return min(MAX_SLOTS, int(num_bytes / (num_values * model.dtype.itemsize)))

@@ -18,6 +18,7 @@ class Sequence:
     adapter: str | None = None  # its key in Adapters
     top_k: int = 0  # 0 for all
     top_p: float = 1.0
+    is_urgent: bool = False
     completion: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str | None = None

@@ -12,6 +12,9 @@ version v may generate for the first `(v + max_staleness + 1 - step) * groups_pe
 
 With 8 groups a step and a bound of 1, version 0 fills places 0 to 15. Step 1 trains eight of them, at staleness 0, and
 step 2 the rest, at staleness 1. Places 8 to 15 open again when a server holds version 1.
+
+In a deterministic run, each version fills all the places that it may before the next step, so that no race decides
+which version a group gets.
 """
 
 import heapq
@@ -23,6 +26,7 @@ from typing import Self
 from orchestrator.buffer.groups import PENDING, Draw, Group, State
 from orchestrator.buffer.pools import DifficultyPools
 from orchestrator.buffer.sampler import ProblemSampler, weighted_round_robin
+from orchestrator.buffer.undo import UndoLog
 from orchestrator.rollouts.rollout import Rollout
 from shared.config import Config
 
@@ -70,6 +74,7 @@ class Buffer:
         self._in_state: dict[State, dict[int, Group]] = {state: {} for state in PENDING}  # an index of the line
         for group in self._pending.values():
             self._in_state[group.state][group.id] = group
+        self.undo = UndoLog(contents.step, config.ckpt.interval)
         pools = config.buffer.pools
         self.pools = (
             {env: DifficultyPools(sampler, pools) for env, sampler in contents.samplers.items()} if pools else {}
@@ -92,13 +97,20 @@ class Buffer:
         num_sent = len(self._in_state[State.SENT])
         return num_sent == self._batch_size or (0 < num_sent == len(self._pending) and not self._can_draw())
 
+    @property
+    def is_full(self) -> bool:
+        """Whether every place that the trainer's version may fill holds a finished group."""
+        num_places = self._num_places(self.step)
+        line = islice(self._pending.values(), num_places)
+        is_finished = all(group.state in (State.READY, State.SENT) for group in line)
+        return is_finished and (len(self._pending) >= num_places or not self._can_draw())
+
     def counts(self) -> dict[State, int]:
         return {state: len(groups) for state, groups in self._in_state.items()}
 
     def admit(self, version: int) -> Group | None:
         """The next group for a server that holds `version`, if the bound leaves room for one."""
-        last_step = min(version + self._bound + 1, self._config.max_steps or version + self._bound + 1)
-        num_places = max(0, last_step - self.step) * self._batch_size
+        num_places = self._num_places(version)
         line = islice(self._pending.values(), num_places if self._in_state[State.WAITING] else 0)
         group = next((group for group in line if group.state is State.WAITING), None)
         if group is None:
@@ -115,7 +127,7 @@ class Buffer:
         """Its server was lost. It keeps its number and its place."""
         assert group.state is State.RUNNING
         self._move(group, State.WAITING)
-        group.version = None
+        group.version, group.newest_version = None, 0
 
     def finish(self, group: Group, rollouts: list[Rollout]) -> None:
         assert group.state is State.RUNNING
@@ -167,8 +179,34 @@ class Buffer:
             self._move(group, State.TRAINED)
         self.contents.step += 1
         self._expire_stale(once_a_draw=True)
-        dropped, self.contents.dropped = self.contents.dropped, []
-        return trained + dropped
+        ended, self.contents.dropped = trained + sorted(self.contents.dropped, key=lambda group: group.id), []
+        if self._config.ckpt.max_restarts:
+            self.undo.record(self.step, ended)
+        return ended
+
+    def rewind(self) -> None:
+        """Go back to the last checkpoint's step, since the later weights are lost. Release first what runs on those.
+
+        Every group since then is pending again, under its number. One that those weights had a part in waits for a
+        server. The others keep their rollouts, or the outcome that they had without the trainer.
+        """
+        contents = self.contents
+        groups = sorted([*self.undo.take_all(), *contents.dropped, *self._pending.values()], key=lambda each: each.id)
+        contents.step, contents.dropped = self.undo.saved_step, []
+        for index in (self._pending, *self._in_state.values()):
+            index.clear()
+        for group in groups:
+            if group.newest_version > contents.step and group.state is not State.EXPIRED:
+                was_counted = group.state not in (State.WAITING, State.FAILED)
+                contents.samplers[group.draw.env].num_groups[group.draw.problem_id] -= was_counted
+                group = Group(group.id, group.draw, State.WAITING)
+            elif group.state in (State.TRAINED, State.SENT):
+                group.state = State.READY
+            if group.state in PENDING:
+                self._pending[group.id] = self._in_state[group.state][group.id] = group
+            else:
+                contents.dropped.append(group)
+        self._expire_stale()
 
     def snapshot(self) -> BufferState:
         """A copy for a checkpoint, as a resume finds things: nothing is on a server or with the trainer."""
@@ -186,6 +224,14 @@ class Buffer:
             pending=pending,
             dropped=list(self.contents.dropped),
         )
+
+    def _num_places(self, version: int) -> int:
+        if version > self.step:  # the server still holds weights from before a rewind
+            return 0
+        if self._config.deterministic:  # an evaluation or a resume syncs out of turn, which must change nothing
+            version -= version % self._config.inference.sync_interval
+        last_step = min(version + self._bound + 1, self._config.max_steps or version + self._bound + 1)
+        return max(0, last_step - self.step) * self._batch_size
 
     def _expire_stale(self, *, once_a_draw: bool = False) -> None:
         """Expire what can no longer be trained within the bound, and queue its problem again.

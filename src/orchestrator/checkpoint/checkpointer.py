@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.buffer import Buffer, BufferState
+from orchestrator.checkpoint import history
 from orchestrator.checkpoint.history import Identity, write_identity
-from orchestrator.checkpoint.manifest import Origin, write_manifest
+from orchestrator.checkpoint.manifest import BrokenCheckpoint, Origin, read_manifest, write_manifest
 from orchestrator.monitor.run_log import RunLog
 from orchestrator.training.client import Trainer
 from shared.config import Config
-from shared.errors import TandemError
+from shared.errors import TandemError, TrainerLost
 from shared.runtime.files import discard, partial_of, publish, remove
 from shared.runtime.layout import RunFolder, steps_in
 from shared.runtime.logs import log
@@ -58,6 +59,20 @@ class Checkpointer:
         if self._writing:
             await asyncio.wait([self._writing])
 
+    async def rewind(self, step: int) -> Path | None:
+        """For a new trainer, which makes this a new attempt. Returns the state that it should load."""
+        await self.run_log.flush()
+        path = self._run.checkpoint_at(step)
+        if is_saved := bool(step) or path.exists():
+            try:
+                await asyncio.to_thread(read_manifest, path)
+            except BrokenCheckpoint as error:
+                raise TandemError(f"the trainer cannot be replaced: {error}") from None
+        self.identity.attempt += 1
+        write_identity(self._run, self.identity)
+        history.rewind(self._run, step, self.identity.attempt)
+        return path / "trainer" if is_saved else None
+
     async def _write(self, contents: BufferState, partial: Path, trainer_state: Awaitable[object]) -> None:
         buffer_state = asyncio.to_thread(buffer_dataset.save, contents, self.problems, partial / "buffer")
         try:
@@ -65,10 +80,14 @@ class Checkpointer:
             if failures := [result for result in results if isinstance(result, BaseException)]:
                 raise failures[0]
             await asyncio.to_thread(self._commit, contents.step, partial)
+        except TrainerLost:  # its connection reports that
+            self._saved_work = None
+            return
         except OSError as error:
             raise TandemError(f"cannot write checkpoint {contents.step} in {partial.parent}: {error}") from None
         finally:
             await asyncio.to_thread(remove, partial)
+        self.buffer.undo.mark_saved(contents.step)
         log.info(f"Saved {self._run.checkpoint_at(contents.step)}")
 
     def _commit(self, step: int, partial: Path) -> None:

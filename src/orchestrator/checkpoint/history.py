@@ -15,7 +15,7 @@ from shared.config import Config
 from shared.errors import InputError
 from shared.runtime.files import discard, recover, write_text
 from shared.runtime.layout import RunFolder, is_kept, steps_in
-from shared.runtime.logs import log
+from shared.runtime.logs import RECOVERY, log
 
 
 class Identity(msgspec.Struct):
@@ -113,7 +113,7 @@ def choose_checkpoint(run: RunFolder, wanted: int | str | None) -> Manifest | No
         try:
             return read_manifest(path)
         except BrokenCheckpoint as error:
-            log.warning(f"Passing over a checkpoint: {error}")
+            log.warning(f"Passing over a checkpoint: {error}", extra=RECOVERY)
     if found or read_identity(run).has_checkpointed:
         raise InputError(
             f"no whole checkpoint is left in {run.checkpoints}. To start again, choose another output_dir."
@@ -122,12 +122,12 @@ def choose_checkpoint(run: RunFolder, wanted: int | str | None) -> Manifest | No
     return None
 
 
-def rewind(run: RunFolder, checkpoint: Manifest | None, attempt: int) -> None:
-    """Move all that is later than the checkpoint to superseded/.
+def rewind(run: RunFolder, step: int, attempt: int) -> None:
+    """Move all that is later than the step to superseded/. With -1, that is all.
 
     Checkpoints go first, newest first, so that a kill at any point leaves the latest one with its whole history.
     """
-    step, aside = checkpoint.step if checkpoint else -1, run.superseded(attempt)
+    aside = run.superseded(attempt)
     for source, target in (
         (run.checkpoints, aside.checkpoints),
         (run.rollouts, aside.rollouts),
@@ -135,10 +135,11 @@ def rewind(run: RunFolder, checkpoint: Manifest | None, attempt: int) -> None:
         (run.train_images, aside.train_images),
         (run.eval_images, aside.eval_images),
     ):
-        for later, path in reversed(steps_in(source).items()):
+        recover(source)
+        for path in [path for later, path in reversed(steps_in(source).items()) if later > step]:
             if source == run.weights and not is_kept(path):
                 discard(path)
-            elif later > step:
+            else:
                 target.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, target / path.name)  # a rename, unless the source is a link to another disk
     move_later_lines(run.metrics, step, aside.metrics)

@@ -11,11 +11,13 @@ import msgspec
 import xxhash
 
 from orchestrator.checkpoint.migrations import FORMAT, upgrade_manifest
+from orchestrator.checkpoint.rollout_settings import hash_code
 from shared.config import Config
 from shared.config.tables import differences
 from shared.errors import InputError
 
 _NAME = "manifest.json"
+_OWN_CHECKSUM = "checksum"  # of its other fields
 
 
 class BrokenCheckpoint(InputError):
@@ -30,6 +32,7 @@ class Origin(msgspec.Struct):
     data: dict[str, str]  # each environment's fingerprint
     temperature: float  # of the buffer's rollouts
     is_simulated: bool = False  # then there are no weights
+    code: dict[str, dict[str, str]] = {}  # for each environment, a hash of each file of the user's that it names
 
     @classmethod
     def of(cls, config: Config, data: dict[str, str]) -> "Origin":
@@ -42,6 +45,7 @@ class Origin(msgspec.Struct):
             data,
             config.sampling.temperature,
             config.trainer.simulate is not None,
+            hash_code(config),
         )
 
 
@@ -65,7 +69,13 @@ def write_manifest(folder: Path, step: int, attempt: int, origin: Origin, config
     """Call once every other file of the checkpoint is written. It reads them all."""
     files = {str(path.relative_to(folder)): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
     manifest = Manifest(FORMAT, step, attempt, origin, config.without_secrets(), files, _checksums(folder, files))
-    (folder / _NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    fields = msgspec.to_builtins(manifest)
+    text = msgspec.json.encode(fields | {_OWN_CHECKSUM: _checksum_of(fields)})
+    (folder / _NAME).write_bytes(msgspec.json.format(text) + b"\n")
+
+
+def _checksum_of(fields: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(fields))
 
 
 def read_manifest(folder: Path, *, verify: bool = True) -> Manifest:
@@ -74,7 +84,13 @@ def read_manifest(folder: Path, *, verify: bool = True) -> Manifest:
         text = (folder / _NAME).read_bytes()
         if (found := msgspec.json.decode(text, type=_AnyFormat).format) > FORMAT:
             raise InputError(f"{folder} has format {found}, and this Tandem reads up to {FORMAT}: upgrade Tandem")
-        manifest = msgspec.convert(upgrade_manifest(msgspec.json.decode(text)), Manifest)
+        fields = msgspec.json.decode(text)
+        if fields.pop(_OWN_CHECKSUM, None) not in (None, _checksum_of(fields)):
+            raise BrokenCheckpoint(f"{folder} is broken: {_NAME} has changed since it was written")
+        manifest = msgspec.convert(upgrade_manifest(fields), Manifest)
+        for name in manifest.files | manifest.checksums:
+            if Path(name).is_absolute() or ".." in Path(name).parts or not (folder / name).is_file():
+                raise BrokenCheckpoint(f"{folder} is broken: it has no file {name}")
         for name, size in manifest.files.items():
             if (actual := (folder / name).stat().st_size) != size:
                 raise BrokenCheckpoint(f"{folder} is broken: {name} has {actual} bytes instead of {size}")

@@ -73,6 +73,8 @@ class Reward:
         cls, config: RewardConfig, env: EnvConfig, workers: WorkerPools, style_of: Callable[[Signature], Style]
     ) -> Self:
         settings = config.args if config.function in MODELS else {}
+        if config.function in MODELS and workers.is_deterministic:  # a score's last digits depend on its batch
+            settings = settings | {"batch_size": 1}
         code = await workers.load(config.function, "function", env.reward_timeout, env.max_concurrent_calls, settings)
         return cls(config, env, code, style_of(code.signatures[""]))
 

@@ -22,7 +22,7 @@ from shared.runtime.files import write_text
 from shared.runtime.layout import RunFolder, steps_in
 from shared.runtime.logs import printable
 
-MAX_POINTS, MAX_TEXT, NUM_EXAMPLES = 2000, 4000, 2
+MAX_POINTS, MAX_TEXT, NUM_EXAMPLES, MAX_MARKS = 2000, 4000, 2, 200
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
@@ -51,6 +51,10 @@ class _Run:
     @property
     def steps(self) -> list[dict[str, Any]]:
         return [line for line in self.lines if is_step(line)]
+
+    @property
+    def recoveries(self) -> list[dict[str, Any]]:
+        return read_metrics(self.folder.recoveries)
 
     def keys(self, patterns: tuple[str, ...]) -> list[str]:
         def fits(key: str, pattern: str) -> bool:
@@ -101,6 +105,7 @@ def _figure(x_title: str, **layout: Any) -> go.Figure:
 
 def _curves(runs: list[_Run], title: str) -> go.Figure:
     figure = _figure("step", hovermode="x unified", showlegend=title == "Evaluation" or len(runs) > 1 or None)
+    marks = []
     for index, run in enumerate(runs):
         keys = [] if title in _ONLY_FOR_TEXT and run.folder.train_images.exists() else run.keys(_PLOTS[title])
         for number, key in enumerate(keys if len(keys) > (title in _ONLY_IF_SEVERAL) else []):
@@ -115,7 +120,10 @@ def _curves(runs: list[_Run], title: str) -> go.Figure:
                 mode="lines+markers" if len(parts) <= 30 else "lines",
                 line={"color": _COLOURS[index % len(_COLOURS)], "dash": _DASHES[number % len(_DASHES)]},
             )
-    return figure
+        for step in sorted({each["step"] for each in run.recoveries})[-MAX_MARKS:] if keys else []:
+            line = {"color": _COLOURS[index % len(_COLOURS)], "dash": "dot", "width": 1}
+            marks.append({"type": "line", "x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper", "line": line})
+    return figure.update_layout(shapes=marks)
 
 
 def _time_spent(runs: list[_Run]) -> go.Figure:
@@ -151,4 +159,11 @@ def _section(run: _Run, colour: str) -> dict[str, Any]:
     values = {name: [line[key] for line in lines if line.get(key) is not None] for name, (lines, key) in ends.items()}
     facts = [f"{len(run.steps)} steps in {sum(line['time/step'] for line in run.steps):,.0f} s"]
     facts += [f"{name} {each[0]:.3f} → {each[-1]:.3f}" for name, each in values.items() if each]
-    return {"name": run.name, "colour": colour, "facts": facts, "examples": examples, **pictures}
+    return {
+        "name": run.name,
+        "colour": colour,
+        "facts": facts,
+        "examples": examples,
+        "recoveries": run.recoveries,
+        **pictures,
+    }

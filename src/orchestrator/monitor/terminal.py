@@ -64,7 +64,7 @@ class TerminalView:
 
     def on_metrics(self, step: int, metrics: dict[str, float]) -> None:
         if is_step(metrics):
-            self._rewards.append(metrics["reward/mean"])
+            self._rewards[step - 1 :] = [metrics["reward/mean"]]  # a new trainer takes steps again
             self._recent.append(metrics)
             line = progress_line(step, self._last_step, metrics)
             is_notable = metrics.get("update_skipped") or metrics["rollouts/failed"]

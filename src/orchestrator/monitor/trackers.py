@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from orchestrator.monitor.metrics_file import is_step
 from shared.config import Config
 from shared.errors import InputError, describe
 from shared.runtime.layout import RunFolder
@@ -58,10 +59,15 @@ class TensorBoard:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self._event, self._writer = Event, EventFileWriter(str(RunFolder(config.output_dir).tensorboard))
-        # This tells TensorBoard to forget the steps that a resume has rewound.
-        self._add(first_step, session_log=SessionLog(status=SessionLog.START))
+        self._forget = SessionLog(status=SessionLog.START)  # all from its step on, which a rewind has undone
+        self._add(first_step, session_log=self._forget)
+        self._last_step = first_step - 1
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
+        if is_step(metrics):
+            if step <= self._last_step:
+                self._add(step, session_log=self._forget)
+            self._last_step = step
         self._add(step, summary={"value": [{"tag": name, "simple_value": value} for name, value in metrics.items()]})
 
     def close(self, *, has_failed: bool) -> None:

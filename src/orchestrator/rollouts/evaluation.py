@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from statistics import fmean
 
 from orchestrator.envs.environment import Environment
@@ -11,7 +12,8 @@ from orchestrator.envs.reward_styles import Progress
 from orchestrator.monitor.metrics import rollout_metrics
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.rollouts.tokens import TokenPayload
-from orchestrator.servers.engine import RequestRefused, Sampling, ServerError, seed_for
+from orchestrator.servers.attempts import Attempts
+from orchestrator.servers.engine import RequestRefused, Sampling, seed_for
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.routing import Lease
 from shared.config import Config, EvalConfig
@@ -42,7 +44,8 @@ class Evaluator:
                 groups = []
                 for problem_id in range(len(env.problems)):
                     lease = await self._fleet.router.lease(self._config.eval.group_size)
-                    groups.append(tasks.create_task(self._group(env, problem_id, lease, progress)))
+                    groups.append(task := tasks.create_task(self._group(env, problem_id, lease, progress)))
+                    task.add_done_callback(lease.release)  # it may be cancelled before it starts
             results[name] = [task.result() for task in groups]
             summary = summarise(name, results[name], self._config.eval)
             metrics |= {f"eval/{name}/{key}": value for key, value in summary.items()}
@@ -55,9 +58,10 @@ class Evaluator:
         seed = seed_for(config.seed, env.config.name, problem_id)
         max_tokens = own.max_tokens or config.sampling.max_tokens
         sampling = Sampling(own.group_size, own.temperature, max_tokens, seed, top_p=own.top_p, top_k=own.top_k or 0)
+        attempts = Attempts(f"problem {problem_id} of the evaluation {env.config.name}", config.deterministic)
         try:
-            episodes = await self._fleet.use_any(lease, lambda server: env.generate(problem_id, server, sampling))
-        except (ServerError, RequestRefused) as error:
+            episodes = await self._fleet.use_any(lease, partial(env.generate, problem_id, sampling=sampling), attempts)
+        except RequestRefused as error:
             return [Rollout(TokenPayload(), "", failure=str(error))] * own.group_size
         return await env.score(problem_id, episodes, progress)
 

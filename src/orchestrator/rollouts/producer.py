@@ -3,16 +3,18 @@
 import asyncio
 import re
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Protocol
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group, State, Timing
 from orchestrator.envs.reward_styles import Progress
 from orchestrator.rollouts.rollout import Rollout
-from orchestrator.servers.engine import BAD_REPLY, RequestRefused, Sampling, ServerError, seed_for
-from orchestrator.servers.fleet import MAX_LOST_SERVERS, TIMED_OUT, Fleet
+from orchestrator.servers.attempts import Attempts
+from orchestrator.servers.engine import BAD_REPLY, RequestRefused, Sampling, seed_for
+from orchestrator.servers.fleet import TIMED_OUT, Fleet
 from orchestrator.servers.routing import Lease
 from orchestrator.servers.server import Server
 from orchestrator.training.schedule import last_step
@@ -41,7 +43,7 @@ class RolloutProducer:
         self._config, self._buffer, self._fleet, self._envs = config, buffer, fleet, envs
         self._changes = fleet.changes
         self._running: dict[int, asyncio.Task[None]] = {}
-        self._lost_servers: Counter[int] = Counter()
+        self._attempts: dict[int, Attempts] = {}
         self._drops_in_a_row: Counter[str] = Counter()
         self._first_failures: list[str] = []
         self._were_bad: deque[bool] = deque(maxlen=WINDOW)
@@ -60,7 +62,8 @@ class RolloutProducer:
     async def take(self, max_wait: float) -> list[Group]:
         """More of the coming step's groups, or none once the batch is whole.
 
-        After the first, it waits up to `max_wait` seconds for others: one call to the trainer costs less than two.
+        After the first, it waits up to `max_wait` seconds for others: one call to the trainer costs less than two. A
+        deterministic run waits for all, since the gradient's last digits depend on how the batch is cut.
         """
         groups: list[Group] = []
         with suppress(TimeoutError):
@@ -68,22 +71,52 @@ class RolloutProducer:
                 while not (self._buffer.is_batch_sent or self._buffer.is_finished):
                     if not (more := self._buffer.take()):
                         await self._changes.next()
-                    elif not groups:
+                    elif not (groups or self._config.deterministic):
                         limit.reschedule(now() + max_wait)
                     groups += more
-        return groups
+        return sorted(groups, key=lambda group: group.id)
+
+    async def finish_version(self) -> None:
+        """In a deterministic run, wait until the trainer's version has sampled all that it may.
+
+        So weights never change under a request, and no checkpoint needs older weights than its own.
+        """
+        if self._config.deterministic:
+            await self._changes.until(lambda: self._buffer.is_full)
 
     def commit_step(self) -> list[Group]:
         ended = self._buffer.commit_step()
-        for group in ended:
-            self._lost_servers.pop(group.id, None)
+        self._cancel_ended(ended)
+        return ended
+
+    def rewind(self) -> None:
+        """Take the buffer back to its last checkpoint. Groups that only weights up to it have sampled run on."""
+        saved_step = self._buffer.undo.saved_step
+        self.cancel_running(lambda group: (group.newest_version or self._newest_version) > saved_step)
+        self._buffer.rewind()
+        self._cancel_ended(self._buffer.contents.dropped)
+
+    def cancel_running(self, which: Callable[[Group], bool] = bool) -> None:
+        for number, task in self._running.items():
+            group = self._buffer.contents.pending.get(number)
+            if group and group.state is State.RUNNING and which(group):
+                task.cancel()
+                self._buffer.release(group)
+
+    def _cancel_ended(self, groups: list[Group]) -> None:
+        for group in groups:
+            self._attempts.pop(group.id, None)
             if task := self._running.get(group.id):  # it expired
                 task.cancel()
         self._changes.announce()
-        return ended
+
+    @property
+    def _newest_version(self) -> int:
+        """A server may take the target at any moment, even under a request."""
+        return self._fleet.target.version if self._fleet.target else self._buffer.step
 
     def _admit(self, tasks: asyncio.TaskGroup) -> bool:
-        server = self._fleet.router.least_loaded(self._config.group_size)
+        server = self._fleet.router.least_loaded(self._config.group_size) if self._fleet.target else None
         if not (server and server.weights and (group := self._buffer.admit(server.weights.version))):
             return False
         lease = Lease(server, self._config.group_size, self._changes)
@@ -103,23 +136,27 @@ class RolloutProducer:
         env, problem_id = self._envs[group.draw.env], group.draw.problem_id
         seed = seed_for(config.seed, group.id)
         sampling = Sampling(config.group_size, config.sampling.temperature, config.sampling.max_tokens, seed)
-        began = lease.server.usage.clock()
+        name = f"problem {problem_id} of {group.draw.env}"
+        attempts = self._attempts.setdefault(group.id, Attempts(name, config.deterministic))
+
+        async def generate(server: Server) -> tuple[list[Any], Timing]:
+            began = server.usage.clock()
+            episodes = await env.generate(problem_id, server, sampling)
+            return episodes, Timing(server.url, began, server.usage.clock() - began, 0)
+
         try:
-            episodes = await self._fleet.use(lease, lambda server: env.generate(problem_id, server, sampling))
-        except ServerError as error:
-            self._lost_servers[group.id] += 1
-            if self._lost_servers[group.id] < MAX_LOST_SERVERS:
-                self._buffer.release(group)
-                return
-            self._buffer.fail(group, str(error))
+            generated = await self._fleet.use(lease, generate, attempts)
         except RequestRefused as error:
+            group.newest_version = self._newest_version
             self._buffer.fail(group, str(error))
         else:
-            progress = Progress(self._buffer.step, last_step(config, self._buffer.contents))
-            seconds = lease.server.usage.clock() - began
-            scoring_began = now()
+            if generated is None:
+                return self._buffer.release(group)
+            episodes, timing = generated
+            group.newest_version, scoring_began = self._newest_version, now()
+            progress = Progress(self._buffer.step, last_step(config, self._buffer.contents, as_the_step_began=True))
             rollouts = await env.score(problem_id, episodes, progress)
-            group.timing = Timing(lease.server.url, began, seconds, now() - scoring_began)
+            group.timing = replace(timing, score_seconds=now() - scoring_began)
             self._buffer.finish(group, rollouts)
         self._watch_drops(group)
         self._watch_first_groups(group)

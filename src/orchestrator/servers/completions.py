@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from orchestrator.servers.engine import BAD_REPLY, Completion, Sampling, ServerError
+from orchestrator.servers.engine import BAD_REPLY, CHECK, Completion, Sampling, ServerError
 
 _NOT_SAMPLED = -9999  # vLLM's stand-in for minus infinity
 
@@ -57,6 +57,7 @@ def request_body(model: str, prompt: list[int], sampling: Sampling, salt: str) -
         "skip_special_tokens": False,  # think tags can be special. The stop token is left out all the same.
         "spaces_between_special_tokens": False,
         "user": sampling.purpose,
+        "priority": -1 if sampling.purpose == CHECK else 0,  # training may wait for a check, so it goes first
         "logprobs": 0,
         "return_token_ids": True,
         "cache_salt": salt,  # vLLM's prefix cache survives a reload

@@ -33,6 +33,8 @@ class Trajectory:
 class DiffusionEngine(VllmEngine):
     """Its prompts are text. At temperature 0 no step is stochastic, and each image has its own starting noise."""
 
+    _any_prompt = ""
+
     async def _request(self, model: str, prompt: Any, sampling: Sampling, cache_salt: str) -> list[Any]:
         denoising = denoising_of(self._config, for_evaluation=not sampling.temperature)
         request = wire.TrajectoryRequest(model, prompt, denoising, sampling.n, sampling.seed, sampling.purpose == CHECK)

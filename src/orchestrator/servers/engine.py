@@ -16,9 +16,17 @@ BAD_REPLY = "the server sent missing or invalid log-probabilities"
 class ServerError(Exception):
     """This server cannot work at present. Another may."""
 
-    def __init__(self, message: str, status: int | None = None, *, needs_restart: bool = False) -> None:
+    def __init__(
+        self, message: str, status: int | None = None, *, needs_restart: bool = False, is_stuck: bool = False
+    ) -> None:
         super().__init__(message)
         self.status, self.needs_restart = status, needs_restart
+        self.is_stuck = is_stuck  # it may answer its health checks, but it does not generate
+
+    @property
+    def is_busy(self) -> bool:
+        """The server, or a proxy before it, turned the request away without working on it."""
+        return self.status in (429, 503)
 
 
 class RequestRefused(Exception):
@@ -75,6 +83,12 @@ class Engine(Protocol):
 
         Only requests with the same salt share a cached prefix. Raises RequestRefused for a bad request.
         """
+
+    async def generate_anything(self) -> None:
+        """The smallest request that any working engine answers."""
+
+    async def read_progress(self, timeout: float) -> float | None:
+        """A number that changes for as long as it computes, if it has one."""
 
     async def check_health(self, timeout: float) -> None: ...
 

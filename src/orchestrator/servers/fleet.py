@@ -5,17 +5,18 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from orchestrator.servers.engine import Engine, Part, RequestRefused, ServerError
+from orchestrator.servers.attempts import Attempts
+from orchestrator.servers.engine import Engine, Part, ServerError
 from orchestrator.servers.rate_limit import RateLimiter
 from orchestrator.servers.routing import Lease, Router
 from orchestrator.servers.server import Deliver, Server
-from orchestrator.servers.state import ServerEvent
+from orchestrator.servers.state import Restart, ServerEvent
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from shared.config import Config
-from shared.errors import InputError, TandemError
+from shared.errors import InputError, Setback, TandemError
 from shared.runtime.changes import Changes
 from shared.runtime.clock import now
-from shared.runtime.logs import log
+from shared.runtime.logs import RECOVERY, log
 from shared.runtime.teardown import Teardown
 
 T = TypeVar("T")
@@ -24,11 +25,11 @@ CHECK_SECONDS = 1.0
 STARTUP_CHECK_SECONDS = 0.1
 FIRST_ANSWER_SECONDS = 2
 TIMED_OUT = "it took over inference.group_timeout"
-MAX_LOST_SERVERS = 5  # a request that meets this many failing servers may be what makes them fail
+MAX_FAILURES = 6  # after this many with no group finished, a server's return no longer ends an outage
 
 
 class Fleet:
-    """All servers of a run. Two tasks tend each: one checks its health, and one keeps it on the target weights."""
+    """All servers of a run. Three tasks tend each: for its health, its progress and the weights that it holds."""
 
     def __init__(self, engines: Sequence[Engine], config: Config, teardown: Teardown) -> None:
         rate_limiter = RateLimiter(config.inference.max_requests_per_second)
@@ -41,12 +42,13 @@ class Fleet:
         self.router = Router(self.servers, config, self.changes)
         self._new_target = Changes()
         self._outage_start: float | None = None
-        self._has_started = self._is_asleep = False
+        self._has_started = self.is_asleep = False
         self._num_targets = 0
 
     async def start(self, *, wait_for_all: bool) -> None:
         """Returns when a server answers, or all do. The others join as they come up."""
-        tasks = [self._teardown.spawn(tend(each)) for each in self.servers for tend in (self._ping, self._supply)]
+        duties = (self._ping, self._watch, self._supply)
+        tasks = [self._teardown.spawn(tend(each)) for each in self.servers for tend in duties]
         self._teardown.push("unpausing the servers", lambda: self._stop(tasks))
         enough = all if wait_for_all else any
         try:
@@ -66,7 +68,13 @@ class Fleet:
         self.target, self._deliver = weights, deliver
         self._num_targets += 1
         self._new_target.announce()
+        self.changes.announce()
         await self.settle()
+
+    async def withdraw(self) -> None:
+        """Give the target to no further server. Returns when none is reading it."""
+        self.target = None
+        await self.changes.until(self._is_none_loading)
 
     async def settle(self) -> None:
         """Returns when every server that works holds the target, and none is reading other weights.
@@ -76,7 +84,7 @@ class Fleet:
 
         def is_settled() -> bool:
             held = {server.weights for server in self.servers} - {None}
-            return self._is_none_loading() and (held == {self.target} or (not held and self._is_asleep))
+            return self._is_none_loading() and (held == {self.target} or (not held and self.is_asleep))
 
         await self.changes.until(is_settled)
 
@@ -90,14 +98,17 @@ class Fleet:
 
     async def sleep(self) -> None:
         """Free the servers' device. Requests are held meanwhile."""
-        self._is_asleep = True
-        await self.changes.until(self._is_none_loading)
+        self.is_asleep = True
+        await self.changes.until(
+            lambda: self._is_none_loading() and all(each.restart is not Restart.STARTING for each in self.servers)
+        )
         await self._on_all(Server.sleep)
 
     async def wake(self, part: Part) -> None:
         await self._on_all(lambda server: server.wake(part))
         if part == "kv_cache":
-            self._is_asleep = False
+            self.is_asleep = False
+            self.changes.announce()
             self._new_target.announce()
 
     async def _on_all(self, call: Callable[[Server], Awaitable[None]]) -> None:
@@ -111,33 +122,40 @@ class Fleet:
             *(
                 on_one(server)
                 for server in self.servers
-                if server.state.is_reachable and not server.has_incomplete_weights
+                if server.state.is_reachable and not (server.has_incomplete_weights or server.is_stuck)
             )
         )
 
-    async def use(self, lease: Lease, work: Callable[[Server], Awaitable[T]]) -> T:
-        """Generate one group on the leased server. A ServerError means that it should run again elsewhere."""
+    async def use(self, lease: Lease, work: Callable[[Server], Awaitable[T]], attempts: Attempts) -> T | None:
+        """Make one attempt at generating a group. None asks for another, and RequestRefused ends them."""
         try:
-            async with asyncio.timeout(self._config.group_timeout):
+            if attempts.must_run_alone:
+                lease.release()
+                lease = await self.router.lease(lease.size, alone=True)
+            async with lease.server.usage.timeout(self._config.group_timeout):
                 result = await work(lease.server)
         except TimeoutError:
-            raise RequestRefused(f"{TIMED_OUT} = {self._config.group_timeout:g} s") from None
+            attempts.charge(f"{TIMED_OUT} = {self._config.group_timeout:g} s", is_worth_another=False)
+        except Setback as error:
+            attempts.charge(str(error))
         except ServerError as error:
             if lease.server.state.is_in_service:
                 self.lose(lease.server, error)
-            raise
+            attempts.note_lost_server(error)
+        else:
+            self._outage_start = None
+            lease.server.num_groups += 1
+            lease.server.num_failures = 0
+            return result
         finally:
             lease.release()
-        self._outage_start = None
-        return result
+        return None
 
-    async def use_any(self, lease: Lease, work: Callable[[Server], Awaitable[T]]) -> T:
-        """Like `use`, but moves on to another server when one is lost."""
-        for _ in range(MAX_LOST_SERVERS - 1):
-            with suppress(ServerError):
-                return await self.use(lease, work)
+    async def use_any(self, lease: Lease, work: Callable[[Server], Awaitable[T]], attempts: Attempts) -> T:
+        """Like `use`, but it makes the further attempts itself."""
+        while (result := await self.use(lease, work, attempts)) is None:
             lease = await self.router.lease(lease.size)
-        return await self.use(lease, work)
+        return result
 
     async def _ping(self, server: Server) -> None:
         """Apart from `_supply`, so that a server that freezes in the middle of a reload is noticed too."""
@@ -150,28 +168,50 @@ class Fleet:
             else:
                 if not was_reachable:
                     self.changes.announce()
-            await asyncio.sleep(self.check_seconds if self._has_started else STARTUP_CHECK_SECONDS)
+            is_starting = server.restart or not self._has_started
+            await asyncio.sleep(STARTUP_CHECK_SECONDS if is_starting else self.check_seconds)
+
+    async def _watch(self, server: Server) -> None:
+        while True:
+            await asyncio.sleep(self.check_seconds)
+            try:
+                await server.progress.check()
+            except ServerError as error:
+                self.lose(server, error)
 
     async def _supply(self, server: Server) -> None:
         while True:
             target = self.target
-            if target and server.state.is_reachable and (server.weights or not self._is_asleep):
-                await self._bring_up_to_date(server, target)
+            if target and server.state.is_reachable and (server.weights or not (self.is_asleep or server.restart)):
+                await (self._try_again(server) if server.is_stuck else self._bring_up_to_date(server, target))
             if target is self.target:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self.check_seconds):
                         await self._new_target.next()
 
+    async def _try_again(self, server: Server) -> None:
+        """Ever more rarely, since a server that passes and then hangs again holds up the groups that it gets."""
+        await asyncio.sleep(min(2.0 ** min(server.num_failures, 10), self._config.outage_timeout / 4))
+        if self.is_asleep or not server.is_stuck:
+            return
+        try:
+            await server.prove()
+        except ServerError as error:
+            self.lose(server, error)
+        else:
+            self._outage_start = self._outage_start if server.num_failures > MAX_FAILURES else None
+
     async def _bring_up_to_date(self, server: Server, target: WeightsId) -> None:
         assert self._deliver
-        is_returning = not server.state.is_in_service and server.joined_at is not None
+        cause = server.error if not server.state.is_in_service and server.joined_at is not None else None
         try:
             await (server.check_label() if server.weights == target else server.update(target, self._deliver))
         except (ServerError, InputError) as error:
             self._set_aside(server, error)
         else:
-            if is_returning:
-                log.info(f"{server.url} is back, with version {target.version}")
+            if cause:
+                back = f"{server.url} is back after {now() - server.failed_at:.0f} s, with version {target.version}"
+                log.warning(f"Recovered: {back} ({str(cause).splitlines()[0]})", extra=RECOVERY)
         finally:
             if server.state.is_loading:  # the run is ending, and must not wait for it
                 server.mark_down(ServerError(f"{server.url} was left in the middle of an update"))
@@ -181,7 +221,7 @@ class Fleet:
         """A server that only its owner can mend stops the run at its start. Later, the others go on without it."""
         if isinstance(error, InputError):
             error = ServerError(str(error), needs_restart=True)
-        if error.needs_restart and self._num_targets <= 1:
+        if error.needs_restart and self._num_targets <= 1 and server.joined_at is None:
             raise InputError(str(error)) from None
         self.lose(server, error)
 
@@ -194,6 +234,9 @@ class Fleet:
         server.mark_down(error, event)
         self.changes.announce()
         if not self._has_started or any(each.weights or each.state.is_loading for each in self.servers):
+            return
+        if any(each.restart or (each.is_restartable and each.needs_new_process) for each in self.servers):
+            self._outage_start = None
             return
         self._outage_start = self._outage_start or now()
         is_hopeless = all(each.needs_restart for each in self.servers)
@@ -211,7 +254,7 @@ class Fleet:
         self.target = None
         self._has_started = False
         if not is_simulated:  # a reload that is cut short leaves a server with half of its weights
-            await self.changes.until(self._is_none_loading)
+            await self.withdraw()
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)

@@ -4,6 +4,7 @@ import asyncio
 import math
 
 from orchestrator.servers.server import Server
+from orchestrator.servers.state import ServerState
 from shared.config import Config
 from shared.runtime.changes import Changes
 
@@ -17,15 +18,16 @@ def max_inflight(config: Config, num_servers: int) -> int:
 class Lease:
     """Room for `size` rollouts on one server."""
 
-    def __init__(self, server: Server, size: int, changes: Changes) -> None:
+    def __init__(self, server: Server, size: int, changes: Changes, *, is_alone: bool = False) -> None:
         self.server, self.size, self._changes = server, size, changes
         self._is_held = True
+        server.is_reserved = is_alone
         server.usage.add_load(size)
 
-    def release(self) -> None:
+    def release(self, _: object = None) -> None:
         if self._is_held:
             self.server.usage.add_load(-self.size)
-            self._is_held = False
+            self._is_held = self.server.is_reserved = False
             self._changes.announce()
 
 
@@ -43,18 +45,25 @@ class Router:
         """The server for `size` more rollouts, if there is room. Those who wait in `lease` go first."""
         return None if self._queue.locked() else self._pick(size)
 
-    async def lease(self, size: int) -> Lease:
-        async with self._queue:
-            while not (server := self._pick(size)):
-                await self._changes.next()
-        self._changes.announce()
-        return Lease(server, size, self._changes)
+    async def lease(self, size: int, *, alone: bool = False) -> Lease:
+        """With `alone`, it waits for a server that has no other work, and keeps all other work off it."""
+        try:
+            async with self._queue:
+                while not (server := self._pick_idle() if alone else self._pick(size)):
+                    await self._changes.next()
+        finally:
+            self._changes.announce()
+        return Lease(server, size, self._changes, is_alone=alone)
+
+    def _pick_idle(self) -> Server | None:
+        return next((each for each in self._servers if each.state is ServerState.SERVING and not each.usage.load), None)
 
     def _pick(self, size: int) -> Server | None:
         inflight = sum(server.usage.load for server in self._servers)
         if inflight and inflight + size > self._max_inflight:
             return None
-        if not (versions := {server: server.weights.version for server in self._servers if server.weights}):
+        versions = {each: each.weights.version for each in self._servers if each.weights and not each.is_reserved}
+        if not versions:
             return None
         # A server that is still on older weights must not keep work from one that is ahead.
         best = min(versions, key=lambda server: (-versions[server], server.usage.load))

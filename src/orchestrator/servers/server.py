@@ -1,6 +1,7 @@
 """One server of the fleet: its state, the weights that it holds, and what was done to its engine."""
 
 import asyncio
+import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -11,16 +12,19 @@ from typing import Any, TypeVar
 from orchestrator.servers import preflight
 from orchestrator.servers.calls import OpenCalls
 from orchestrator.servers.engine import Engine, Part, Sampling, ServerError
+from orchestrator.servers.progress import ProgressWatch
 from orchestrator.servers.rate_limit import RateLimiter
-from orchestrator.servers.state import ServerEvent, ServerState, transition
+from orchestrator.servers.state import Restart, ServerEvent, ServerState, transition
 from orchestrator.servers.usage import Usage
 from orchestrator.servers.weights import INCOMPLETE_LABEL, WeightsId, WeightsKind
 from shared.config import Config
+from shared.errors import Setback
 from shared.runtime.clock import now
 
 T = TypeVar("T")
 
-RETRY_SECONDS = (0.1, 0.4, 1.6)
+RETRY_SECONDS = (0.1, 0.4, 1.6, 5.0)  # the last repeats for as long as a server says that it is busy
+MAX_TRIES = 4
 
 Deliver = Callable[["Server"], Awaitable[None]]  # the weight sync's steps for one server
 
@@ -36,6 +40,14 @@ class Server:
         self.error: ServerError | None = None  # why it is out of service
         self.joined_at: float | None = None  # when it last came into service
         self.usage = Usage()
+        self.progress = ProgressWatch(engine, self.usage, config.inference.stall_timeout)
+        self.is_stuck = False  # it stopped generating, and must generate something before it rejoins
+        self.is_reserved = False  # for one group that runs alone
+        self.num_groups = 0  # that it has finished
+        self.num_failures = 0  # since the last of them
+        self.failed_at = 0.0  # when it last left service
+        self.is_restartable = False  # it is one of our own
+        self.restart: Restart | None = None
         self._config, self._rate_limiter = config, rate_limiter
         self._calls = OpenCalls()
         self._requests: Counter[WeightsId] = Counter()
@@ -48,18 +60,52 @@ class Server:
     def needs_restart(self) -> bool:
         return self.error is not None and self.error.needs_restart
 
+    @property
+    def needs_new_process(self) -> bool:
+        return self.needs_restart or self.is_stuck or not self.state.is_reachable
+
     # Requests and routine checks
 
     async def generate(self, prompt: Any, sampling: Sampling) -> list[Any]:
-        for delay in RETRY_SECONDS:
+        """Raises Setback if the fault is the request's, and ServerError if it is the server's."""
+        num_failures = 0
+        for delay in itertools.chain(RETRY_SECONDS, itertools.repeat(RETRY_SECONDS[-1])):
             try:
                 return await self._generate_once(prompt, sampling)
             except ServerError as error:
                 if error.status in (401, 403, 404) or not self.state.is_in_service:
                     raise
-            await asyncio.sleep(delay)
-            await self.check_label()  # it may have restarted, on its base weights
-        return await self._generate_once(prompt, sampling)
+                num_failures += error.status != 429
+                if num_failures >= MAX_TRIES and await self._generates():
+                    raise Setback(str(error)) from None
+            with self.progress.request():
+                await asyncio.sleep(delay)
+                await self.check_label()  # it may have restarted, on its base weights
+        raise AssertionError("the delays never end")
+
+    async def _generates(self) -> bool:
+        """False if it is too busy to tell. Raises ServerError if it fails on any request at all."""
+        try:
+            async with self._calls.open():
+                with self.progress.request():
+                    await self.engine.generate_anything()
+        except ServerError as error:
+            if error.is_busy:
+                return False
+            raise ServerError(str(error), error.status, is_stuck=error.status is not None) from None
+        return True
+
+    async def prove(self) -> None:
+        """Have a stuck server generate something, while nothing waits for it."""
+        if not self.has_incomplete_weights:  # then it must load first
+            try:
+                async with self._calls.open(), asyncio.timeout(self._config.inference.stall_timeout):
+                    await self._wake_up()
+                    await self.resume()
+                    await self.engine.generate_anything()
+            except TimeoutError:
+                raise ServerError(f"{self.url} still generates nothing", is_stuck=True) from None
+        self.is_stuck = False
 
     async def check_health(self) -> None:
         await self._check(self.engine.check_health, self._config.inference.outage_timeout / 2)
@@ -89,7 +135,10 @@ class Server:
 
     async def _generate_with(self, weights: WeightsId, prompt: Any, sampling: Sampling) -> list[Any]:
         adapter = weights.label if weights in self.adapters else None
-        return await self.engine.generate(prompt, sampling, cache_salt=weights.label, adapter=adapter)
+        with self.progress.request():
+            replies = await self.engine.generate(prompt, sampling, cache_salt=weights.label, adapter=adapter)
+        self.progress.note_progress()
+        return replies
 
     async def _check(self, ask: Callable[[float], Awaitable[T]], timeout: float) -> T:
         """One broken connection is no reason to give up all that the server is generating."""
@@ -129,11 +178,21 @@ class Server:
         """The first error is the one that stays, unless a later one needs a restart or the server never joined."""
         if not self.needs_restart and (error.needs_restart or self.error is None or self.joined_at is None):
             self.error = error
+        self.failed_at = now() if self.weights else self.failed_at
+        self.num_failures += bool(self.weights or error.is_stuck)
+        self.is_stuck |= error.is_stuck
         self.weights = None
         self._on(event)
         self._calls.drop_all(str(error))
 
+    def forget_process(self, cause: Exception) -> None:
+        """Before a new one starts. What was done to the old one is gone with it, and so are its late answers."""
+        self.error = None
+        self.mark_down(ServerError(str(cause)), ServerEvent.WENT_SILENT)
+        self.is_stuck = self.has_incomplete_weights = False
+
     async def close(self) -> None:
+        self.progress.stop()
         with suppress(ServerError, TimeoutError):
             async with asyncio.timeout(self._config.inference.outage_timeout / 2 if self.weights else 2):
                 await self.resume()
@@ -147,12 +206,16 @@ class Server:
     async def _prepare_to_join(self, weights: WeightsId) -> None:
         """Nothing is assumed of a server that joins: it may have restarted, or have served another run."""
         await self._check_settings(needs_published=weights.kind is WeightsKind.ADAPTER)
+        with self.progress.command():
+            await self._wake_up()
+        await self._unload(list(self.adapters))
+        await self.write_label(weights, suffix="+")  # should we die in the load, it is not taken for untouched
+
+    async def _wake_up(self) -> None:
         self._is_asleep = False
         if await self.engine.is_sleeping():
             await self.engine.wake()
         self._is_paused = True  # a run that was killed may have left it so
-        await self._unload(list(self.adapters))
-        await self.write_label(weights, suffix="+")  # should we die in the load, it is not taken for untouched
 
     async def _check_settings(self, *, needs_published: bool) -> None:
         if self.has_incomplete_weights and self.needs_restart and await self.engine.is_paused():
@@ -164,13 +227,14 @@ class Server:
     async def pause(self) -> None:
         if not self._is_asleep:  # then it is paused already, and resumes only when its KV cache is back
             self._is_paused = True
-            self.usage.set_paused(True)
-            await self.engine.pause()
+            with self.progress.command():
+                self.usage.set_paused(True)
+                await self.engine.pause()
 
     async def load_weights(self, path: Path) -> None:
         self.has_incomplete_weights = True
         try:
-            await self.engine.load_weights(path)
+            await self.progress.in_usual_time("loads weights", self.engine.load_weights(path))
         except ServerError as error:
             if error.needs_restart:
                 with suppress(ServerError):
@@ -180,22 +244,25 @@ class Server:
 
     async def load_adapter(self, weights: WeightsId, path: Path) -> None:
         self.adapters.append(weights)
-        await self.engine.load_adapter(weights.label, path)
+        await self.progress.in_usual_time("loads an adapter", self.engine.load_adapter(weights.label, path))
 
     async def write_label(self, weights: WeightsId, suffix: str = "") -> None:
         if weights.kind is not WeightsKind.SIMULATED:
-            await self.engine.write_label(weights.label + suffix)
+            with self.progress.command():
+                await self.engine.write_label(weights.label + suffix)
 
     async def resume(self) -> None:
         """Never with half of a reload, which would kill the engine."""
         if self._is_paused and not self.has_incomplete_weights:
-            await self.engine.resume()
+            with self.progress.command():
+                await self.engine.resume()
             self._is_paused = False
             self.usage.set_paused(self._is_asleep)
 
     async def _unload(self, adapters: list[WeightsId]) -> None:
         for adapter in adapters:
-            await self.engine.unload_adapter(adapter.label)
+            with self.progress.command():
+                await self.engine.unload_adapter(adapter.label)
             self.adapters.remove(adapter)
 
     # Colocation
@@ -206,11 +273,11 @@ class Server:
                 await self._check_settings(needs_published=bool(self._config.model.lora))
             self._is_asleep = True
             self.usage.set_paused(True)
-            await self.engine.sleep()
+            await self.progress.in_usual_time("goes to sleep", self.engine.sleep())
 
     async def wake(self, part: Part) -> None:
         if self._is_asleep:
             async with self._calls.open():
-                await self.engine.wake(part)
+                await self.progress.in_usual_time(f"wakes its {part}", self.engine.wake(part))
             self._is_asleep = part != "kv_cache"
             self.usage.set_paused(self._is_asleep)

@@ -31,6 +31,13 @@ class ServerState(Enum):
         return self in (ServerState.JOINING, ServerState.UPDATING)
 
 
+class Restart(Enum):
+    """How far the restart of a server's process has come."""
+
+    PENDING = auto()  # the old one is gone
+    STARTING = auto()  # the new one loads its model
+
+
 class ServerEvent(Enum):
     """What the orchestrator can learn about a server."""
 

@@ -5,8 +5,11 @@ import shutil
 import socket
 import tempfile
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.restarts import keep_running
 from shared.config import Config
 from shared.config.cli import CONFIG_VARIABLE
 from shared.errors import InputError, TandemError, describe_exit
@@ -18,13 +21,32 @@ from shared.runtime.processes import kill, spawn
 from shared.runtime.teardown import Teardown
 
 
+@dataclass
+class _Process:
+    """An `inference` command."""
+
+    env: dict[str, str]
+    log_path: Path
+
+    async def start(self) -> None:
+        self._process = await spawn("inference", self.env, self.log_path)
+
+    async def wait(self) -> TandemError:
+        code = await self._process.wait()
+        account = f"the server {describe_exit(code)}; see {self.log_path}\n{tail(self.log_path)}"
+        return InputError(account) if code == InputError.exit_code else TandemError(account)
+
+    async def kill(self) -> None:
+        await kill(self._process)
+
+
 class ServerSupervisor:
-    """Starts a server for each place in the placement, watches them, and stops them."""
+    """Starts a server for each place in the placement, keeps them running, and stops them."""
 
     def __init__(self, config: Config, placement: Placement, teardown: Teardown) -> None:
-        self.are_all_needed = True  # until they have started; after that, the run goes on while one is left
         self._config, self._placement, self._teardown = config, placement, teardown
-        self._watching: dict[asyncio.subprocess.Process, asyncio.Task[None]] = {}
+        self._processes: list[_Process] = []
+        self._watching: list[asyncio.Task[None]] = []
         with ExitStack() as stack:
             probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in placement.server_gpus]
             self._ports = [probe.getsockname()[1] for probe in probes]
@@ -52,21 +74,34 @@ class ServerSupervisor:
             if gpus or not self._placement.ranks:  # otherwise it splits the CPU with the trainer by itself
                 env |= fixed_share(len(self._ports) + self._placement.ranks)
             log_path = RunFolder(config.output_dir).log(f"inference_{index}" if index else "inference")
-            process = await spawn("inference", env, log_path)
-            self._watching[process] = self._teardown.spawn(self._watch(process, log_path))
+            await (process := _Process(env, log_path)).start()
+            self._processes.append(process)
+            self._watching.append(self._teardown.spawn(self._require(process)))
             log.info(f"Starting a server; its log is {log_path}")
 
-    async def _watch(self, process: asyncio.subprocess.Process, log_path: Path) -> None:
-        code = await process.wait()
-        await kill(process)  # and whatever it left running
-        account = f"the server {describe_exit(code)}. The end of {log_path}:\n{tail(log_path)}"
-        if self.are_all_needed or all(each.returncode is not None for each in self._watching):
-            raise InputError(account) if code == InputError.exit_code else TandemError(account)
-        log.warning(account)
+    def keep_running(self, fleet: Fleet) -> None:
+        """Call once all have answered. Until then, a server that ends is taken for one that cannot start."""
+        self._cancel_watching()
+        self._watching = [
+            self._teardown.spawn(keep_running(fleet, server, process, self._config.inference))
+            for server, process in zip(fleet.servers, self._processes, strict=False)  # none are ours, or all
+        ]
+        self._teardown.push("ending the restarts", self._stop_watching)
+
+    async def _require(self, process: _Process) -> None:
+        raise await process.wait()
+
+    def _cancel_watching(self) -> None:
+        for task in self._watching:
+            task.cancel()
+
+    async def _stop_watching(self) -> None:
+        self._cancel_watching()
+        await asyncio.gather(*self._watching, return_exceptions=True)
 
     async def _stop(self) -> None:
-        for process, watching in self._watching.items():
-            watching.cancel()
-            await kill(process)
+        await self._stop_watching()
+        for process in self._processes:
+            await process.kill()
         if self._scratch:
             await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)

@@ -1,5 +1,9 @@
 """How a server's time is spent."""
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
 from shared.runtime.clock import now
 
 
@@ -39,6 +43,27 @@ class Usage:
         """Seconds that stand still while the server is paused."""
         self._tick()
         return self._time - self._totals["paused"]
+
+    @asynccontextmanager
+    async def timeout(self, seconds: float) -> AsyncIterator[None]:
+        """Like `asyncio.timeout`, by this server's clock."""
+
+        loop, deadline = asyncio.get_running_loop(), self.clock() + seconds
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            if (left := deadline - self.clock()) > 0:
+                timer = loop.call_later(max(left, seconds / 100), check)
+            else:
+                limit.reschedule(0)
+
+        timer = loop.call_later(seconds, check)
+        async with asyncio.timeout(None) as limit:
+            try:
+                yield
+            finally:
+                timer.cancel()
 
     def _tick(self) -> None:
         elapsed = now() - self._time

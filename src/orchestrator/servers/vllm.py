@@ -1,13 +1,15 @@
 """The engine behind vLLM's routes, which the embedded server has too."""
 
 import asyncio
+import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
 from orchestrator.servers.completions import read_reply, request_body
-from orchestrator.servers.engine import Part, RequestRefused, Sampling, ServerError
+from orchestrator.servers.engine import CHECK, Part, RequestRefused, Sampling, ServerError
 from orchestrator.servers.http import HttpClient
 from orchestrator.servers.upload import Upload
 from shared.config import Config
@@ -16,6 +18,8 @@ from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
 
 _MODELS = "/v1/models"
+_PROGRESS = re.compile(rb"^(?:vllm:(?:generation|prompt)_tokens|tandem:layers)_total(?:{.*})? (\S+)", re.MULTILINE)
+_BUSY_SECONDS = (0.2, 1.0, 3.0)  # before each further try of a load that was turned away
 _SEE_THE_FOLDER = 'see that it has the run folder at the same path, or set inference.weight_transport = "network"'
 _FIT_THE_ADAPTER = "see that it has the LoRA flags which the `inference` command gives vLLM"
 
@@ -23,10 +27,13 @@ _FIT_THE_ADAPTER = "see that it has the LoRA flags which the `inference` command
 class VllmEngine:
     """An `Engine` over HTTP."""
 
+    _any_prompt: ClassVar[Any] = [3]
+
     def __init__(self, url: str, config: Config) -> None:
         self._http, self._config = HttpClient(url), config
         self.url = self._http.url
         self._served_name = config.model.name
+        self._has_loaded = False
 
     async def generate(self, prompt: Any, sampling: Sampling, *, cache_salt: str, adapter: str | None) -> list[Any]:
         try:
@@ -37,6 +44,16 @@ class VllmEngine:
     async def _request(self, model: str, prompt: Any, sampling: Sampling, cache_salt: str) -> list[Any]:
         raw = await self._http.openai("/completions", request_body(model, prompt, sampling, cache_salt))
         return read_reply(raw, sampling, self.url)
+
+    async def generate_anything(self) -> None:
+        await self._request(self._served_name, self._any_prompt, Sampling(1, 1, 1, 0, purpose=CHECK), CHECK)
+
+    async def read_progress(self, timeout: float) -> float | None:
+        with suppress(ServerError, TimeoutError, ValueError):
+            async with asyncio.timeout(timeout):
+                if counters := _PROGRESS.findall(await self._http.control("GET", "/metrics")):
+                    return sum(map(float, counters))
+        return None
 
     async def check_health(self, timeout: float) -> None:
         await self._call("GET", "/health", timeout=timeout)
@@ -67,7 +84,15 @@ class VllmEngine:
         if model.lora:
             fix = "start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
             await self._require("POST", "/v1/load_lora_adapter", fix, {})
+        if self._config.deterministic:
+            await self._require_batch_invariance()
         return str(info.get("weight_version"))
+
+    async def _require_batch_invariance(self) -> None:
+        fix = "start it with the `inference` command and this config, or vLLM on a GPU with VLLM_BATCH_INVARIANT=1"
+        info = await self._require("GET", "/server_info", fix)
+        if not info.get("vllm_env", {}).get("VLLM_BATCH_INVARIANT") or "device_config=cpu" in info["vllm_config"]:
+            raise InputError(f"deterministic: the results of {self.url} depend on what else is in its batch: {fix}.")
 
     async def read_label(self, timeout: float) -> str:
         return str((await self._call("GET", "/weight_info", timeout=timeout)).get("weight_version"))
@@ -90,7 +115,7 @@ class VllmEngine:
             async with asyncio.timeout(timeout):
                 return await upload.send(self._http, may_patch=may_patch)
         except TimeoutError:
-            raise ServerError(f"{self.url} did not take the weights within {timeout:g} s") from None
+            raise ServerError(f"{self.url} did not take the weights within {timeout:g} s", is_stuck=True) from None
 
     async def load_weights(self, path: Path) -> None:
         await self._load(path, "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(path)}})
@@ -120,15 +145,26 @@ class VllmEngine:
         await self._http.close()
 
     async def _load(self, path: Path, route: str, body: Any) -> None:
-        try:
-            await self._call("POST", route, body)
-        except ServerError as error:
-            if error.status is None:  # only the connection broke, and the load can be made again
-                raise
-            fixes = [_SEE_THE_FOLDER] if self._config.inference.weight_transport == "files" else []
+        for delay in (*_BUSY_SECONDS, None):
+            try:
+                await self._call("POST", route, body)
+            except ServerError as error:
+                if error.status not in (None, 429, 502, 503, 504):
+                    raise self._failed_load(path, error) from None
+                if delay is None or error.status is None:  # it can be made again, when the server rejoins
+                    raise
+                await asyncio.sleep(delay)
+            else:
+                self._has_loaded = True
+                return
+
+    def _failed_load(self, path: Path, error: ServerError) -> ServerError:
+        fixes = []
+        if not self._has_loaded:  # otherwise its settings are known to be right
+            fixes += [_SEE_THE_FOLDER] if self._config.inference.weight_transport == "files" else []
             fixes += [_FIT_THE_ADAPTER] if self._config.model.lora and not self._config.diffusion else []
-            message = f"a server cannot load {path}: {'; '.join([*fixes, 'then restart it'])} ({error})"
-            raise ServerError(message, error.status, needs_restart=True) from None
+        message = f"a server cannot load {path}: {'; then '.join([*fixes, 'restart it'])} ({error})"
+        return ServerError(message, error.status, needs_restart=True)
 
     async def _require(self, method: str, route: str, fix: str, body: Any = None) -> Any:
         """A call that turns a missing route or a wrong key into one sentence with its fix."""
@@ -152,7 +188,8 @@ class VllmEngine:
                 )
             return msgspec.json.decode(raw)
         except TimeoutError:
-            raise ServerError(f"{self.url} cannot be reached: no answer to {route} within {timeout:g} s") from None
+            message = f"{self.url} cannot be reached: no answer to {route} within {timeout:g} s"
+            raise ServerError(message, is_stuck=True) from None
         except (msgspec.DecodeError, UnicodeDecodeError):  # some routes answer in plain text
             return {}
 

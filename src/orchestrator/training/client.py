@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from orchestrator.checkpoint.history import Identity
 from orchestrator.servers.weights import WeightsId, WeightsKind
@@ -14,6 +14,7 @@ from shared.rpc.samples import Sample
 from shared.rpc.wire import ForwardBackward, Metrics
 from shared.runtime.files import copy_linked, sync
 from shared.runtime.layout import KEEP_MARK, RunFolder, is_kept
+from shared.runtime.restarts import ask_for_new_trainer
 
 
 class Trainer(Protocol):
@@ -66,6 +67,20 @@ class TrainerClient:
     async def load_state(self, path: Path) -> None:
         await self.connection.load_state(path)
         self._devices.discard_batch()
+
+    async def watch(self) -> NoReturn:
+        await self.connection.watch()
+
+    def ask_for_another(self) -> None:
+        self._last_export = None
+        self.connection.forget_trainer()
+        ask_for_new_trainer()
+
+    async def replace(self, state: Path | None) -> None:
+        await self._devices.for_new_trainer()
+        await self.connection.connect()
+        if state:
+            await self.connection.load_state(state)
 
     def queue_export(self) -> None:
         """Send the request that `export` waits for. The trainer must have the device."""

@@ -21,6 +21,9 @@ class Devices:
     def discard_batch(self) -> None:
         """Forget what was fed and has not reached the trainer."""
 
+    async def for_new_trainer(self) -> None:
+        """Leave room for a trainer that is about to load its model."""
+
     async def for_model(self) -> None:
         """Make the trainer ready to score or export."""
 
@@ -56,6 +59,12 @@ class Colocation(Devices):
         else:
             self._batch.append(call)
 
+    async def for_new_trainer(self) -> None:
+        self.discard_batch()
+        await self._fleet.sleep()
+        self._is_trainers_turn = True
+        self._is_ready_to_update = False
+
     async def for_model(self) -> None:
         if not self._is_trainers_turn:
             await self._fleet.sleep()
@@ -76,10 +85,9 @@ class Colocation(Devices):
             yield
             return
         self._is_ready_to_update = False
-        await self._trainer.place(model=True, optimizer=False)
+        await self._trainer.place(model=False, optimizer=False)
         await self._fleet.wake("weights")
         yield
-        await self._trainer.place(model=False, optimizer=False)
         await self._fleet.wake("kv_cache")
         self._is_trainers_turn = False
         await self._fleet.settle()  # servers that are not in service join only now

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 import zmq
@@ -12,7 +13,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from shared.config import Config
 from shared.config.cli import SECRET_VARIABLE
-from shared.errors import InputError, Stopped, TandemError, describe, exit_code_of
+from shared.errors import InputError, Stopped, TandemError, TrainerLost, describe, exit_code_of
 from shared.rpc import sockets, wire
 from shared.rpc.samples import Sample, elide_repeat
 from shared.runtime import exit_reason
@@ -27,30 +28,55 @@ EXIT_REASON_SECONDS = 1.0  # for the trainer's launcher to note which rank died
 class TrainerConnection:
     """The socket to the trainer. A request is sent when its method is called, so they take effect in that order.
 
-    Nothing is ever sent twice. A connection that breaks ends the run, and every wait with it.
+    Nothing is ever sent twice. A connection that breaks ends every wait, and the run too unless it is being watched.
     """
 
     def __init__(self, config: Config, teardown: Teardown) -> None:
         self.version = self.num_loads = self.vocab_size = 0
         self._config, self._teardown, self._run = config, teardown, RunFolder(config.output_dir)
+        self._context = zmq.asyncio.Context()
+        self._nonce: str | None = None
+        self._is_watched = False
+        self._open_socket()
+        teardown.push("closing the trainer", self._close)
+
+    def _open_socket(self) -> None:
+        config = self._config
         self._unanswered: dict[int, asyncio.Future[wire.Reply]] = {}
         self._next_id = 0
         self._failure: TandemError | None = None
+        self._has_failed = asyncio.Event()
         self._listening: asyncio.Task[None] | None = None
         self._address = config.trainer.address and sockets.numeric_address(config.trainer.address)
         keys = sockets.key_pairs()
-        self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.DEALER)
         sockets.configure(self._socket, config.trainer.heartbeat_timeout)
         if keys:
             self._socket.curve_serverkey = keys[0].public
             self._socket.curve_publickey, self._socket.curve_secretkey = keys[1].public, keys[1].secret
         self._events = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
-        teardown.push("closing the trainer", self._close)
+
+    def forget_trainer(self) -> None:
+        """After a loss, make ready to `connect` to another."""
+        self._events.close(linger=0)
+        self._socket.close(linger=0)
+        self._open_socket()
+        self.version = 0
+        self.num_loads += 1  # the servers no longer hold what they started with
+
+    async def watch(self) -> NoReturn:
+        """Raises TrainerLost once the trainer is gone."""
+        self._is_watched = True
+        try:
+            await self._has_failed.wait()
+        finally:
+            self._is_watched = False
+        assert self._failure
+        raise self._failure
 
     async def connect(self) -> None:
         """Returns when the trainer has loaded its model."""
-        timeout, nonce = self._config.trainer.connect_timeout, None
+        timeout = self._config.trainer.connect_timeout
         log.info(
             f"Waiting for the trainer{f' at {self._address}' if self._address else ''} to start and load its model"
         )
@@ -58,20 +84,21 @@ class TrainerConnection:
             async with asyncio.timeout(timeout):
                 while not self._address:
                     published = wire.read_address(self._run.trainer_address)
-                    if published and _is_running(published):
-                        self._address, nonce = published.address, published.nonce
+                    if published and published.nonce != self._nonce and _is_running(published):
+                        self._address, self._nonce = published.address, published.nonce
                     else:
                         await asyncio.sleep(POLL_SECONDS)
                 self._socket.connect(self._address)
-                if await self._next_event() != zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                    raise InputError(
-                        f"{self._address} hangs up: it is no trainer, or {SECRET_VARIABLE} differs on its side"
-                    )
+                while await self._next_event() != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                    if not self.num_loads:  # otherwise it may be the old trainer, which was frozen
+                        raise InputError(
+                            f"{self._address} hangs up: it is no trainer, or {SECRET_VARIABLE} differs on its side"
+                        )
         except TimeoutError:
             place = f"at {self._address}" if self._address else f"in {self._run.trainer_address}"
             raise TandemError(f"no trainer appeared {place} within {timeout:g} s") from None
         self._listening = self._teardown.spawn(self._listen())
-        reply = await self._request(wire.Hello(wire.PROTOCOL, nonce, wire.agreed_config(self._config)))
+        reply = await self._request(wire.Hello(wire.PROTOCOL, self._nonce, wire.agreed_config(self._config)))
         self.vocab_size = int(reply.metrics.get("vocab_size", 0))
 
     async def forward_backward(self, call: wire.ForwardBackward) -> None:
@@ -124,13 +151,15 @@ class TrainerConnection:
         while self._socket in dict(await poller.poll()):  # answers first: the last may arrive with the disconnect
             self._take(wire.decode_answer(await self._socket.recv()))
         await asyncio.sleep(EXIT_REASON_SECONDS)
-        gone = TandemError(f"the trainer at {self._address} is gone; see {self._run.log('trainer')}")
+        gone = TrainerLost(f"the trainer at {self._address} is gone; see {self._run.log('trainer')}")
         self._failure = exit_reason.read(self._run) or gone
         for answer in self._unanswered.values():
             if not answer.done():
                 answer.set_exception(self._failure)
                 answer.exception()  # the run reports this once, whoever else was waiting
-        raise self._failure
+        self._has_failed.set()
+        if not self._is_watched:
+            raise self._failure
 
     def _take(self, message: wire.Reply | wire.Refusal | wire.Heartbeat) -> None:
         if isinstance(message, wire.Heartbeat):

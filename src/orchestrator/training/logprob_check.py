@@ -13,15 +13,22 @@ from orchestrator.servers.server import Server
 from orchestrator.training.colocation import Devices
 from orchestrator.training.connection import TrainerConnection
 from shared.config import Config
-from shared.errors import InputError, TandemError
+from shared.errors import InputError, Setback, TandemError
 from shared.rpc.samples import Sample
+from shared.runtime.clock import now
 from shared.runtime.logs import log
+from shared.runtime.teardown import together
 
 SYNCS_BETWEEN_CHECKS = 3
+MIN_PATIENCE_SECONDS = 5
+SYNCS_BEFORE_WARNING = 20
 
 
 class LogprobCheck:
-    """Compares every server with the trainer after the first sync, every third one, and one that follows a join."""
+    """Compares each server with the trainer after the sync that follows its joining, and every third one after that.
+
+    Training does not wait long for a server that has the check stand behind its rollouts. It is asked at the next sync.
+    """
 
     def __init__(
         self, config: Config, trainer: TrainerConnection, fleet: Fleet, devices: Devices, probe: Probe
@@ -30,17 +37,19 @@ class LogprobCheck:
         self._probe = probe
         self._temperature = config.sampling.temperature
         self._default_limit = config.inference.max_logprob_gap
-        self._timeout = config.inference.group_timeout
         self._limits: dict[Server, float] = {}
+        self._last_checks: dict[Server, tuple[float | None, int]] = {}  # its `joined_at` then, and the sync's number
         self._num_syncs = 0
+        self._last_sync = now()
 
     async def after_sync(self) -> None:
         """Call while the trainer is still at the version that the servers hold."""
-        has_newcomer = any(server.weights and server not in self._limits for server in self._fleet.servers)
         is_first = self._num_syncs == 0
-        is_due = has_newcomer or self._num_syncs % SYNCS_BETWEEN_CHECKS == 0
+        patience = None if is_first else max(MIN_PATIENCE_SECONDS, (now() - self._last_sync) / 2)
         self._num_syncs += 1
-        if not is_due or not (faults := await self._faults()):
+        faults = await self._faults(list(filter(self._is_due, self._fleet.servers)), patience)
+        self._last_sync = now()
+        if not faults:
             return
         if is_first:
             raise InputError(
@@ -48,17 +57,30 @@ class LogprobCheck:
                 "or raise inference.max_logprob_gap."
             )
         await asyncio.gather(*(self._fleet.reload(server, fault) for server, fault in faults.items()))
-        if faults := await self._faults():
-            raise TandemError(f"{next(iter(faults.values()))}, even after a second load: it ignores updates")
+        if still := await self._faults([server for server in faults if server.weights], None):
+            raise TandemError(f"{next(iter(still.values()))}, even after a second load: it ignores updates")
         log.warning("A server had missed an update. Its last rollouts may be staler than their recorded version.")
 
-    async def _faults(self) -> dict[Server, str]:
-        servers = [server for server in self._fleet.servers if server.weights]
-        probes = await asyncio.gather(*map(self._sample, servers))
+    def _is_due(self, server: Server) -> bool:
+        joined_at, sync = self._last_checks.get(server, (None, 0))
+        if server.weights and self._num_syncs - sync == SYNCS_BEFORE_WARNING:
+            log.warning(
+                f"{server.url} has been too busy for {SYNCS_BEFORE_WARNING} syncs to show that it takes the updates. "
+                "Start vLLM with --scheduling-policy priority."
+            )
+        return bool(server.weights) and (
+            joined_at != server.joined_at or self._num_syncs - sync >= SYNCS_BETWEEN_CHECKS
+        )
+
+    async def _faults(self, servers: list[Server], patience: float | None) -> dict[Server, str]:
+        if not servers:
+            return {}
+        probes = await together(self._sample(server, patience) for server in servers)
         await self._devices.for_model()
         faults = {}
         for server, samples in zip(servers, probes, strict=True):
             if samples:
+                self._last_checks[server] = server.joined_at, self._num_syncs
                 gap, is_float32 = await self._trainer.measure_gap(samples, self._temperature)
                 is_exact = is_float32 and gap < self._probe.float32_limit / 10
                 first_limit = min(self._probe.float32_limit if is_exact else math.inf, self._default_limit)
@@ -70,15 +92,12 @@ class LogprobCheck:
         await self._devices.for_servers()
         return faults
 
-    async def _sample(self, server: Server) -> list[Sample]:
+    async def _sample(self, server: Server, patience: float | None) -> list[Sample]:
         is_exact = self._limits.get(server, math.inf) <= self._probe.float32_limit
         try:
-            async with asyncio.timeout(self._timeout):
+            async with asyncio.timeout(patience):
                 return await self._probe.sample(server, self._num_syncs, is_exact=is_exact)
-        except TimeoutError:
-            self._fleet.lose(server, ServerError(f"{server.url} generated nothing in {self._timeout:g} s"))
-            return []
-        except ServerError:
+        except (TimeoutError, ServerError, Setback):
             return []  # the fleet deals with a server that does not work
         except RequestRefused as error:
             raise InputError(f"a server refuses Tandem's requests: {error}") from None

@@ -6,7 +6,7 @@ from orchestrator.buffer.buffer import BufferState
 from shared.config import Config, OptimConfig
 
 
-def last_step(config: Config, contents: BufferState) -> int:
+def last_step(config: Config, contents: BufferState, *, as_the_step_began: bool = False) -> int:
     """Where the run ends if no more groups are filtered or fail."""
     if config.max_epochs is None:
         assert config.max_steps is not None
@@ -15,7 +15,7 @@ def last_step(config: Config, contents: BufferState) -> int:
     undrawn = sum(
         max(0, (config.max_epochs - sampler.epoch) * len(sampler.order) - sampler.cursor) for sampler in samplers
     )
-    num_groups = undrawn + len(contents.pending) + len(contents.repeats)
+    num_groups = undrawn + len(contents.pending) + len(contents.repeats) + len(contents.dropped) * as_the_step_began
     by_data = contents.step + math.ceil(num_groups / config.groups_per_step)
     return min(by_data, config.max_steps or by_data)
 

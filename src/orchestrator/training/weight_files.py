@@ -48,8 +48,10 @@ class FileTransport:
 
     async def export(self, weights: WeightsId) -> WeightUpdate:
         inference = self.config.inference
-        if not inference.urls and inference.weight_transport == "files" and weights.version == weights.num_loads == 0:
-            return WeightUpdate()  # servers of our own started with these, and need no base for a patch
+        is_held = not inference.urls and weights.version == weights.num_loads == 0  # our servers start with these
+        # A patch needs a base. And a model's last digits can depend on how its file lies in memory.
+        if is_held and inference.weight_transport == "files" and not self.config.deterministic:
+            return WeightUpdate()
         path = await self.trainer.export()
         return FolderUpdate(path, weights, sum(files_in(path).values()))
 

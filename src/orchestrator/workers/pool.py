@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from orchestrator.workers.output import WorkerOutput
 from orchestrator.workers.results import Result, Signature
 from orchestrator.workers.worker import MAX_RESULT_BYTES
-from shared.errors import InputError, describe_exit
+from shared.errors import InputError, Setback, TandemError, describe_exit
 from shared.runtime.clock import now
 from shared.runtime.cores import num_cores
 from shared.runtime.processes import kill, spawn
@@ -20,6 +20,7 @@ from shared.runtime.teardown import Teardown
 MAX_WORKERS = 16
 LOAD_SECONDS = 600
 QUICK_SECONDS = 0.002
+MAX_TRIES = 3  # of a call in a deterministic run
 MARGIN_SECONDS = 2  # a worker enforces the time limit itself, unless async code blocks it
 
 Kind = Literal["function", "tool", "environment"]
@@ -82,16 +83,16 @@ class WorkerPool:
     """The workers of one function or class.
 
     Plain code gets up to a worker for each core, one call at a time. Async code shares a single worker.
+    In a deterministic run, a call that is late or loses its worker is made again, so that neither decides a reward.
     """
 
     signatures: dict[str, Signature]  # by method; a function's is under ""
     schema: dict[str, Any]  # of a tool
 
-    def __init__(
-        self, spec: str, kind: Kind, timeout: float, settings: dict[str, Any], output: WorkerOutput, teardown: Teardown
-    ) -> None:
+    def __init__(self, spec: str, kind: Kind, timeout: float, settings: dict[str, Any], pools: "WorkerPools") -> None:
         self._spec, self._kind, self._timeout, self._settings = spec, kind, timeout, settings
-        self._output, self._teardown = output, teardown
+        self._output, self._teardown = pools.output, pools.teardown
+        self._is_deterministic = pools.is_deterministic
         self._workers: list[_Worker] = []
         self._choosing = asyncio.Lock()
         self._episode_ids = itertools.count()
@@ -112,6 +113,16 @@ class WorkerPool:
         return await asyncio.gather(*map(self, calls))
 
     async def __call__(self, arguments: dict[str, Any], method: str = "") -> Result:
+        for _ in range(MAX_TRIES):
+            result = await self._call_once(arguments, method)
+            if not (self._is_deterministic and result.is_mishap):
+                return result
+        raise TandemError(
+            f"a call of {self._spec} failed {MAX_TRIES} times, and a deterministic run may not leave out what could "
+            f"succeed another time. The last time it {result.failure}"
+        )
+
+    async def _call_once(self, arguments: dict[str, Any], method: str) -> Result:
         await self._slots.acquire()
         try:
             result = (await self._choose(lambda worker: len(worker.calls))).call(None, method, arguments)
@@ -128,12 +139,19 @@ class WorkerPool:
     @asynccontextmanager
     async def episode(self) -> AsyncIterator[Method]:
         """Yields the way to call the methods of a new instance, which stays in one worker."""
-        worker, episode = await self._choose(lambda worker: worker.num_episodes), next(self._episode_ids)
+        try:
+            worker = await self._choose(lambda worker: worker.num_episodes)
+        except InputError as error:
+            raise Setback(f"{self._spec} got no new worker: {error}") if self._is_deterministic else error from None
+        episode = next(self._episode_ids)
         slots = self._slots if self._is_async else worker.turn
 
         async def call(method: str, arguments: dict[str, Any]) -> Result:
             await slots.acquire()
-            return await _holding(slots, worker.call(episode, method, arguments))
+            result = await _holding(slots, worker.call(episode, method, arguments))
+            if self._is_deterministic and result.is_mishap:  # the instance is spoilt, so its group begins again
+                raise Setback(f"`{method}` {result.failure}")
+            return result
 
         worker.num_episodes += 1
         try:
@@ -151,8 +169,9 @@ class WorkerPool:
 
     async def _add_worker(self) -> _Worker:
         pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout"), asyncio.subprocess.PIPE)
+        env = {"PYTHONHASHSEED": "0"} if self._is_deterministic else {}  # it decides the order of a set
         process = await spawn(
-            "orchestrator.workers.worker", {}, stderr=self._output.pipe, limit=2 * MAX_RESULT_BYTES, **pipes
+            "orchestrator.workers.worker", env, stderr=self._output.pipe, limit=2 * MAX_RESULT_BYTES, **pipes
         )
         worker = _Worker(process, self._timeout)
         try:
@@ -186,9 +205,9 @@ async def _holding(slots: asyncio.Semaphore, result: asyncio.Future[Result]) -> 
 class WorkerPools:
     """All of a run's user code. Environments that name the same code with the same limits share its workers."""
 
-    def __init__(self, log_path: Path, teardown: Teardown) -> None:
-        self._output = WorkerOutput(log_path, teardown)
-        self._teardown = teardown
+    def __init__(self, log_path: Path, teardown: Teardown, *, is_deterministic: bool = False) -> None:
+        self.output = WorkerOutput(log_path, teardown)
+        self.teardown, self.is_deterministic = teardown, is_deterministic
         self._started: dict[object, WorkerPool] = {}
 
     async def load(
@@ -196,6 +215,6 @@ class WorkerPools:
     ) -> WorkerPool:
         """`settings` are for a built-in reward that loads a model."""
         if (key := (spec, kind, timeout, concurrency, json.dumps(settings or {}, sort_keys=True))) not in self._started:
-            pool = WorkerPool(spec, kind, timeout, settings or {}, self._output, self._teardown)
+            pool = WorkerPool(spec, kind, timeout, settings or {}, self)
             self._started[key] = await pool.start(concurrency)
         return self._started[key]

@@ -16,6 +16,11 @@ class Result:
     def is_late(self) -> bool:
         return (self.failure or "").startswith("took more than")
 
+    @property
+    def is_mishap(self) -> bool:
+        """The same call might succeed another time."""
+        return self.is_late or (self.failure or "").startswith(("lost its worker", "got no new worker"))
+
 
 def as_number(result: Result) -> Result:
     if result.failure:

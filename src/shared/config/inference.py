@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import (
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
 )
@@ -48,8 +49,14 @@ class InferenceConfig(Section):
     kv_cache_gb: PositiveFloat = 2
     """The most memory for the KV cache of the embedded server, or of vLLM on a CPU."""
     group_timeout: PositiveFloat = 3600
-    """Seconds after which a group that is still being generated counts as failed."""
+    """Seconds of generating after which a group counts as failed. A pause or a server's sleep does not count."""
+
+    stall_timeout: PositiveFloat = 60
+    """Seconds that a server with work may make no progress. Then it counts as hung, and its groups move."""
+
+    max_restarts: NonNegativeInt = 5
+    """How many times in a row a server that Tandem started is restarted, with no group finished in between."""
     startup_timeout: PositiveFloat = 1200
     """Seconds to wait for the servers to come up, or to load weights."""
     outage_timeout: PositiveFloat = 60
-    """Seconds that the run goes on with no working server."""
+    """Seconds that the run goes on with no working server, and none that is being restarted."""

@@ -26,7 +26,7 @@ class CheckpointConfig(Section):
     grace_period: PositiveFloat = 120
     """Seconds that the trainer outlives a SIGTERM, so that the last checkpoint gets written."""
     max_restarts: NonNegativeInt = 0
-    """How many times `rl` restarts a failed run from its latest checkpoint."""
+    """How many times a dead trainer is replaced, or `rl` restarts a failed run, from the latest checkpoint."""
 
     @field_validator("resume_step", mode="before")
     @classmethod

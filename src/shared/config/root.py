@@ -33,6 +33,9 @@ class Config(Section):
     """Stop after this many passes over the data. One, if max_steps is not set either."""
     seed: NonNegativeInt = 0
     """Decides the order of problems and every sample."""
+    deterministic: bool = False
+    """Give the same weights and rollouts, bit for bit, whatever the timing and however often the run is killed."""
+
     groups_per_step: PositiveInt = 8
     """Problems in one optimizer step."""
     group_size: int = Field(default=8, ge=2, le=MAX_GROUP_SIZE)
@@ -110,6 +113,13 @@ class Config(Section):
         }
         if self.trainer.simulate and (keys := [key for key, value in need_a_model.items() if value]):
             raise ValueError(f"{', '.join(keys)}: needs a real trainer and its model, but trainer.simulate is set")
+        by_timing = {
+            'buffer.order = "freshest" trains whichever groups end first': self.buffer.order == "freshest",
+            "buffer.pools draws by the rewards that have come in so far": self.buffer.pools,
+            "trainer.compile picks its kernels by timing them": self.trainer.compile,
+        }
+        if self.deterministic and (reasons := [reason for reason, is_set in by_timing.items() if is_set]):
+            raise ValueError(f"deterministic: {', and '.join(reasons)}. Remove that, or deterministic.")
         if self.buffer.from_scratch and self.ckpt.resume_step is None:
             raise ValueError("buffer.from_scratch: only has a meaning with ckpt.resume_step")
         return self

@@ -1,10 +1,11 @@
 """Loading a transformers model, the same way for the trainer and the embedded server."""
 
 import copy
+import os
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from shared.config import ModelConfig
 from shared.errors import InputError
@@ -28,10 +29,16 @@ def compute_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
 
 def empty_model(architecture: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """On the meta device, where it takes no memory."""
+    _require_causal(architecture)
     with torch.device("meta"):
         model: PreTrainedModel = AutoModelForCausalLM.from_config(copy.deepcopy(architecture), dtype=dtype)
     model.eval()
     return model
+
+
+def _require_causal(architecture: PreTrainedConfig) -> None:
+    if type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"model.name: transformers has no causal language model of the type {architecture.model_type}")
 
 
 def blocks_of(model: PreTrainedModel) -> list[torch.nn.Module]:
@@ -41,6 +48,7 @@ def blocks_of(model: PreTrainedModel) -> list[torch.nn.Module]:
 
 def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """On the CPU and without dropout, which would set trainer and sampler apart. No weight is left random."""
+    _require_causal(architecture)
     # SDPA silently leaves out the soft cap on attention scores.
     soft_capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
     loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -62,12 +70,23 @@ def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) ->
     return model
 
 
-def attention_shape(model: PreTrainedModel) -> tuple[int, int, int]:
-    """The number of query heads, the number of key heads, and a head's size."""
-    config = model.config.get_text_config()
-    num_heads = getattr(config, "num_attention_heads", 1)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
-    return num_heads, getattr(config, "num_key_value_heads", None) or num_heads, head_dim
+def attention_shapes(model: PreTrainedModel) -> list[tuple[int, int, int]]:
+    """For each layer: the number of query heads, the number of key heads, and a head's size."""
+
+    def shape(config: Any) -> tuple[int, int, int]:
+        num_heads = getattr(config, "num_attention_heads", 1)
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+        return num_heads, getattr(config, "num_key_value_heads", None) or num_heads, head_dim
+
+    text: Any = model.config.get_text_config()
+    return [shape(text.per_layer_config[layer]) for layer in range(text.num_hidden_layers)]
+
+
+def use_deterministic_kernels() -> None:
+    """Call before the first product on a GPU. An operation that has no such kernel then raises."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def borrow_idle_cores(cores: CoreShare | None) -> None:

@@ -26,13 +26,13 @@ def fixed_share(num_processes: int) -> dict[str, str]:
 class CoreShare:
     """The cores of one side. Torch processes that compete for cores slow down tenfold, so each has its own.
 
-    Make it before torch loads. OMP_NUM_THREADS, if set, fixes the number.
+    Make it before torch loads. `is_fixed` or OMP_NUM_THREADS fixes the number, on which a sum's last digits depend.
     """
 
-    def __init__(self, num_processes: int, *, is_colocated: bool, for_trainer: bool) -> None:
+    def __init__(self, num_processes: int, *, is_colocated: bool, for_trainer: bool, is_fixed: bool = False) -> None:
         cores = num_cores() if is_colocated else (num_cores() + for_trainer) // 2
         self._own = self._threads = max(1, cores // num_processes)
-        self.is_fixed = "OMP_NUM_THREADS" in os.environ
+        self.is_fixed = is_fixed or "OMP_NUM_THREADS" in os.environ
         os.environ.setdefault("OMP_NUM_THREADS", str(self._own))
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # a waiting thread soon yields to a core's owner
         self._last = time.monotonic(), self._unused_seconds()

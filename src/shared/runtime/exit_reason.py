@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from shared.errors import InputError, TandemError, describe, describe_exit, exit_code_of
+from shared.errors import InputError, TandemError, TrainerLost, describe, describe_exit, exit_code_of
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import tail
 
@@ -21,7 +21,7 @@ def read(run: RunFolder) -> TandemError | None:
         code, _, text = run.trainer_failure.read_text(encoding="utf-8").partition("\n")
     except FileNotFoundError:
         return None
-    return (InputError if code == str(InputError.exit_code) else TandemError)(f"the trainer failed: {text}")
+    return (InputError if code == str(InputError.exit_code) else TrainerLost)(f"the trainer failed: {text}")
 
 
 def explain_exit(run: RunFolder, returncode: int) -> TandemError:

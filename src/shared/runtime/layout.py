@@ -23,6 +23,10 @@ class RunFolder:
         return self.root / "metrics.jsonl"
 
     @property
+    def recoveries(self) -> Path:
+        return self.root / "recoveries.jsonl"
+
+    @property
     def identity(self) -> Path:
         return self.root / "run.json"
 

@@ -12,6 +12,9 @@ log = logging.getLogger("tandem")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+RECOVERY = {"is_recovery": True}  # as a record's `extra`, this gets it a mark in the report
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that a model's or a user's text cannot drive the terminal."""
     return _CONTROL.sub(

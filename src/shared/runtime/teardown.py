@@ -118,6 +118,18 @@ async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     return [task.result() for task in tasks]
 
 
+async def first_of(*work: Coroutine[Any, Any, T]) -> T:
+    """The result or failure of whichever ends first, once the rest are cancelled. In a tie, the one named first."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return next(task for task in tasks if task in done).result()
+
+
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     """Let `work` finish even if the caller is cancelled; the cancellation arrives afterwards."""
     task = asyncio.create_task(work)

@@ -63,10 +63,15 @@ class ModelledEngine:
     async def write_label(self, label: str) -> None:
         self.label = label
 
+    async def read_progress(self, timeout: float) -> float | None:
+        return now()
+
     async def is_sleeping(self) -> bool:
         return False
 
     # It never fails, and has neither weights nor a device.
+    async def generate_anything(self) -> None: ...
+
     async def check_health(self, timeout: float) -> None: ...
     async def send_weights(self, upload: object, *, may_patch: bool) -> tuple[Path, int]:
         return Path(), 0

@@ -6,10 +6,12 @@ from functools import cached_property
 
 import torch
 
-from inference.stock_vllm import SHARE_OF_A_COLOCATED_GPU
+from inference.stock_vllm import SHARE_OF_A_COLOCATED_GPU, server_dtype
 from shared.config import Config, LoraConfig
 from shared.errors import InputError
+from shared.modeling.architecture import load_architecture
 from shared.runtime.placement import Gpu, Placement, place, visible_gpus, weakest_gpu
+from trainer.text.loading import why_whole
 from trainer.text.memory import CPU_SETTINGS, GIB, USABLE_SHARE, Footprint, with_config
 
 VLLM_SHARE = 0.9  # of a GPU that it has to itself
@@ -25,10 +27,14 @@ class MemoryPlan:
 
     def __post_init__(self) -> None:
         config, seen = self.config, weakest_gpu() or Gpu(80 * GIB, 9)
-        asked = (config.trainer.ranks or 1) + (config.inference.gpus or 0) * (not config.inference.colocate)
+        inference, ranks = config.inference, config.trainer.ranks
+        serving = inference.gpus or inference.tensor_parallel
+        is_apart = not (inference.colocate or inference.urls) and ((ranks or 1) > 1 or serving > 1 or inference.gpus)
+        asked = (ranks or 1) + serving if is_apart else max(ranks or 1, 1 if inference.urls else serving)
         num_gpus = max(len(visible_gpus()), asked) if config.plan.gpus is None else config.plan.gpus
         gpu = Gpu((config.plan.gpu_memory_gb or 0) * GIB or seen.memory, config.plan.gpu_capability or seen.capability)
         self.gpu = gpu if num_gpus else None
+        self._num_gpus = num_gpus
         self.placement: Placement = place(config, [str(index) for index in range(num_gpus)])
         if self.placement.ranks % config.trainer.replicas:
             raise InputError(
@@ -37,6 +43,10 @@ class MemoryPlan:
         self.num_shards = self.placement.ranks // config.trainer.replicas
         self.dtype = getattr(torch, config.model.dtype_on(gpu.capability if num_gpus else None))
         self.footprint = Footprint.of(config, self.dtype)
+        if self.gpu and inference.backend != "embedded":
+            server_dtype(config.model, self.gpu)  # it refuses what vLLM cannot serve
+        if self.footprint.num_heads % inference.tensor_parallel:
+            raise InputError(f"inference.tensor_parallel must divide the {self.footprint.num_heads} attention heads")
         fitted = self.footprint.fit(self.num_shards, gpu.memory)
         self.settings = fitted if num_gpus else with_config(config, CPU_SETTINGS)
 
@@ -72,6 +82,9 @@ class MemoryPlan:
                 if self._trainer_fits
                 else f"  It does not fit in {USABLE_SHARE:.0%} of a GPU. {self._advice()}"
             )
+        if reason := self.gpu and why_whole(load_architecture(config.model), self.num_shards):
+            whole = size.whole * (self.footprint.itemsize if config.model.lora else 4) / GIB
+            yield f"  Each rank first loads the whole model, in {whole:.0f} GiB of host memory, since {reason}."
         yield f"Each {'GPU of a ' * (width > 1)}server: {_listed(self.server(width))}"
         if self.gpu and (room := self._room(width)) >= 0:
             count = 1 + int(room / max(1, self.server(width)["KV cache for one rollout"]))
@@ -109,7 +122,9 @@ class MemoryPlan:
             changes.append("set trainer.replicas = 1")
         powers = (2**power for power in range(MAX_RANKS.bit_length()))
         if count := next((each for each in powers if fits(self.footprint, each)), None):
-            changes.append(f"set trainer.ranks = {count * config.trainer.replicas}")
+            ranks, num_serving = count * config.trainer.replicas, sum(map(len, self.placement.server_gpus))
+            total = ranks + num_serving * (not self.placement.is_colocated)
+            changes.append(f"set trainer.ranks = {ranks}" + f" and plan.gpus = {total}" * (total > self._num_gpus))
         lengths = (config.model.seq_len >> halvings for halvings in (1, 2, 3))
         if length := next((each for each in lengths if fits(changed("model", seq_len=each))), None):
             changes.append(f"set model.seq_len = {length}")

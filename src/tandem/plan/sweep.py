@@ -1,10 +1,8 @@
 """Running the loop once for each staleness bound and number of servers."""
 
-import asyncio
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from orchestrator.buffer.buffer import Buffer, BufferState
 from orchestrator.buffer.groups import Group
@@ -48,6 +46,13 @@ class _Memory:
         pass
 
 
+class _NoCheckpoints:
+    async def begin(self) -> None:
+        pass
+
+    finish = begin
+
+
 def modelled_trainer(config: Config, workload: Workload) -> tuple[SimulatedTrainer, SimulatedTransport]:
     def cost_of(sample: Sample) -> float:
         return 1 if workload.is_step_fixed else len(sample.advantages) / (workload.step_length or workload.mean_length)
@@ -84,7 +89,7 @@ async def run_loop(
             WeightSync(fleet, transport),
             Evaluator(config, fleet, {}),
             recorder,
-            begin_checkpoint=partial(asyncio.sleep, 0),
+            _NoCheckpoints(),
         )
         await loop.run()
     return fleet

@@ -1,6 +1,7 @@
 """A causal language model as a policy: a prefix tree in, its targets' log-probabilities out."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -32,6 +33,7 @@ class CausalLM(Policy):
     """The root unit holds embedding, final norm and head, so that the head's chunks run inside its forward."""
 
     runner: BlockRunner
+    settings: memory.PassSettings
 
     def __init__(self, model: PreTrainedModel, config: Config, world: World) -> None:
         super().__init__()
@@ -39,7 +41,6 @@ class CausalLM(Policy):
         self._config, self._world = config, world
         self._text_config = model.config.get_text_config()
         self._is_recurrent = bool(recurrent_layers(model))
-        self.settings = _pass_settings(config, world)
         self.can_pack = self.uses_flex = False
         self._transform: LogitTransform | None = None
         self._windows: set[int | None] = set()
@@ -61,10 +62,12 @@ class CausalLM(Policy):
         with torch.no_grad():
             policy._try_fast_path()
         policy.release()
-        if policy.can_pack and world.device.type == "cuda" and config.trainer.compile is not False:
+        if policy.can_pack and world.device.type == "cuda" and memory.may_compile(config):
             policy._try_flex()
         compile = policy.uses_flex if config.trainer.compile is None else config.trainer.compile
+        policy.settings = _pass_settings(config, world, uses_flex=policy.uses_flex)
         policy.runner = BlockRunner(policy.blocks, recompute=policy.settings.recompute, compile=compile)
+        policy.runner.recomputes_if_uncompiled = policy.uses_flex and config.trainer.activation_checkpointing is None
         return policy
 
     def limits(self) -> dict[str, float]:
@@ -127,13 +130,12 @@ class CausalLM(Policy):
             log.warning(f"Attention runs in SDPA tiles, which is exact but slower, since FlexAttention fails: {fault}")
 
 
-def _pass_settings(config: Config, world: World) -> memory.PassSettings:
+def _pass_settings(config: Config, world: World, *, uses_flex: bool) -> memory.PassSettings:
     if world.device.type == "cpu":
         return memory.with_config(config, memory.CPU_SETTINGS)
-    footprint, num_shards = (
-        memory.Footprint.of(config, compute_dtype(config.model, world.device)),
-        world.size // config.trainer.replicas,
-    )
+    footprint = memory.Footprint.of(config, compute_dtype(config.model, world.device))
+    footprint = replace(footprint, uses_flex=bool(world.min(int(uses_flex))))
+    num_shards = world.size // config.trainer.replicas
     available = world.min(torch.cuda.get_device_properties(world.device).total_memory)  # all must cut a batch alike
     settings = footprint.fit(num_shards, available)
     needed = sum(footprint.parts(settings, num_shards, on_gpu=True).values())

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from transformers import PreTrainedModel
 
 from shared.modeling.attention import Scoring, TreeAttention, attention_modules, tiles_of
-from shared.modeling.loading import attention_shape
+from shared.modeling.loading import attention_shapes
 from shared.modeling.recurrence import Segments
 
 BLOCK = 128
@@ -89,7 +89,7 @@ def fault_of_flex(model: PreTrainedModel, dtype: torch.dtype, device: torch.devi
 
     A CPU has no backward pass to compare.
     """
-    num_heads, num_key_heads, head_dim = attention_shape(model)
+    shapes = attention_shapes(model)
     cap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
 
     def block(pattern: Any, module: Any, *inputs: Tensor) -> Any:
@@ -101,7 +101,9 @@ def fault_of_flex(model: PreTrainedModel, dtype: torch.dtype, device: torch.devi
         return torch.cat([each.flatten().float() for each in (output, *grads)])
 
     compiled = torch.compile(block, fullgraph=True)
-    for module, num_blocks in product({each.tree_window: each for each in attention_modules(model)}.values(), (3, 5)):
+    kinds = {(each.tree_window, shapes[each.layer_idx]): each for each in attention_modules(model)}
+    for module, num_blocks in product(kinds.values(), (3, 5)):
+        num_heads, num_key_heads, head_dim = shapes[module.layer_idx]
         nodes = torch.arange(num_blocks * BLOCK)
         depths = torch.where(nodes < 300, nodes, nodes - 150)
         subtree_end = torch.where((nodes >= 150) & (nodes < 300), 300, len(nodes))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from transformers import PreTrainedModel
 
 from shared.errors import InputError
 from shared.modeling.fast_path import probe_tokens
+from shared.runtime.logs import log
 
 CHUNK_LOGITS = 1 << 25  # 128 MB of float32
 GPU_CHUNK_FACTOR = 8  # each chunk adds to the whole head's gradient, which a GPU does no faster than it multiplies
@@ -135,7 +137,20 @@ def _scaled_softmax(logits: Tensor, peak: Tensor, factor: Tensor, temperature: f
     return (logits - peak[:, None]).div_(temperature).exp_().mul_(factor[:, None]).to(logits.dtype)
 
 
-_fused = functools.cache(lambda function: torch.compile(function, dynamic=True))
+@functools.cache
+def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    current = torch.compile(function, dynamic=True)
+
+    def call(*args: Any) -> Any:
+        nonlocal current
+        try:
+            return current(*args)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            log.warning(f"The output head runs uncompiled from here on, which is exact but slower: {str(error)[:500]}")
+            current = function
+            return function(*args)
+
+    return call
 
 
 class _ChunkedHead(torch.autograd.Function):

@@ -18,7 +18,7 @@ def load_shards(config: ModelConfig, dtype: torch.dtype, mesh: DeviceMesh | None
     architecture = load_architecture(config)
     if mesh is None:
         return load_model(config.name, architecture, dtype), []
-    if reason := _why_whole(architecture, mesh.size(-1)):
+    if reason := why_whole(architecture, mesh.size(-1)):
         log.warning(f"Each rank loads the whole model before it is sharded, since {reason}")
         return load_model(config.name, architecture, dtype), []
     with reading_shards(mesh):
@@ -26,7 +26,7 @@ def load_shards(config: ModelConfig, dtype: torch.dtype, mesh: DeviceMesh | None
     return model, set_shards_aside(model)
 
 
-def _why_whole(architecture: PreTrainedConfig, num_shards: int) -> str | None:
+def why_whole(architecture: PreTrainedConfig, num_shards: int) -> str | None:
     """transformers converts what it has read. Only stacking experts is sure to give the right rows from a part."""
     if getattr(architecture, "quantization_config", None):
         return "it is quantized"
@@ -45,4 +45,6 @@ def adapt(model: PreTrainedModel, lora: LoraConfig) -> None:
     from trainer.lora import add_adapter, linear_layers  # peft takes a second to import
 
     inner = [name for name in linear_layers(model) if model.get_submodule(name) is not model.get_output_embeddings()]
-    add_adapter(model, lora, inner, "all-linear", "CAUSAL_LM")
+    text_modules = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
+    towers = [name for name in inner if model.get_submodule(name) not in text_modules]  # for images or sound
+    add_adapter(model, lora, inner, "all-linear", "CAUSAL_LM", excluded=towers)

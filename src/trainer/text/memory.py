@@ -3,6 +3,7 @@
 What a forward pass keeps for its backward pass is counted on the meta device, so it holds for any architecture.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +15,7 @@ from shared.config import Config
 from shared.modeling.architecture import load_architecture
 from shared.modeling.attention import TILE_SIZE, TREE_ATTENTION, Scoring
 from shared.modeling.fast_path import why_unfit
-from shared.modeling.loading import attention_shape, blocks_of, empty_model
+from shared.modeling.loading import attention_shapes, blocks_of, empty_model
 from shared.modeling.recurrence import segments_of, use_tree_recurrence
 from trainer.text.head import rows_in_a_chunk
 from trainer.text.loading import adapt
@@ -59,6 +60,9 @@ class Footprint:
     vocab_size: int
     hidden_size: int
     kv_bytes: int  # of one token, over all attention layers
+    num_heads: int
+    tensors: Counter[tuple[int, int, bool]]  # how many have these rows, this size of a row, and are trained or not
+    uses_flex: bool  # on a GPU
 
     @classmethod
     def of(cls, config: Config, dtype: torch.dtype) -> Self:
@@ -68,28 +72,41 @@ class Footprint:
             model.to(dtype)
         text, blocks = model.config.get_text_config(), blocks_of(model)
         inner = {each for block in blocks for each in block.parameters()}
-        _, num_key_heads, head_dim = attention_shape(model)
-        kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
-        kv_bytes = sum(kind in ("full_attention", "sliding_attention") for kind in kinds) * 2 * num_key_heads * head_dim
+        shapes = attention_shapes(model)
+        kinds = getattr(text, "layer_types", None) or ["full_attention"] * len(shapes)
+        kv_bytes = dtype.itemsize * sum(
+            2 * num_key_heads * head_dim
+            for kind, (_, num_key_heads, head_dim) in zip(kinds, shapes, strict=False)
+            if kind in ("full_attention", "sliding_attention")
+        )
+        tensors = Counter((len(each), each[0].numel(), each.requires_grad) for each in model.parameters() if each.ndim)
         sizes = (
             _size(model.parameters()),
             max((_size(block.parameters()) for block in blocks), default=_Size(0, 0)),
             _size(each for each in model.parameters() if each not in inner),
         )
-        return cls(
-            config, dtype.itemsize, *sizes, _saved(model), text.vocab_size, text.hidden_size, kv_bytes * dtype.itemsize
-        )
+        dimensions = text.vocab_size, text.hidden_size, kv_bytes, shapes[0][0]
+        return cls(config, dtype.itemsize, *sizes, _saved(model), *dimensions, tensors, may_compile(config))
+
+    def shard(self, num_shards: int) -> _Size:
+        """The first rank's. FSDP cuts by rows, so 8 experts on 24 ranks leave it an eighth of them."""
+        sizes = [
+            (count * -(-num_rows // num_shards) * row_size, is_trained)
+            for (num_rows, row_size, is_trained), count in self.tensors.items()
+        ]
+        return _Size(sum(size for size, _ in sizes), sum(size for size, is_trained in sizes if is_trained))
 
     def parts(self, settings: PassSettings, num_shards: int, *, on_gpu: bool) -> dict[str, float]:
         """At the step's peak, in a pass that follows another."""
         config, item = self.config, self.itemsize
-        frozen = self.total.whole - self.total.trained
-        frozen += self.total.whole if config.trainer.loss.kl_weight and not config.model.lora else 0
+        shard = self.shard(num_shards)
+        frozen = shard.whole - shard.trained
+        frozen += shard.whole if config.trainer.loss.kl_weight and not config.model.lora else 0
         tokens = max(settings.tokens, config.model.seq_len)  # a longer rollout goes alone
-        # Off a GPU, each tile of queries keeps its output, its mask, and a copy of the keys that it sees.
+        # Without FlexAttention, each tile of queries keeps its output, its mask, and a copy of the keys that it sees.
         depth = config.model.seq_len / 2
         tile_keys = self.kv_bytes / max(1, len(self.saved)) * depth / TILE_SIZE
-        copies = 0 if on_gpu else (self.hidden_size + depth) * item + tile_keys
+        copies = 0 if on_gpu and self.uses_flex else (self.hidden_size + depth) * item + tile_keys
         each = [fixed + (per_token + copies) * tokens for fixed, per_token in self.saved] or [0]
         kept = len(each) * tokens * self.hidden_size * item if settings.recompute else sum(each)
         logits = min(tokens, rows_in_a_chunk(self.vocab_size, on_gpu=on_gpu)) * self.vocab_size * (item + 8)
@@ -103,9 +120,9 @@ class Footprint:
             self.root.trained * (item + 4 + 4 / num_shards) if has_fsdp else 2 * head_grad,  # in the embedding
         ]
         return {
-            "weights": (4 * self.total.trained + item * frozen) / num_shards,
-            "gradients": 4 * self.total.trained / num_shards,
-            "optimizer": 8 * self.total.trained / num_shards,
+            "weights": 4 * shard.trained + item * frozen,
+            "gradients": 4 * shard.trained,
+            "optimizer": 8 * shard.trained,
             "gathered weights": gathered,
             "activations": max(moments) * (1 if on_gpu else HEAP_FACTOR),
             "runtime": GPU_RUNTIME if on_gpu else CPU_RUNTIME,
@@ -118,6 +135,10 @@ class Footprint:
         """The fastest settings that fit, or else the smallest."""
         allowed = [with_config(self.config, each) for each in _GPU_SETTINGS]
         return next((each for each in allowed if self.fits(each, num_shards, gpu_memory)), allowed[-1])
+
+
+def may_compile(config: Config) -> bool:
+    return config.trainer.compile is not False and not config.deterministic
 
 
 def with_config(config: Config, defaults: PassSettings) -> PassSettings:

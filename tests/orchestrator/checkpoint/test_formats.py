@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from orchestrator.checkpoint.migrations import FORMAT
 from orchestrator.monitor.report import write_report
 from orchestrator.monitor.rollout_log import read_rollouts
+from shared.config.cli import to_toml
 from tandem.audit import audit
 from tandem.plan.calibration import workload_of
 from tandem.rollouts import Filters, show_rollouts
@@ -56,3 +57,11 @@ def test_a_stored_run_resumes_whole_and_every_command_reads_the_folder(project, 
     capsys.readouterr()
     show_rollouts(project.run.root, Filters(outcome="trained"), 0)
     assert capsys.readouterr().out.count("\ntrained, reward") == 80
+
+
+def test_format_1_is_compared_with_the_config_of_its_last_start(project, start_server, train, caplog):
+    shutil.copytree(FIXTURES / "format_1", project.folder, dirs_exist_ok=True)
+    flags = f"--model.name {project.folder}/model"
+    project.run.config.write_text(to_toml(project.config(flags)))
+    train(f"{flags} {urls_flag(start_server(flags=flags))} --ckpt.resume-step 2 --advantage.normalize")
+    assert "advantage.normalize changed" in caplog.text and project.groups("expired")

@@ -1,6 +1,8 @@
 import asyncio
 import errno
 import json
+import os
+import pickle
 import shutil
 import signal
 import time
@@ -13,6 +15,8 @@ from safetensors.torch import load_file
 from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.groups import State
 from orchestrator.checkpoint.history import claim
+from orchestrator.checkpoint.manifest import read_manifest, write_manifest
+from orchestrator.monitor.metrics_file import read_metrics
 from orchestrator.servers.engine import seed_for
 from shared.config.cli import parse
 from shared.errors import InputError, Stopped, TandemError
@@ -173,7 +177,7 @@ def test_latest_passes_over_a_broken_checkpoint_and_never_restarts_from_zero(pro
         shutil.rmtree(project.run.checkpoints, ignore_errors=True)
 
 
-@pytest.mark.parametrize("pattern", ["trainer/*.distcp", "buffer/*.arrow"])
+@pytest.mark.parametrize("pattern", ["trainer/*.distcp", "trainer/.metadata", "buffer/*.arrow", "buffer/state.json"])
 def test_one_changed_byte_breaks_a_checkpoint(project, train, pattern):
     train()
     [path] = project.run.checkpoint_at(4).glob(pattern)
@@ -265,3 +269,53 @@ def test_checkpoints_and_weights_can_be_links_to_another_place(project, train):
     train()
     train("--ckpt.resume-step 2")
     assert list(steps_in(project.folder / "checkpoints")) == [2, 4]
+
+
+def test_a_changed_manifest_breaks_a_checkpoint(project, train, caplog):
+    caplog.set_level("INFO", "tandem")
+    train()
+    manifest = project.run.checkpoint_at(4) / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"step": 4', '"step": 2'))
+    train("--ckpt.resume-step latest")
+    assert "manifest.json has changed" in caplog.text and project.checkpoints() == [2, 4]
+    assert ["Passing over" in line["text"] for line in read_metrics(project.run.recoveries)] == [True, False]
+
+
+def test_a_checkpoint_of_someone_elses_runs_none_of_their_code(project, train):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(project.folder / "it ran"),)
+
+    train()
+    folder = project.run.checkpoint_at(4)
+    manifest = read_manifest(folder)
+    (folder / "trainer" / ".metadata").write_bytes(pickle.dumps(MakesAFolder()))
+    (folder / "manifest.json").unlink()
+    write_manifest(folder, 4, manifest.attempt, manifest.origin, project.config())
+    with pytest.raises(TandemError, match=r"\.metadata is refused: it would call posix\.mkdir"):
+        train("--ckpt.resume-step 4")
+    assert not (project.folder / "it ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("--env.0.reward.0.weight 2", "reward"),
+        ("--advantage.normalize", "advantage.normalize"),
+        ("--sampling.max-tokens 3", "sampling.max_tokens"),
+        ("--env.0.system-prompt b", "system_prompt"),
+        ("--group-size 2", "group_size"),
+        ("", "rewards.py"),
+    ],
+)
+def test_no_step_trains_on_what_an_earlier_reward_or_setting_made(project, train, caplog, change, named):
+    flags = "--buffer.max-staleness 4 --max-steps 5 --eval.env []"
+    train(flags)
+    saved = buffer_dataset.load(project.run.checkpoint_at(2) / "buffer").pending.values()
+    finished = {group.id for group in saved if group.rollouts}
+    if not change:
+        project.set_reward("def many_a(completion): return 100 + len(completion)")
+    train(f"{flags} --ckpt.resume-step 2 {change}")
+    assert finished and {group["group_id"] for group in project.groups("expired")} == finished
+    assert f"{len(finished)} buffered groups will be generated again. For each, {named} changed" in caplog.text
+    assert len({group["draw"] for group in project.groups()}) == 20 and not audit(project.run.root).breaches

@@ -269,15 +269,17 @@ def test_a_failed_health_check_in_the_middle_of_a_reload_loses_nothing(project, 
     assert stage[-1] == "hiccuped" and max(line["logprob_gap/mean"] for line in project.steps()) < 1e-4
 
 
-def test_a_server_that_holds_the_check_for_ever_does_not_stall_training(project, server, train, caplog):
+def test_a_server_that_holds_the_check_for_ever_does_not_stall_training_and_is_asked_again(project, server, train):
     async def hold(request, body, handler):
         is_held = body and body.get("user") == "check" and body["cache_salt"].endswith("v3")
         await asyncio.sleep(600 if is_held else 0)
         return await handler(request)
 
     server.hook, server.sees_checks = hold, True
-    train("--inference.group-timeout 3")
-    assert "generated nothing in 3 s" in caplog.text and len(project.steps()) == 4
+    train()
+    checks = [body for body in server.bodies("/v1/completions") if body["user"] == "check"]
+    assert [body["cache_salt"][-2:] for body in checks] == ["v0", "v3", "v4"] and len(project.steps()) == 4
+    assert {body["priority"] for body in checks} == {-1}
 
 
 def test_a_server_that_is_out_of_service_counts_as_neither_idle_nor_loaded(project, start_server, server, train):

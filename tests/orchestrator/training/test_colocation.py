@@ -102,18 +102,17 @@ def test_colocated_sides_take_turns_in_the_order_that_saves_memory(project, serv
     train(f"{ON_POLICY} --inference.colocate --max-steps 2 --eval.interval 1")
     events = [event for before, event in pairwise(["", *events]) if event != before]
     start = events.index("/v1/completions")
-    assert events[start : start + 12] == [
+    assert events[start : start + 11] == [
         "/v1/completions",  # the whole batch and the evaluation
         "/sleep?level=1&mode=keep",
         "place model",
         "forward_backward",
         "place model optimizer",
         "optim_step",
-        "place model",
+        "place",  # the two models never share the device
         "/wake_up?tags=weights",
         "/collective_rpc",
         "/update_weight_version",
-        "place",
         "/wake_up?tags=kv_cache",
     ]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from shared.config.cli import parse
 from shared.errors import InputError
@@ -42,7 +43,7 @@ def test_the_defaults_give_way_as_the_model_grows_and_the_users_keys_stay(tmp_pa
 @pytest.mark.parametrize(
     ("name", "flags", "advice"),
     [
-        ("Qwen/Qwen3-32B", "--trainer.ranks 4 --plan.gpus 32", r"trainer.ranks = 16.*\[model.lora\]"),
+        ("Qwen/Qwen3-32B", "--trainer.ranks 4 --plan.gpus 8", r"trainer.ranks = 16 and plan.gpus = 20.*\[model.lora\]"),
         (
             "Qwen/Qwen3-8B",
             "--plan.gpus 8 --trainer.micro-batch-tokens 8192 --trainer.activation-checkpointing false",
@@ -60,8 +61,35 @@ def test_what_does_not_fit_comes_with_a_change_that_would(tmp_path, name, flags,
     plan = plan_for(tmp_path, name, flags)
     text = "\n".join(plan.lines())
     assert not plan.fits and re.search(advice, text), text
-    for key, value in re.findall(r"set ([\w.]+) = (\d+)", text, re.IGNORECASE):
-        assert plan_for(tmp_path, name, f"{flags} --plan.gpus 256 --{key} {value}").fits
+    for change in re.findall(r"set ([\w.]+ = \d+(?: and [\w.]+ = \d+)?)", text, re.IGNORECASE):
+        assert plan_for(tmp_path, name, f"{flags} --{change.replace(' and ', ' --').replace(' = ', ' ')}").fits
+
+
+def test_without_flex_attention_the_defaults_leave_room_for_the_tiles(tmp_path):
+    flags = "--plan.gpus 16 --model.seq-len 12288"
+    plans = [plan_for(tmp_path, "Qwen/Qwen3-0.6B", f"{flags} {more}") for more in ("", "--trainer.compile false")]
+    assert [plan.settings.recompute for plan in plans] == [False, True] and all(plan.fits for plan in plans)
+
+
+def test_experts_that_the_ranks_do_not_divide_count_as_the_first_rank_holds_them(tmp_path):
+    plan = plan_for(tmp_path, "Qwen/Qwen3-30B-A3B", "--trainer.ranks 48")
+    assert plan.trainer["gradients"] == pytest.approx(4 * (29e9 * 3 / 128 + 1.54e9 / 48), rel=0.01)
+    assert "whole model, in 114 GiB of host memory" in "".join(plan.lines())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--inference.tensor-parallel 3", "must divide the 16"), ("--model.lora.rank 8 --model.dtype float32", "float32")],
+)
+def test_what_a_run_would_refuse_is_refused(tmp_path, flags, message):
+    with pytest.raises(InputError, match=message):
+        plan_for(tmp_path, "Qwen/Qwen3-0.6B", flags)
+
+
+def test_a_model_that_is_no_causal_one_is_named(tmp_path):
+    AutoConfig.for_model("t5").save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="no causal language model of the type t5"):
+        MemoryPlan(parse([f"--model.name={tmp_path}"], {}))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -11,13 +11,16 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from shared.config import LoraConfig
 from shared.errors import InputError, TandemError
+from shared.modeling.loading import empty_model
 from tests.support.models import load_reference, make_model_that_sees
 from tests.support.ranks import on_ranks, whole
 from tests.support.threads import single_world
 from tests.trainer.test_gradients import flat, gradient_of, make_learner, plain_gradient
 from tests.trainer.test_state import update
 from trainer import export
+from trainer.text.loading import adapt
 
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TOKENS = torch.arange(20)[None]
@@ -196,3 +199,11 @@ def test_an_old_checkpoint_of_pickles_loads_in_shards(model_of, tmp_path):
     torch.testing.assert_close(
         {name: whole(each) for name, each in learner.parameters.items()}, dict(model.named_parameters())
     )
+
+
+@pytest.mark.parametrize("targets", [[], ["q_proj"]])
+def test_an_adapter_leaves_a_vision_tower_alone(targets):
+    model = empty_model(AutoConfig.for_model("gemma3"), torch.float32)
+    adapt(model, LoraConfig(target_modules=targets))
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    assert trained and all(".language_model." in name for name in trained)

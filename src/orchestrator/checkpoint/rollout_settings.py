@@ -1,0 +1,48 @@
+"""Finding the buffered groups that a resumed run would not have made, because a setting or its code has changed."""
+
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from shared.config import AdvantageConfig, Config, EnvConfig
+from shared.config.model import SamplingConfig
+from shared.config.tables import differences
+
+# Every other key of [[env]] decides a rollout or its reward. The data has a fingerprint of its own.
+_NEUTRAL_KEYS = {"name", "data", "subset", "split", "weight", "reward_timeout", "turn_timeout", "max_concurrent_calls"}
+
+
+def hash_code(config: Config) -> dict[str, dict[str, str]]:
+    """For each environment, the files of its rewards, tools, class and advantage function. Not what they import."""
+    hashes: dict[str, dict[str, str]] = {}
+    for env in config.env:
+        specs = [config.advantage.function, env.environment, *env.tools, *(each.function for each in env.reward)]
+        paths = [Path(spec.rpartition(":")[0]) for spec in specs if spec and ".py:" in spec]
+        hashes[env.name] = {path.name: xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in paths}
+    return hashes
+
+
+def changed_settings(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, list[str]]:
+    """For each environment of both configs, the keys that differ and decide a rollout or its advantage."""
+    before, after = _by_environment(saved), _by_environment(now)
+    return {env: [key for key, *_ in differences(before[env], after[env])] for env in before.keys() & after.keys()}
+
+
+def _by_environment(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    common = {
+        "group_size": config["group_size"],
+        "sampling": SamplingConfig(**config["sampling"]).model_dump(),
+        "advantage": AdvantageConfig(**config["advantage"]).model_dump(),
+    }
+    envs = [EnvConfig(**table) for table in config["env"]]  # with the defaults of keys that came later
+    return {env.name: _without_folders(common | env.model_dump(exclude=_NEUTRAL_KEYS)) for env in envs}
+
+
+def _without_folders(value: Any) -> Any:
+    """A run may move together with its code."""
+    if isinstance(value, dict):
+        return {key: _without_folders(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    return Path(value).name if isinstance(value, str) and ".py:" in value else value

@@ -1,0 +1,88 @@
+"""Replacing a trainer that died, while the orchestrator and the servers live on."""
+
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn, Protocol
+
+from orchestrator.loop import Loop, Train
+from shared.errors import TrainerLost
+from shared.runtime.clock import now
+from shared.runtime.logs import RECOVERY, log
+from shared.runtime.teardown import first_of
+
+
+class ReplaceableTrainer(Protocol):
+    """What the real trainer and the fault simulation's have beyond the loop's verbs."""
+
+    async def watch(self) -> NoReturn:
+        """Raises TrainerLost. While this is awaited, that does not end the run by itself."""
+
+    def ask_for_another(self) -> None: ...
+
+    async def replace(self, state: Path | None) -> None:
+        """Returns when the new one holds the saved state, or else the published model."""
+
+
+class SavedHistory(Protocol):
+    """The run's checkpoints and logs."""
+
+    async def finish(self) -> None: ...
+
+    async def rewind(self, step: int) -> Path | None:
+        """Set aside all that came after the step. Returns the trainer's state at it, if it has one."""
+
+
+@dataclass
+class TrainerRecovery:
+    """Takes the run back to its last checkpoint for each new trainer."""
+
+    loop: Loop
+    trainer: ReplaceableTrainer
+    history: SavedHistory
+    num_restarts_left: int
+    is_under_way: bool = False  # then the trainer holds nothing that may be saved
+
+    async def supervise(self, train: Train) -> None:
+        work = train()
+        while (lost := await self._until_lost(work)) is not None:
+            if not self.num_restarts_left:
+                raise lost
+            self.num_restarts_left -= 1
+            work = self._recover_and(train, lost)
+
+    async def _until_lost(self, work: Coroutine[Any, Any, None]) -> TrainerLost | None:
+        lost = None
+        try:
+            await first_of(work, self.trainer.watch())
+        except* TrainerLost as group:
+            lost = _first_in(group)
+        return lost
+
+    async def _recover_and(self, train: Train, lost: TrainerLost) -> None:
+        buffer, fleet, start = self.loop.buffer, self.loop.fleet, now()
+        lines = str(lost).splitlines()
+        cause = lines[-1] if "Traceback" in lines[0] else lines[0]
+        log.warning(f"Replacing the trainer, which can happen {self.num_restarts_left} more times: {cause}")
+        log.debug(str(lost))
+        self.is_under_way = True
+        self.trainer.ask_for_another()
+        await self.history.finish()
+        lost_step = buffer.step
+        self.loop.rewind()
+        num_kept = sum(bool(group.rollouts) for group in buffer.contents.pending.values())
+        if not fleet.target or fleet.target.version > buffer.step:  # an earlier recovery may have been cut short
+            await fleet.withdraw()
+        await self.trainer.replace(await self.history.rewind(buffer.step))
+        self.is_under_way = False
+        log.warning(
+            f"Recovered: a new trainer took over after {now() - start:.0f} s, at step {buffer.step} where the old one "
+            f"had reached {lost_step}. It keeps {num_kept} finished groups ({cause})",
+            extra=RECOVERY,
+        )
+        await train()
+
+
+def _first_in(group: BaseExceptionGroup[TrainerLost]) -> TrainerLost:
+    first = group.exceptions[0]
+    return _first_in(first) if isinstance(first, BaseExceptionGroup) else first

@@ -1,0 +1,108 @@
+"""scripts/simulate_faults.py runs more seeds, and replays one."""
+
+import asyncio
+import logging
+import random
+from collections import Counter
+
+import pytest
+
+from orchestrator.buffer.buffer import Buffer
+from orchestrator.buffer.groups import State
+from orchestrator.rollouts.producer import RolloutProducer
+from shared.errors import TandemError
+from tandem.plan.clock import run_virtually
+from tests.simulation.servers import Machine
+from tests.simulation.world import World, play, random_config
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.ERROR, "tandem")
+
+
+def test_no_seed_breaks_the_bound_or_loses_or_repeats_a_group():
+    outcomes, faults = set(), Counter()
+    for seed in range(400):
+        try:
+            world = play(seed)
+        except BaseException as error:
+            error.add_note(f"uv run scripts/simulate_faults.py --replay {seed}")
+            raise
+        outcomes |= {group.state for step in world.steps for group in step}
+        faults += world.faults.counts
+    assert outcomes == {State.TRAINED, State.FILTERED, State.FAILED, State.EXPIRED}
+    assert len(faults) == 9 and min(faults.values()) > 10
+
+
+def test_a_seed_replays():
+    first, second = [], []
+    for trace in (first, second):
+        for seed in range(20):
+            play(seed, trace.append)
+    assert first == second and any("FAULT" in line for line in first)
+
+
+async def no_wait(self):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "broken", "message"),
+    [
+        (RolloutProducer, "_newest_version", 0, "never had"),
+        (RolloutProducer, "_newest_version", 99, "could be kept"),
+        (RolloutProducer, "finish_version", no_wait, "with no faults"),
+        (Buffer, "_num_places", lambda self, version: 99, "staleness bound"),
+    ],
+)
+def test_the_simulation_finds_a_loop_that_is_broken(monkeypatch, kind, name, broken, message):
+    monkeypatch.setattr(kind, name, broken)
+    failures = []
+    for seed in range(60):
+        try:
+            play(seed)
+        except AssertionError as error:
+            failures.append(str(error))
+    assert any(message in failure for failure in failures)
+
+
+def calm_world(seed, *, are_ours, **inference):
+    config = random_config(seed)
+    config.inference = config.inference.model_copy(update={"group_timeout": 3600} | inference)
+    world = World(config, random.Random(seed), 0, lambda line: None)
+    world.poison, world.are_ours = {}, are_ours
+    world.machines = world.new_machines(len(world.machines))
+    return world
+
+
+@pytest.mark.parametrize(("are_ours", "message"), [(False, "no server is working"), (True, "max_restarts = 3")])
+def test_when_no_server_comes_back_the_run_stops_and_says_so(monkeypatch, are_ours, message):
+    async def fail_at_once(machine):
+        starts.append(asyncio.get_running_loop().time())
+
+    async def main(seed):
+        world = calm_world(seed, are_ours=are_ours, max_restarts=3)
+        world.machines = world.machines[:1]
+        asyncio.get_running_loop().call_later(1.5, world.machines[0].die)
+        await world.run()
+
+    monkeypatch.setattr(Machine, "start", fail_at_once)
+    monkeypatch.setattr(Machine, "_later", lambda *_: None)
+    for seed in range(20):
+        starts = []
+        with pytest.raises(TandemError, match=message):
+            run_virtually(main(seed))
+        assert starts == pytest.approx([1.5, 2.5, 5.5] if are_ours else [])
+
+
+def test_two_short_outages_in_one_long_step_are_not_one_long_outage():
+    async def main():
+        world = calm_world(0, are_ours=False, outage_timeout=60)
+        world.machines, world.step_seconds = world.machines[:1], 1000
+        for moment in (100, 900):
+            asyncio.get_running_loop().call_later(moment, world.machines[0].die)
+        world.config.max_steps = 2
+        return (await world.run()).check()
+
+    assert len(run_virtually(main()).steps) == 2

@@ -1,0 +1,255 @@
+"""The production loop, fleet, buffer and recovery on the virtual clock, among modelled parts that fail by a seed."""
+
+import asyncio
+import itertools
+import random
+import zlib
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+
+from orchestrator.buffer.buffer import Buffer, BufferState
+from orchestrator.buffer.groups import State
+from orchestrator.buffer.sampler import ProblemSampler
+from orchestrator.loop import Loop
+from orchestrator.rollouts.evaluation import Evaluator
+from orchestrator.rollouts.producer import RolloutProducer
+from orchestrator.rollouts.rollout import Rollout, TokenSequence
+from orchestrator.rollouts.tokens import TokenPayload
+from orchestrator.servers.engine import seed_for
+from orchestrator.servers.fleet import TIMED_OUT, Fleet
+from orchestrator.servers.restarts import keep_running
+from orchestrator.training import token_advantages
+from orchestrator.training.recovery import TrainerRecovery
+from orchestrator.training.weight_sync import WeightSync
+from shared.config import Config
+from shared.errors import TandemError, TrainerLost
+from shared.runtime.teardown import Teardown
+from tandem.plan.clock import run_virtually
+from tests.simulation.faults import Faults, Killed
+from tests.simulation.servers import Connection, Machine
+from tests.simulation.trainer import Checkpoints, Trainer, TrainerState, copy_of
+
+NUM_PROBLEMS, MAX_FAULTS = 23, 12
+HELD_OUT = 100  # the first problem of the evaluation
+
+
+def random_config(seed):
+    rng = random.Random(seed)
+    bound, is_deterministic = rng.randint(0, 3), rng.random() < 0.4
+    env = {"name": "env", "data": "modelled", "reward": "exact_match"}
+    return Config(
+        **rng.choice([{"max_steps": 6}, {"max_steps": 6}, {"epochs": 1}]),
+        seed=seed,
+        deterministic=is_deterministic,
+        model={"name": "model", "lora": rng.choice([None, None, {}])},
+        groups_per_step=rng.randint(2, 4),
+        group_size=2,
+        env=[env],
+        eval={"interval": 3, "env": rng.choice([[], [env]])},
+        buffer={
+            "max_staleness": bound,
+            "order": "oldest" if is_deterministic else rng.choice(["oldest", "freshest"]),
+            "filter_equal_rewards": True,
+        },
+        inference={
+            "sync_interval": rng.randint(1, bound + 1),
+            "max_inflight": rng.choice([2, 6, None]),
+            "group_timeout": 3600 if is_deterministic else rng.choice([5, 3600]),
+            "stall_timeout": 8,
+            "outage_timeout": 200,
+            "startup_timeout": 60,
+            "max_restarts": 50,
+        },
+        trainer={"optim": {"decay": "linear"}},
+        ckpt={"interval": rng.randint(1, 4), "max_restarts": 50},
+    )
+
+
+class Task:
+    """A reward depends on the reply and on the progress, and so on the weights and the schedule."""
+
+    def __init__(self, world, first_problem):
+        self._world, self._first = world, first_problem
+        self.config, self.problems = SimpleNamespace(name="env"), range(2)
+
+    async def generate(self, problem_id, server, sampling):
+        assert sampling.seed % 2**31 not in self._world.kept, "a group that could be kept is generated again"
+        replies = await server.generate([self._first + problem_id], sampling)
+        if self._first == HELD_OUT:
+            assert replies[0].ids[1:].tolist() == [self._world.trainer.state.stamps[-1]]
+        return replies
+
+    async def score(self, problem_id, replies, progress):
+        world, ids = self._world, replies[0].ids
+        newest_version = world.newest_version
+        await world.faults.around("score", lambda: asyncio.sleep(world.faults.rng.uniform(0, 0.4)))
+        if self._first != HELD_OUT:
+            world.finished[int(ids[0])] = newest_version
+        spread = zlib.crc32(ids.tobytes() + repr(progress).encode()) % 5
+        payload = TokenPayload(sequences=(TokenSequence(ids, np.arange(1, len(ids)), np.zeros(len(ids) - 1)),))
+        return [Rollout(payload, "stop", index * spread, index * spread) for index in range(len(replies))]
+
+
+class World:
+    """All that outlives an orchestrator. It is also the run's log."""
+
+    def __init__(self, config, rng, budget, trace):
+        self.config, self.faults = config, Faults(rng, budget, trace)
+        self.steps, self.evaluations, self.exports, self.checkpoint = [], [], {}, None
+        self.next_attempt_number = partial(next, itertools.count(1))
+        self.attempt = None  # stands for the orchestrator that is alive
+        self.newest_version = 0
+        self.step_seconds = 0  # beyond those that a step takes at random
+        self.finished = {}  # by seed, the trainer's version when the group had been generated
+        self.kept = set()  # the seeds of groups that must not be generated again
+        self.blamable = set()  # problems that were alone on a server when it failed
+        kinds = ["refused"] if config.deterministic else ["refused", "error", "crash"]
+        by_seed = random.Random(config.seed)
+        self.poison = {by_seed.randrange(NUM_PROBLEMS): by_seed.choice(kinds) for _ in range(by_seed.randint(0, 2))}
+        self.are_ours = rng.random() < 0.5
+        self.machines = self.new_machines(rng.randint(1, 3))
+
+    def new_machines(self, count):
+        return [Machine(f"s{each}", self, is_ours=self.are_ours, may_stay_down=each > 0) for each in range(count)]
+
+    def write_step(self, step, groups, metrics):
+        if self.attempt:
+            assert step == len(self.steps) + 1
+            self.steps.append([replace(group) for group in groups])
+            self.faults.note(f"step {step}: {[(each.id, each.state.value, each.version) for each in groups]}")
+
+    def write_evaluation(self, step, metrics):
+        if self.attempt:
+            self.evaluations.append((step, metrics["eval/env/reward"]))
+
+    async def flush(self):
+        await self.faults.strike("flush")
+
+    def keep_exports(self, is_kept):
+        self.exports = {path: stamp for path, stamp in self.exports.items() if is_kept(int(path.name))}
+
+    def rewind(self, step, *, is_buffer_lost):
+        self.faults.note(f"back to step {step}")
+        del self.steps[step:]
+        self.evaluations = [each for each in self.evaluations if each[0] <= step]
+        self.keep_exports(lambda version: version <= step)
+        if is_buffer_lost:
+            groups = self.checkpoint[0].pending.values() if self.checkpoint else ()
+            self.finished = {self.seed_of(group): 0 for group in groups if group.rollouts}
+        self.finished = {seed: version for seed, version in self.finished.items() if version <= step}
+        self.kept, self.newest_version = set(self.finished), step
+
+    def has_joined(self, machine):
+        """Until then, a failed load is taken for a mistake in the set-up."""
+        return any(server.url == machine.url and server.joined_at is not None for server in self.fleet.servers)
+
+    def seed_of(self, group):
+        return seed_for(self.config.seed, group.id) % 2**31
+
+    async def run(self):
+        async with asyncio.timeout(5000):
+            while not await self._run_orchestrator():
+                if self.are_ours:
+                    self.machines = self.new_machines(len(self.machines))
+        return self
+
+    async def _run_orchestrator(self):
+        """Whether it came to the end."""
+        attempt = self.attempt = object()
+        try:
+            async with Teardown() as teardown:
+
+                def kill():
+                    if self.attempt is attempt:
+                        self.attempt = None
+                        teardown.fail(Killed())
+
+                await self._orchestrate(teardown, kill)
+                self.faults.budget = 0
+        except (Killed, TrainerLost) as error:  # `rl` starts it again
+            assert not getattr(error, "__notes__", None) or self.attempt is None, error.__notes__
+            return False
+        except TandemError as error:
+            if "a deterministic run may not leave out" not in str(error):
+                raise
+            return False
+        return True
+
+    async def _orchestrate(self, teardown, kill):
+        config, rng = self.config, self.faults.rng
+        samplers = {"env": ProblemSampler.new(NUM_PROBLEMS, "env", config.seed)}
+        contents, state = self.checkpoint or (BufferState(samplers), TrainerState())
+        self.rewind(contents.step, is_buffer_lost=True)
+        buffer = self.buffer = Buffer(config, copy_of(contents))
+        trainer = self.trainer = Trainer(self, state, teardown)
+        self.faults.strikes = {
+            "orchestrator dies": kill,
+            "trainer dies": trainer.die,
+            "server dies": lambda: rng.choice(self.machines).die(),
+            "server hangs": lambda: rng.choice(self.machines).hang(),
+            "server freezes": lambda: rng.choice(self.machines).hang(is_frozen=True),
+        }
+        fleet = self.fleet = Fleet([Connection(machine) for machine in self.machines], config, teardown)
+        budget, self.faults.budget = self.faults.budget, 0  # a server that fails to start ends a run, by design
+        await fleet.start(wait_for_all=self.are_ours)
+        self.faults.budget = budget
+        for server, machine in zip(fleet.servers, self.machines, strict=True):
+            if self.are_ours:
+                teardown.spawn(keep_running(fleet, server, machine, config.inference))
+        checkpoints = Checkpoints(self, buffer, trainer, teardown)
+        loop = Loop(
+            config,
+            buffer,
+            RolloutProducer(config, buffer, fleet, {"env": Task(self, 0)}),
+            token_advantages.from_rewards,
+            trainer,
+            WeightSync(fleet, trainer),
+            Evaluator(config, fleet, {"env": Task(self, HELD_OUT)}),
+            self,
+            checkpoints,
+            {step for step, _ in self.evaluations},
+        )
+        await loop.run(TrainerRecovery(loop, trainer, checkpoints, config.ckpt.max_restarts).supervise)
+
+    def check(self):
+        """Each group and draw has one outcome, the trainer got just the trained ones, and no failure was unfair."""
+        config, contents = self.config, self.buffer.contents
+        groups = [group for step in self.steps for group in step]
+        trained = [group for group in groups if group.state is State.TRAINED]
+        assert sorted(map(self.seed_of, trained)) == sorted(self.trainer.state.trained)
+        assert self.checkpoint[1] == self.trainer.state and len(self.steps) == contents.step
+        assert contents.step == config.max_steps or contents.next_draw == NUM_PROBLEMS
+        for step in self.steps[: None if config.max_steps else -1]:
+            assert sum(group.state is State.TRAINED for group in step) == config.groups_per_step
+        groups += [*contents.pending.values(), *contents.dropped]
+        assert sorted(group.id for group in groups) == list(range(contents.next_group))
+        draws = [group.draw.number for group in groups if group.state is not State.EXPIRED]
+        assert len(draws) == len(set(draws))
+        assert {group.draw.number for group in groups} == set(range(contents.next_draw))
+        for group in [group for group in groups if group.state is State.FAILED]:
+            assert group.draw.problem_id in {*self.poison, *self.blamable} or group.reason.startswith(TIMED_OUT)
+        due = sorted({*range(0, contents.step, config.eval.interval), contents.step}) if config.eval.env else []
+        assert [step for step, _ in self.evaluations] == due
+        assert all(server.usage.load == 0 for server in self.fleet.servers)
+        return self
+
+    @property
+    def result(self):
+        groups = [[(each.id, each.draw, each.state, each.version) for each in step] for step in self.steps]
+        return self.trainer.state, groups, self.evaluations
+
+
+def play(seed, trace=lambda line: None):
+    """Raises if the run breaks a promise. A deterministic one must also equal a run with no faults."""
+
+    async def run(rng, budget, trace):
+        return (await World(random_config(seed), rng, budget, trace).run()).check()
+
+    world = run_virtually(run(random.Random(f"faults {seed}"), MAX_FAULTS, trace))
+    if world.config.deterministic:
+        calm = run_virtually(run(random.Random(f"calm {seed}"), 0, lambda line: None))
+        assert world.result == calm.result, "it differs from the run with no faults"
+    return world
