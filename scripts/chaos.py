@@ -2,9 +2,9 @@
 
 usage: uv run scripts/chaos.py [--kills 100] [--seed 0] [--model text|diffusion] [--deterministic] [any flag of rl]
 
-The run trains a tiny model of the tests', and heals itself where it can. Whenever `rl` is gone, it is started again with
-its number of ranks, its order and its staleness bound drawn anew. With --deterministic those stay the same, and the end
-is compared with a run that nobody killed.
+The run trains a tiny model of the tests', and heals itself where it can. Whenever `rl` is gone, it is started again
+with its ranks, order and staleness bound drawn anew. With --deterministic those stay the same, and the end is
+compared with a run that nobody killed.
 """
 
 import argparse

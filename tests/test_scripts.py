@@ -21,9 +21,11 @@ RUNS = {  # arguments, and what the output has how often
     "bench_parts.py": (TINY_MODEL, "trainer, 640 rollouts", 1),
     "bench_planner.py": (f"--steps 3 {TINY_MODEL} --trainer.simulate.step-seconds=0.2", "calibrated at bound", 2),
     "bench_quickstart.py": (f"--seeds 0 --max-steps=1 {TINY_MODEL}", "accuracy after", 2),
+    "bench_recovery.py": ("--repeats 1", " s, from ", 4),
     "bench_schedule.py": ("--steps 1 --large-steps 1", "for each planned hour", 1),
     "bench_trl.py": (f"--shapes quickstart --steps 4 --tuned-steps 0 {TINY_MODEL}", "at step 4", 2),
-    "chaos.py": ("--kills 1", "The audit is clean", 1),
+    "chaos.py": ("--kills 3 --deterministic", "bit for bit", 1),
+    "simulate_faults.py": ("--replay 1", "It passes", 1),
 }
 
 
