@@ -106,7 +106,7 @@ def _as_text(rows: list[Row]) -> Text:
     title = "step {step}, group {group_id}: {env} problem {problem_id}, version {version}\n".format_map(first)
     text.append(printable(title), "bold cyan")
     for row in rows:
-        if row["prompt"] and row["prompt"] != prompt:
+        if row["prompt"] and row["prompt"] != prompt and not row["conversations"]:
             quote(prompt := row["prompt"], "dim")
         facts = [f"{name} {row[name]:.3g}" for name in ("reward", "advantage") if row[name] is not None]
         parts = row["reward_parts"] or []
@@ -114,6 +114,13 @@ def _as_text(rows: list[Row]) -> Text:
         facts = [row["outcome"], *facts, row["finish_reason"], row["reason"]]
         style = {"trained": "green", "failed": "red"}.get(row["outcome"], "yellow")
         text.append(printable(", ".join(filter(None, facts))).replace("\n", " ") + "\n", style)
+        for heading, turns in row["conversations"]:
+            text.append(f" {heading}\n", "bold")
+            for turn in turns:
+                text.append(f"  {turn.role}:\n", "bold" if turn.is_sampled else "dim")
+                quote(turn.text, "" if turn.is_sampled else "dim")
+        if row["conversations"]:
+            text.append(" The completion\n", "bold")
         if row["completion"] is not None:
             quote(str(row["image"] or row["completion"]))
     return text

@@ -27,11 +27,12 @@ CHAT = (
 class ScriptedServer:
     """Gives the replies in turn, to the n samples of one request or to one episode's requests."""
 
-    def __init__(self, tokenizer, replies):
-        self.tokenizer, self.replies, self.prompts = tokenizer, iter(replies), []
+    def __init__(self, tokenizer=None, replies=()):
+        self.tokenizer, self.replies, self.prompts, self.samplings = tokenizer, iter(replies), [], []
 
     async def generate(self, prompt, sampling):
         self.prompts.append(prompt)
+        self.samplings.append(sampling)
         return [self._reply(next(self.replies), sampling.max_tokens) for _ in range(sampling.n)]
 
     def _reply(self, text, max_tokens):
@@ -48,8 +49,8 @@ def save_scripted_model(folder, template=CHAT):
     return tokenizer
 
 
-def play(folder, env, replies, *, code="", row=None, n=1, template=CHAT, seq_len=2000, max_tokens=300):
-    """Returns the scored rollouts of one group. `code` becomes code.py."""
+def play(folder, env, replies, *, code="", row=None, n=1, template=CHAT, seq_len=2000, max_tokens=300, server=None):
+    """Returns the scored rollouts of one group. `code` becomes code.py, and `server` gets the prompts."""
     tokenizer = save_scripted_model(folder / "model", template)
     (folder / "code.py").write_text(code)
     (folder / "data.jsonl").write_text(json.dumps(row or {"prompt": "hi", "answer": "7"}))
@@ -62,9 +63,10 @@ def play(folder, env, replies, *, code="", row=None, n=1, template=CHAT, seq_len
             episodes = await envs["default"].generate(0, server, Sampling(n, 1.0, max_tokens, 0))
             return await envs["default"].score(0, episodes, Progress(3, 10))
 
-    server = ScriptedServer(tokenizer, replies)
+    server = server or ScriptedServer()
+    server.tokenizer, server.replies = tokenizer, iter(replies)
     rollouts = asyncio.run(main())
-    for prompt in server.prompts if n == 1 else []:
+    for prompt in server.prompts if n == 1 and not config.env[0].has_agent else []:
         assert (
             sequence_of(rollouts[0]).token_ids[: len(prompt)].tolist() == prompt
         )  # each turn is trained in its context

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -27,6 +28,7 @@ class CompletionRequest(msgspec.Struct):
     top_k: Annotated[int, msgspec.Meta(ge=-1)] = 0
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     seed: int | None = None
+    stop: list[Annotated[str, msgspec.Meta(min_length=1)]] | None = None
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -34,7 +36,6 @@ class CompletionRequest(msgspec.Struct):
     priority: int = 0
     # What this server cannot do is refused, never ignored.
     stream: Literal[False] = False
-    stop: Annotated[list[str], msgspec.Meta(max_length=0)] | None = None
     min_p: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0.0
     repetition_penalty: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
     presence_penalty: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0.0
@@ -63,8 +64,9 @@ class TextBackend:
         max_tokens = min(room, request.max_tokens or room)
         seeds = [None if request.seed is None else (request.seed + index) % 2**64 for index in range(request.n)]
         rest = request.cache_salt, adapter, max(0, request.top_k), request.top_p, request.priority < 0
+        spells_a_stop = partial(self._spells_a_stop, request) if request.stop else None
         return [
-            Sequence(request.prompt, max_tokens, request.temperature, stop_tokens, stream, *rest)
+            Sequence(request.prompt, max_tokens, request.temperature, stop_tokens, stream, *rest, spells_a_stop)
             for stream in map(np.random.default_rng, seeds)
         ]
 
@@ -74,11 +76,18 @@ class TextBackend:
         body = msgspec.json.encode(head | {"model": request.model, "choices": choices})
         return web.Response(body=body, content_type="application/json")
 
+    def _spells_a_stop(self, request: CompletionRequest, completion: list[int]) -> bool:
+        assert request.stop
+        tail = completion[-1 - max(len(stop.encode()) for stop in request.stop) :]  # a token has at least one byte
+        text = self._tokenizer.decode(tail, skip_special_tokens=request.skip_special_tokens)
+        return any(stop in text for stop in request.stop)
+
     def _choice(self, index: int, sequence: Sequence, request: CompletionRequest) -> dict[str, Any]:
-        shown = sequence.completion[: -1 if sequence.finish_reason == "stop" else None]
+        shown = sequence.completion[: -1 if sequence.stop_tokens.intersection(sequence.completion[-1:]) else None]
+        text = str(self._tokenizer.decode(shown, skip_special_tokens=request.skip_special_tokens))
         return {
             "index": index,
-            "text": self._tokenizer.decode(shown, skip_special_tokens=request.skip_special_tokens),
+            "text": text[: min((text.index(stop) for stop in request.stop or () if stop in text), default=None)],
             "finish_reason": sequence.finish_reason,
             "prompt_token_ids": sequence.prompt,
             "token_ids": sequence.completion,

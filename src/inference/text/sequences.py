@@ -1,5 +1,6 @@
 """A completion that is being generated."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,6 +20,7 @@ class Sequence:
     top_k: int = 0  # 0 for all
     top_p: float = 1.0
     is_urgent: bool = False
+    spells_a_stop: Callable[[list[int]], bool] | None = None
     completion: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str | None = None
@@ -32,7 +34,7 @@ class Sequence:
     def append(self, token: int, logprob: float) -> None:
         self.completion.append(token)
         self.logprobs.append(logprob)
-        if token in self.stop_tokens:
+        if token in self.stop_tokens or (self.spells_a_stop and self.spells_a_stop(self.completion)):
             self.finish_reason = "stop"
         elif len(self.completion) == self.max_tokens:
             self.finish_reason = "length"

@@ -1,5 +1,6 @@
 """Finding the buffered groups that a resumed run would not have made, because a setting or its code has changed."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,18 @@ from shared.config.model import SamplingConfig
 from shared.config.tables import differences
 
 # Every other key of [[env]] decides a rollout or its reward. The data has a fingerprint of its own.
-_NEUTRAL_KEYS = {"name", "data", "subset", "split", "weight", "reward_timeout", "turn_timeout", "max_concurrent_calls"}
+_NEUTRAL_KEYS = {"name", "data", "subset", "split", "weight", "agent_dir"}
+_NEUTRAL_KEYS |= {"reward_timeout", "turn_timeout", "max_concurrent_calls", "max_open_episodes"}
 
 
 def hash_code(config: Config) -> dict[str, dict[str, str]]:
-    """For each environment, the files of its rewards, tools, class and advantage function. Not what they import."""
+    """For each environment, the files of its rewards, tools, class, agent and advantages. Not what they import."""
     hashes: dict[str, dict[str, str]] = {}
     for env in config.env:
-        specs = [config.advantage.function, env.environment, *env.tools, *(each.function for each in env.reward)]
+        specs = [config.advantage.function, env.environment, env.agent, *env.tools]
+        specs += [each.function for each in env.reward]
         paths = [Path(spec.rpartition(":")[0]) for spec in specs if spec and ".py:" in spec]
+        paths += [path for word in env.agent_command[1:] if os.path.isfile(path := (env.agent_dir or Path()) / word)]  # noqa: PTH113
         hashes[env.name] = {path.name: xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in paths}
     return hashes
 

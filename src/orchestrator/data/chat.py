@@ -13,6 +13,7 @@ from orchestrator.data.tokenizer import Escaper, Tokenizer
 
 MARK = "tandemMark7f3a"  # stands for some words, to find where a template puts them
 PLAIN_TOOL_CALL = "<tool_call>"
+MAX_SHAPES = 1000
 
 _PLAIN_GUIDE = (
     "These tools are available:\n{tools}\nTo use one, write "
@@ -51,7 +52,7 @@ class Chat:
         )
         turn = {token for token in added if self.has_template and (token in frame or token in tokenizer.stop_texts)}
         special = turn | {token for token, is_special in added.items() if is_special}
-        self._escape_data, self._escape_answer = Escaper(turn), Escaper(special)
+        self._escape_data, self.escape_answer = Escaper(turn), Escaper(special)
         self.escape_result = Escaper(special | {token for token in added if token in str(tokenizer.own.chat_template)})
         self._marker = re.compile("|".join([_KNOWN_MARKERS, *(re.escape(token) for token in turn if token.strip())]))
         head, _, tail = self._try([_QUESTION]).partition(MARK)
@@ -89,7 +90,7 @@ class Chat:
                     f"has a prompt that is in a chat template already: {message['content'][:60]!r}. Give the plain "
                     "messages, or set use_chat_template = false to use the text as it is"
                 )
-        return self._check_shape(conversation) + len(json.dumps([conversation.messages, conversation.tools]))
+        return self.check_shape(conversation) + len(json.dumps([conversation.messages, conversation.tools]))
 
     def between(self, opening: Conversation, stand_in: Message, answers: Messages) -> str:
         """The text from the end of a reply, its stop token included, through `answers` to the start of the next.
@@ -102,14 +103,14 @@ class Chat:
         def after_mark(messages: Messages) -> str:
             return self.render(replace(opening, messages=before + messages)).rpartition(MARK)[2]
 
-        self._check_shape(replace(opening, messages=before + answers), first=len(before))
+        self.check_shape(replace(opening, messages=before + answers), first=len(before))
         blank = after_mark([message | {"content": "."} for message in answers])
         end_of_reply = min((blank.index(stop) for stop in self.tokenizer.stop_texts if stop in blank), default=0)
         # An answer that spelled MARK would move the cut.
-        answers = self._escape_answer(_ESCAPE_MARK(answers))
+        answers = self.escape_answer(_ESCAPE_MARK(answers))
         return after_mark(answers)[end_of_reply:].encode(errors="replace").decode()
 
-    def _check_shape(self, conversation: Conversation, first: int = 0) -> int:
+    def check_shape(self, conversation: Conversation, first: int = 0) -> int:
         """Render it with a mark in place of each text, once for each shape, and see that every mark comes out."""
         marked = []
         wanted: dict[str, str] = {}
@@ -128,6 +129,8 @@ class Chat:
             text = self.render(shape)
             if dropped := next((which for mark, which in wanted.items() if mark not in text), None):
                 raise BadRow(f"has a conversation from which the chat template drops {dropped}")
+            if len(self._frames) >= MAX_SHAPES:  # an agent's histories come in any number of them
+                self._frames.clear()
             self._frames[key] = len(text.encode())
         return self._frames[key]
 

@@ -19,8 +19,10 @@ from orchestrator.data.arrow_rows import image_columns, tidied, undecoded
 from orchestrator.data.columns import Row
 from orchestrator.data.files import MAX_BYTES, MAX_ROW_BYTES, format_of, read_file, too_large
 from orchestrator.data.prompts import Prompts
+from orchestrator.envs.public.rows import public_rows
 from orchestrator.workers.binary import pack_bytes
 from shared.config import EnvConfig
+from shared.config.env import public_source
 from shared.errors import InputError
 from shared.runtime.logs import log
 
@@ -66,7 +68,10 @@ def read_problems(env: EnvConfig, default_split: str = "train") -> Problems:
         raise InputError(f"env {env.name}: {path} has no subsets or splits, so remove `subset` and `split`")
 
     prompts = Prompts(env)
-    if path.is_file():
+    rows: Rows
+    if public_source(env.data):
+        rows = ((row, row) for row in public_rows(env, split))
+    elif path.is_file():
         rows = _file_rows(path, prompts)
     elif (path / "state.json").exists():
         rows, statistics = _saved_rows(path, env.name, prompts)

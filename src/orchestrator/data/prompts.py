@@ -24,10 +24,11 @@ class Conversation:
     messages: Messages
     tools: list[dict[str, Any]] = field(default_factory=list)
     template_args: dict[str, Any] = field(default_factory=dict)
+    may_continue: bool = True  # otherwise the model starts a message of its own even then
 
     @property
     def is_prefilled(self) -> bool:
-        return bool(self.messages) and self.messages[-1]["role"] == "assistant"
+        return self.may_continue and bool(self.messages) and self.messages[-1]["role"] == "assistant"
 
 
 def _printable(value: Any) -> Any:

@@ -10,6 +10,8 @@ from orchestrator.data.columns import Row
 from orchestrator.data.problems import Problems, read_problems
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.advantages import GroupAdvantages
+from orchestrator.envs.agents.gateway import Gateway
+from orchestrator.envs.agents.runner import AgentRunner
 from orchestrator.envs.episodes import EpisodeRunner
 from orchestrator.envs.images import ImageRunner
 from orchestrator.envs.reward_styles import Progress, Style
@@ -23,7 +25,7 @@ from shared.config import Config, EnvConfig
 
 
 class Runner(Protocol):
-    """Turns rows into episodes, for one kind of model: conversations, or images."""
+    """Turns rows into episodes, for one kind of task: conversations, an agent's calls, or images."""
 
     def style_of(self, signature: Signature) -> Style:
         """What a reward with these parameters gets of an episode."""
@@ -73,6 +75,12 @@ class Environment:
         return await self.advantages.assign(rollouts) if self.advantages else rollouts
 
 
+async def _open_text_runner(tokenizer: Tokenizer, gateway: Gateway, config: EnvConfig, workers: WorkerPools) -> Runner:
+    if config.has_agent:
+        return await AgentRunner.open(tokenizer, gateway, config, workers)
+    return await EpisodeRunner.open(tokenizer, config, workers)
+
+
 async def open_environments(
     config: Config, train: list[EnvConfig], workers: WorkerPools
 ) -> list[dict[str, Environment]]:
@@ -80,7 +88,11 @@ async def open_environments(
     open_runner: OpenRunner = (
         partial(ImageRunner.open, config)
         if config.diffusion
-        else partial(EpisodeRunner.open, await asyncio.to_thread(Tokenizer, config.model))
+        else partial(
+            _open_text_runner,
+            await asyncio.to_thread(Tokenizer, config.model),
+            Gateway(config.model.name, workers.teardown),
+        )
     )
     advantages = await GroupAdvantages.open(config, workers) if train else None
     return [

@@ -8,7 +8,7 @@ Each request sends the ids so far, so every sampled token is trained in exactly 
 
 import asyncio
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -24,7 +24,8 @@ from orchestrator.data.tokenizer import Tokenizer, as_written
 from orchestrator.envs.arguments import arguments_for, require_columns
 from orchestrator.envs.reward_styles import text_style_of
 from orchestrator.envs.row_check import checked_batches
-from orchestrator.envs.tools import Tools, assistant_message
+from orchestrator.envs.tool_format import assistant_message, results_of
+from orchestrator.envs.tools import EpisodeFailed, Toolbox, Tools
 from orchestrator.rollouts.probes import TokenProbe
 from orchestrator.rollouts.rollout import Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
@@ -90,10 +91,6 @@ class Episode:
         )
 
 
-class _Failed(Exception):
-    pass
-
-
 @dataclass(frozen=True)
 class EpisodeRunner:
     """Plays the episodes of one environment against a server."""
@@ -103,6 +100,7 @@ class EpisodeRunner:
     chat: Chat
     tools: Tools | None
     environment: WorkerPool | None  # the user's class
+    room: AbstractAsyncContextManager[Any]  # for one more open episode
 
     style_of = staticmethod(text_style_of)
 
@@ -114,11 +112,13 @@ class EpisodeRunner:
         limits = config.turn_timeout, config.max_concurrent_calls
         functions = [await workers.load(spec, "tool", *limits) for spec in config.tools]
         try:
-            tools = await asyncio.to_thread(Tools, functions, chat) if functions else None
+            tools = await asyncio.to_thread(Tools, functions, chat, config) if functions else None
         except jinja2.TemplateError as error:
             raise InputError(f"env {config.name}: the chat template refuses its tools: {error}") from None
         users_class = await workers.load(config.environment, "environment", *limits) if config.environment else None
-        return cls(config, prompts, chat, tools, users_class)
+        if not (config.reward or users_class or (tools and tools.gives_rewards)):
+            raise InputError(f"env {config.name}: needs a `reward`, or a class of tools with a method `reward`")
+        return cls(config, prompts, chat, tools, users_class, workers.room_for_episodes(config))
 
     @property
     def is_multi_turn(self) -> bool:
@@ -130,6 +130,8 @@ class EpisodeRunner:
             if self.environment:
                 for method, supplied in (("reset", _FOR_RESET), ("step", _FOR_STEP)):
                     require_columns(f"`{method}`", self.environment.signatures[method], row, self.config, supplied)
+            if self.tools:
+                self.tools.check(row)
             check_rewards(row)
             return text
 
@@ -190,19 +192,23 @@ class EpisodeRunner:
         """The group's `index`-th episode. Every `reset` of a group gets the same seed, to pose the same problem."""
         episode = Episode("", Conversation([]), "", TokenSequence.of_prompt([]))
         try:
-            async with self.environment.episode() if self.environment else nullcontext() as call:
-                episode = self.begin(row, await self._reset(call, row, sampling.seed % 2**32))
+            async with self.room, AsyncExitStack() as stack:
+                seed = sampling.seed % 2**32
+                call = await stack.enter_async_context(self.environment.episode()) if self.environment else None
+                box = await stack.enter_async_context(self.tools.episode(row, seed)) if self.tools else Toolbox()
+                episode = self.begin(row, await self._reset(call, row, seed))
                 self.chat.check(episode.opening)
                 episode.reward_parts = {"environment": 0.0} if call else {}
                 if len(episode.sequence) >= self._seq_len:
-                    raise _Failed(f"`reset` gave a prompt that fills model.seq_len = {self._seq_len}")
+                    raise EpisodeFailed(f"`reset` gave a prompt that fills model.seq_len = {self._seq_len}")
                 for turn in range(self.config.max_turns):
                     await self.reply([episode], server, replace(sampling, seed=seed_for(sampling.seed, index, turn)))
-                    if episode.failure or not await self._answer(episode, call, row):
+                    if episode.failure or not await self._answer(episode, call, box, row):
                         break
+                episode.reward_parts |= await box.rewards()
         except BadRow as error:
             episode.failure = f"the episode {error}"
-        except (_Failed, InputError, jinja2.TemplateError) as error:
+        except (EpisodeFailed, InputError, jinja2.TemplateError) as error:
             episode.failure = str(error)[:1000]
         return episode
 
@@ -212,7 +218,7 @@ class EpisodeRunner:
             opened = await self._call(call, "reset", row, {"seed": seed} | ({"prompt": prompt} if prompt else {}))
             prompt = prompt if opened is None else opened
         if not is_prompt(prompt):
-            raise _Failed(f"`reset` returned {prompt!r:.60}, not a prompt")
+            raise EpisodeFailed(f"`reset` returned {prompt!r:.60}, not a prompt")
         assert prompt is not None
         return prompt if isinstance(prompt, str) else as_messages(prompt)
 
@@ -221,14 +227,14 @@ class EpisodeRunner:
         writes_own = self.environment and "prompt" not in self.environment.signatures["reset"].required
         return None if writes_own and not self.prompts.is_in(row) else self.prompts.of(row)
 
-    async def _answer(self, episode: Episode, call: Method | None, row: Row) -> bool:
+    async def _answer(self, episode: Episode, call: Method | None, box: Toolbox, row: Row) -> bool:
         """Answer the last reply. Returns whether the model gets another turn."""
         token_ids = episode.sequence.token_ids
         is_truncated = episode.finish_reason != "stop"
-        calls = []
+        calls: list[dict[str, Any]] = []
         if self.tools and not is_truncated:
             context, reply = map(self.chat.tokenizer.own.decode, np.split(token_ids, [episode.last_reply_start]))
-            calls = self.tools.calls_in(context, reply)
+            _, calls = self.tools.format.read(context, reply, self.tools.schemas)
             episode.turns[-1] = assistant_message(episode.last_reply, calls)
         answers = [] if calls or not call else await self._step(episode, call, row)
         if not (calls or answers) or is_truncated:
@@ -237,8 +243,8 @@ class EpisodeRunner:
             episode.finish_reason = "max_turns"
             return False
         if self.tools and calls:
-            answers = await self.tools.answer(calls)
-            text = self.tools.between(episode.opening, calls, answers)
+            answers = results_of(episode.turns[-1], await box.run(calls))
+            text = self.tools.format.between(episode.opening, episode.turns[-1], answers)
         else:
             text = self.chat.between(episode.opening, assistant_message(MARK, []), answers)
         [ids] = self.chat.encode([text], is_start=False)
@@ -254,19 +260,19 @@ class EpisodeRunner:
         match await self._call(call, "step", row, dict(zip(_FOR_STEP, values, strict=True))):
             case [answer, reward] if answer is None or answer == "" or is_prompt(answer):
                 if (number := as_number(Result(reward))).failure:
-                    raise _Failed(f"`step` {number.failure} as its reward")
+                    raise EpisodeFailed(f"`step` {number.failure} as its reward")
                 episode.reward_parts["environment"] += number.value
                 if answer is None:
                     return []
                 return [{"role": "user", "content": answer}] if isinstance(answer, str) else as_messages(answer)
             case other:
-                raise _Failed(f"`step` returned {other!r:.60}, not (the next message or None, a reward)")
+                raise EpisodeFailed(f"`step` returned {other!r:.60}, not (the next message or None, a reward)")
 
     async def _call(self, call: Method, method: str, row: Row, supplied: dict[str, Any]) -> Any:
         assert self.environment
         result = await call(method, arguments_for(self.environment.signatures[method], row, self.config, supplied))
         if result.failure:
-            raise _Failed(f"`{method}` {result.failure}")
+            raise EpisodeFailed(f"`{method}` {result.failure}")
         return result.value
 
     @property

@@ -16,7 +16,7 @@ from orchestrator.rollouts.rollout import Rollout
 from orchestrator.workers.pool import WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, Signature, as_list, as_number
 from shared.config import EnvConfig, RewardConfig
-from shared.config.env import TEXT_REWARDS
+from shared.config.env import ANSWER_REWARDS
 from shared.config.tables import flatten
 from shared.errors import InputError
 from shared.runtime.logs import log, printable
@@ -64,7 +64,7 @@ class Reward:
         self._late_calls: list[int] = []  # of each group
         if not signature.takes_all and (unknown := set(self._args) - set(signature.names)):
             raise InputError(f"the reward {self.name} takes no {min(unknown)!r}. It takes {signature.names}")
-        self._needs_answer = config.function in TEXT_REWARDS
+        self._needs_answer = config.function in ANSWER_REWARDS
         if config.function == "regex":
             self._needs_answer = "answer" in _compiled(config.args.get("pattern")).groupindex
 

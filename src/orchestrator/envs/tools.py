@@ -1,155 +1,95 @@
-"""Tool calls: showing the tools to the model, reading its calls, and answering them."""
+"""An environment's tools: functions, and the methods of classes that are made for each episode."""
 
-import json
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from orchestrator.data.chat import MARK, PLAIN_TOOL_CALL, Chat, with_tool_guide
-from orchestrator.data.messages import Messages
+from orchestrator.data.chat import Chat, with_tool_guide
+from orchestrator.data.columns import Row
 from orchestrator.data.prompts import Conversation
+from orchestrator.envs.arguments import arguments_for, require_columns
+from orchestrator.envs.tool_format import ToolFormat
+from orchestrator.envs.tool_readers import Call
+from orchestrator.workers.host import CREATE, REWARD
 from orchestrator.workers.pool import WorkerPool
+from orchestrator.workers.results import Result, as_number
+from shared.config import EnvConfig
 from shared.errors import InputError
-from shared.modeling.architecture import load_architecture
-from shared.runtime.logs import log
 
-Call = dict[str, Any]  # with `name` and `arguments`
-Reader = Callable[[str, str], list[Call]]  # from the text before a reply, and the reply
-MAX_CALLS_IN_A_REPLY = 32
-
-_QUESTION = [{"role": "user", "content": "?"}]
+Tool = Callable[[dict[str, Any]], Awaitable[Result]]
 
 
-class Tools:
-    """An environment's tools. Their format is learnt from the chat template: a reader must get its call back."""
+class EpisodeFailed(Exception):
+    """The user's code failed in a way that the model is not told about."""
 
-    def __init__(self, functions: list[WorkerPool], chat: Chat) -> None:
-        self._functions = {function.schema["function"]["name"]: function for function in functions}
-        if len(self._functions) < len(functions):
-            raise InputError("tools: two of them have the same name")
-        self._schemas = [function.schema for function in functions]
-        self.chat = chat
-        self._is_native = chat.knows_tools
-        self._read = self._find_reader() if self._is_native else _json_reader(PLAIN_TOOL_CALL)
-        if not self._is_native:
-            log.info(
-                f"The chat template has no tool format, so the system prompt describes one, with {PLAIN_TOOL_CALL}"
-            )
 
-    def introduce(self, opening: Conversation) -> Conversation:
-        """These tools come before the row's own, which the model sees but cannot call."""
-        others = [schema for schema in opening.tools if schema["function"]["name"] not in self._functions]
-        tools = self._schemas + others
-        if self._is_native:
-            return replace(opening, tools=tools)
-        return replace(opening, messages=with_tool_guide(opening.messages, tools), tools=[])
+@dataclass
+class Toolbox:
+    """The tools of one episode."""
 
-    def calls_in(self, context: str, reply: str) -> list[Call]:
-        """Both are text with special tokens. A call that cannot be read has an `error`."""
-        return _calls_in(self._read, context, reply)
+    tools: dict[str, Tool] = field(default_factory=dict)
+    graders: dict[str, Tool] = field(default_factory=dict)  # the `reward` method of each class that has one
 
-    async def answer(self, calls: list[Call]) -> Messages:
+    async def run(self, calls: list[Call]) -> list[str]:
         """One after the other, since a call may depend on the effect of the one before."""
-        return [_result(index, call, await self._run(call)) for index, call in enumerate(calls)]
+        return [await self._run(call) for call in calls]
 
-    def between(self, opening: Conversation, calls: list[Call], results: Messages) -> str:
-        if self._is_native:
-            marked = [call | {"arguments": {"value": MARK}} for call in calls]
-            return self.chat.between(opening, assistant_message("", marked), results)
-        text = "\n".join(
-            f"<tool_response>{self.chat.escape_result(result['content'])}</tool_response>" for result in results
-        )
-        return self.chat.between(opening, assistant_message(MARK, []), [{"role": "user", "content": text}])
+    async def rewards(self) -> dict[str, float]:
+        results = {name: as_number(await grade({})) for name, grade in self.graders.items()}
+        if failed := next((name for name, result in results.items() if result.failure), None):
+            raise EpisodeFailed(f"`{failed}.reward` {results[failed].failure}")
+        return {name: result.value for name, result in results.items()}
 
     async def _run(self, call: Call) -> str:
         if "error" in call:
             return f"Error: {call['error']}"
-        if call["name"] not in self._functions:
-            return f"Error: there is no tool {call['name']!r}. The tools are: {', '.join(self._functions)}"
-        result = await self._functions[call["name"]](call["arguments"])
+        if call["name"] not in self.tools:
+            return f"Error: there is no tool {call['name']!r}. The tools are: {', '.join(self.tools)}"
+        result = await self.tools[call["name"]](call["arguments"])
         return f"Error: {call['name']} {result.failure}" if result.failure else str(result.value)
 
-    def _find_reader(self) -> Reader:
-        probe, tokenizer = {"name": next(iter(self._functions)), "arguments": {"value": MARK}}, self.chat.tokenizer
-        context = self.chat.render(Conversation(_QUESTION, self._schemas))
-        messages = [*_QUESTION, assistant_message("", [probe]), _result(0, probe, ".")]
-        whole = self.chat.render(Conversation(messages, self._schemas))
-        reply = whole[_common_length(context, whole) :]
-        ends = [end for stop in tokenizer.stop_texts if (end := reply.find(stop, reply.find(MARK))) >= 0]
-        reply = reply[: min(ends, default=0)]
-        opener = reply.rpartition("</think>")[2].partition("{")[0].strip().removesuffix("[").strip()
-        for make_reader in (partial(_json_reader, opener), self._template_reader):
-            if _calls_in(reader := make_reader(), context, reply) == [probe]:
-                return reader
-        raise InputError(
-            f"tools: Tandem cannot read the tool calls of {tokenizer.model.name}, which look like {reply!r:.200}. "
-            "Give its tokenizer a `response_template`, or read them in an environment class."
-        )
 
-    def _template_reader(self) -> Reader:
-        """transformers' own parser, for the formats that are not JSON."""
-        from transformers.cli.serving.utils import get_response_template
+class Tools:
+    """What `tools` names in one [[env]] table."""
 
-        tokenizer = self.chat.tokenizer
-        template = get_response_template(tokenizer.own, load_architecture(tokenizer.model))
+    def __init__(self, pools: list[WorkerPool], chat: Chat, env: EnvConfig) -> None:
+        self._pools, self._env = pools, env
+        self.schemas = [schema for pool in pools for schema in pool.schemas]
+        self._names = {schema["function"]["name"] for schema in self.schemas}
+        if len(self._names) < len(self.schemas):
+            raise InputError("tools: two of them have the same name")
+        self.gives_rewards = any(REWARD in pool.signatures for pool in pools)
+        self.format = ToolFormat(chat)
+        self.format.read("", "", self.schemas)  # so that a format that cannot be read is refused at the start
+        chat.render(Conversation([{"role": "user", "content": "?"}], self.schemas))
 
-        def read(context: str, reply: str) -> list[Call]:
-            message = template and tokenizer.own.parse_response(reply, template, prefix=context, tools=self._schemas)
-            return [call["function"] for call in (message or {}).get("tool_calls") or []]
+    def introduce(self, opening: Conversation) -> Conversation:
+        """These tools come before the row's own, which the model sees but cannot call."""
+        tools = self.schemas + [schema for schema in opening.tools if schema["function"]["name"] not in self._names]
+        if self.format.chat.knows_tools:
+            return replace(opening, tools=tools)
+        return replace(opening, messages=with_tool_guide(opening.messages, tools), tools=[])
 
-        return read
+    def check(self, row: Row) -> None:
+        for pool in [pool for pool in self._pools if CREATE in pool.signatures]:
+            require_columns(f"`{pool.name}`", pool.signatures[CREATE], row, self._env, ["seed"])
 
-
-def _calls_in(read: Reader, context: str, reply: str) -> list[Call]:
-    try:
-        calls = read(context, reply)
-        for call in calls:
-            if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
-                raise ValueError("it needs a name")
-            call["arguments"] = call.get("arguments", call.pop("parameters", {}))
-            if not isinstance(call["arguments"], dict):
-                raise ValueError("its arguments must be an object")
-        if len(calls) > MAX_CALLS_IN_A_REPLY:
-            raise ValueError(f"a reply may hold {MAX_CALLS_IN_A_REPLY} calls at most")
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        return [{"name": "unknown", "arguments": {}, "error": f"the tool call cannot be read: {error}"}]
-    return [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
-
-
-def assistant_message(content: str, calls: list[Call]) -> dict[str, Any]:
-    listed = [
-        {"type": "function", "id": _call_id(index), "function": {key: call[key] for key in ("name", "arguments")}}
-        for index, call in enumerate(calls)
-    ]
-    return {"role": "assistant", "content": content} | ({"tool_calls": listed} if calls else {})
-
-
-def _result(index: int, call: Call, content: str) -> dict[str, Any]:
-    return {"role": "tool", "name": call["name"], "tool_call_id": _call_id(index), "content": content}
-
-
-def _call_id(index: int) -> str:
-    return f"call{index:05}"  # Mistral's templates insist on nine letters and digits
-
-
-def _common_length(one: str, other: str) -> int:
-    return next((index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(one))
-
-
-def _json_reader(opener: str) -> Reader:
-    """Each call, or list of calls, is JSON after `opener`. With no opener, a call is a reply that starts as one."""
-
-    def read(context: str, reply: str) -> list[Call]:
-        rest, calls = reply.rpartition("</think>")[2].strip(), []
-        if not opener:
-            rest = rest.removeprefix("<|python_tag|>")
-            return [json.JSONDecoder().raw_decode(rest)[0]] if rest.startswith('{"name"') else []
-        while opener in rest:
-            rest = rest.partition(opener)[2].lstrip()
-            value, end = json.JSONDecoder().raw_decode(rest)
-            calls += value if isinstance(value, list) else [value]
-            rest = rest[end:]
-        return calls
-
-    return read
+    @asynccontextmanager
+    async def episode(self, row: Row, seed: int) -> AsyncIterator[Toolbox]:
+        """Each class gets an instance, which is closed at the end."""
+        box = Toolbox()
+        async with AsyncExitStack() as instances:
+            for pool in self._pools:
+                if CREATE not in pool.signatures:
+                    box.tools[pool.name] = pool
+                    continue
+                call = await instances.enter_async_context(pool.episode())
+                made = await call(CREATE, arguments_for(pool.signatures[CREATE], row, self._env, {"seed": seed}))
+                if made.failure:
+                    raise EpisodeFailed(f"`{pool.name}` {made.failure}")
+                names = [schema["function"]["name"] for schema in pool.schemas]
+                box.tools |= {name: partial(call, name) for name in names}
+                box.graders |= {pool.name: partial(call, REWARD)} if REWARD in pool.signatures else {}
+            yield box

@@ -1,5 +1,6 @@
 """A step's file in `rollouts/`, with a row for each rollout that ended in that step."""
 
+import json
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ import pyarrow.parquet as pq
 
 from orchestrator.buffer.groups import Group, State
 from orchestrator.checkpoint.migrations import FORMAT, upgrade_step
+from orchestrator.monitor.conversations import conversations_of
 from orchestrator.rollouts.records import ROLLOUT_FIELDS, SUMMARY_FIELDS, to_record
-from orchestrator.rollouts.rollout import Rollout
+from orchestrator.rollouts.rollout import CALLS, Rollout
 from shared.errors import InputError
 from shared.runtime.files import publishing
 
@@ -40,13 +42,18 @@ def write_rollouts(path: Path, step: int, groups: list[Group], *, max_staleness:
 
 
 def read_rollouts(path: Path) -> list[dict[str, Any]]:
-    """A step's rows in any format, without their payloads."""
+    """A step's rows in any format, without their payloads but with an agent's `conversations`."""
     try:
         with pq.ParquetFile(path) as file:
             names = [name for name in file.schema_arrow.names if name in _GROUP_FIELDS or name in SUMMARY_FIELDS]
             rows: list[dict[str, Any]] = upgrade_step(file, file.read(names)).to_pylist()
+            has_attachments = "attachments" in file.schema_arrow.names
+            attached = file.read(["attachments"])["attachments"].to_pylist() if has_attachments else [None] * len(rows)
     except (OSError, KeyError, pa.ArrowException) as error:
         raise InputError(f"cannot read the rollouts in {path}: {error}") from None
+    for row, attachments in zip(rows, attached, strict=True):
+        calls = next((each["data"] for each in attachments or () if each["name"] == CALLS), b"[]")
+        row["conversations"] = conversations_of(json.loads(calls))
     return rows
 
 

@@ -16,6 +16,7 @@ from shared.config import Config
 from shared.rpc.samples import Floats, Ints, Sample
 
 IMAGE = "image"  # the attachment that a rollout made, if it made one
+CALLS = "calls"  # the attachment with an agent's calls, as JSON
 SEED = "seed"  # the array with the seed of that image's starting noise
 
 

@@ -53,6 +53,7 @@ def request_body(model: str, prompt: list[int], sampling: Sampling, salt: str) -
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
+        "stop": sampling.stop,
         "stop_token_ids": sampling.stop_token_ids,
         "skip_special_tokens": False,  # think tags can be special. The stop token is left out all the same.
         "spaces_between_special_tokens": False,

@@ -45,6 +45,7 @@ class Sampling:
     purpose: str = "rollout"  # for the server's logs
     top_p: float = 1.0  # these two are for evaluation alone, since the trainer does not apply them
     top_k: int = 0
+    stop: tuple[str, ...] = ()  # a reply ends with the token that completes one of these, and its text before it
 
 
 @dataclass(frozen=True)

@@ -4,21 +4,22 @@ import asyncio
 import itertools
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from orchestrator.workers.host import CLOSE, MAX_RESULT_BYTES
 from orchestrator.workers.output import WorkerOutput
 from orchestrator.workers.results import Result, Signature
-from orchestrator.workers.worker import MAX_RESULT_BYTES
+from shared.config import EnvConfig
 from shared.errors import InputError, Setback, TandemError, describe_exit
 from shared.runtime.clock import now
 from shared.runtime.cores import num_cores
-from shared.runtime.processes import kill, spawn
+from shared.runtime.processes import SAME_HASHES, kill, spawn
 from shared.runtime.teardown import Teardown
 
 MAX_WORKERS = 16
-LOAD_SECONDS = 600
+LOAD_SECONDS, CLOSE_SECONDS = 600, 10
 QUICK_SECONDS = 0.002
 MAX_TRIES = 3  # of a call in a deterministic run
 MARGIN_SECONDS = 2  # a worker enforces the time limit itself, unless async code blocks it
@@ -87,13 +88,15 @@ class WorkerPool:
     """
 
     signatures: dict[str, Signature]  # by method; a function's is under ""
-    schema: dict[str, Any]  # of a tool
+    schemas: list[dict[str, Any]]  # of a tool, or of a class of them
 
     def __init__(self, spec: str, kind: Kind, timeout: float, settings: dict[str, Any], pools: "WorkerPools") -> None:
         self._spec, self._kind, self._timeout, self._settings = spec, kind, timeout, settings
         self._output, self._teardown = pools.output, pools.teardown
         self._is_deterministic = pools.is_deterministic
+        self.name = spec.rpartition(":")[2]
         self._workers: list[_Worker] = []
+        self._closing: set[asyncio.Task[None]] = set()
         self._choosing = asyncio.Lock()
         self._episode_ids = itertools.count()
         self._are_calls_quick = False
@@ -153,12 +156,18 @@ class WorkerPool:
                 raise Setback(f"`{method}` {result.failure}")
             return result
 
+        async def close() -> None:
+            await slots.acquire()
+            await _holding(slots, worker.call(episode, CLOSE, {}))
+
         worker.num_episodes += 1
         try:
             yield call
         finally:
             worker.num_episodes -= 1
-            worker.send([None, episode, "close", {}])
+            self._closing.add(closing := self._teardown.spawn(close()))  # also for an episode that is cancelled
+            closing.add_done_callback(self._closing.discard)
+        await asyncio.wait([closing])
 
     async def _choose(self, load: Callable[[_Worker], int]) -> _Worker:
         async with self._choosing:
@@ -169,9 +178,8 @@ class WorkerPool:
 
     async def _add_worker(self) -> _Worker:
         pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout"), asyncio.subprocess.PIPE)
-        env = {"PYTHONHASHSEED": "0"} if self._is_deterministic else {}  # it decides the order of a set
         process = await spawn(
-            "orchestrator.workers.worker", env, stderr=self._output.pipe, limit=2 * MAX_RESULT_BYTES, **pipes
+            "orchestrator.workers.worker", SAME_HASHES, stderr=self._output.pipe, limit=2 * MAX_RESULT_BYTES, **pipes
         )
         worker = _Worker(process, self._timeout)
         try:
@@ -185,13 +193,15 @@ class WorkerPool:
         except BaseException:
             await kill(process)
             raise
-        self._is_async, self.schema = greeting["is_async"], greeting["schema"]
+        self._is_async, self.schemas = greeting["is_async"], greeting["schemas"]
         self.signatures = {name: Signature(**fields) for name, fields in greeting["signatures"].items()}
         self._workers.append(worker)
         self._teardown.spawn(worker.listen())
         return worker
 
     async def _stop(self) -> None:
+        if self._closing:
+            await asyncio.wait(self._closing, timeout=CLOSE_SECONDS)
         for worker in self._workers:
             await kill(worker.process)
 
@@ -209,6 +219,13 @@ class WorkerPools:
         self.output = WorkerOutput(log_path, teardown)
         self.teardown, self.is_deterministic = teardown, is_deterministic
         self._started: dict[object, WorkerPool] = {}
+        self._rooms: dict[object, asyncio.Semaphore] = {}
+
+    def room_for_episodes(self, env: EnvConfig) -> AbstractAsyncContextManager[Any]:
+        """Holds `max_open_episodes`. Training and evaluation share it where they share an OpenEnv server."""
+        if not (limit := env.max_open_episodes):
+            return nullcontext()
+        return self._rooms.setdefault((env.data, limit), asyncio.Semaphore(limit))
 
     async def load(
         self, spec: str, kind: Kind, timeout: float, concurrency: int, settings: dict[str, Any] | None = None

@@ -19,7 +19,7 @@ class Result:
     @property
     def is_mishap(self) -> bool:
         """The same call might succeed another time."""
-        return self.is_late or (self.failure or "").startswith(("lost its worker", "got no new worker"))
+        return self.is_late or (self.failure or "").startswith(("lost its worker", "got no new worker", "was killed"))
 
 
 def as_number(result: Result) -> Result:

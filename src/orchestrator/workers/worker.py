@@ -8,73 +8,23 @@ import faulthandler
 import inspect
 import json
 import os
-import pkgutil
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, NoReturn, TextIO
 
 import pydantic
 
-from orchestrator.envs.builtin_rewards import BUILT_IN, MODELS
 from orchestrator.workers import binary
+from orchestrator.workers.host import Host
 from shared.errors import InputError
 from shared.runtime.processes import run_program
-from shared.runtime.usercode import load_callable
-
-MAX_RESULT_BYTES = 16 << 20
-METHODS = ("reset", "step")  # of an environment's class
 
 
 class _Overdue(BaseException):
     """No `except Exception` of the user's catches this."""
-
-
-class _Host:
-    """`kind` is "function", "tool" or "environment"."""
-
-    def __init__(self, spec: str, kind: str, settings: dict[str, Any]) -> None:
-        self._target = _load_model(spec, settings) if spec in MODELS else BUILT_IN.get(spec) or load_callable(spec)
-        self._kind = kind
-        self._episodes: dict[int, Any] = {}
-        functions = {"": self._target}
-        if kind == "environment":
-            if not (inspect.isclass(self._target) and all(hasattr(self._target, name) for name in METHODS)):
-                raise InputError(f"{spec} should be a class with the methods `reset` and `step`")
-            if needed := _signature(self._target)["required"]:
-                raise InputError(f"{spec} is made with no arguments, but needs {needed[0]!r}. Let `reset` take it.")
-            blank = object.__new__(self._target)
-            functions = {name: getattr(blank, name) for name in METHODS}
-        self.is_async = any(map(_is_async, functions.values()))
-        self.greeting = {
-            "is_async": self.is_async,
-            "signatures": {name: _signature(function) for name, function in functions.items()},
-            "schema": _tool_schema(spec, self._target) if kind == "tool" else None,
-        }
-        if kind == "tool":
-            self._target = pydantic.validate_call(self._target)
-
-    def call(self, episode: int | None, method: str, arguments: dict[str, Any]) -> Any:
-        if method == "each":
-            return [self.call(None, "", each) for each in arguments["calls"]]
-        if episode is None:
-            return _call_function(self._target, arguments) if self._kind == "function" else self._target(**arguments)
-        if method == "close":
-            self._episodes.pop(episode, None)
-            return None
-        if method == "reset":
-            self._episodes[episode] = self._target()
-        return getattr(self._episodes[episode], method)(**arguments)
-
-    def encode(self, value: Any) -> str:
-        if self._kind == "tool" and not isinstance(value, str):
-            value = json.dumps(value, ensure_ascii=False, default=str)
-        if len(text := json.dumps(value, default=_plain)) > MAX_RESULT_BYTES:
-            raise ValueError(f"its result is over {MAX_RESULT_BYTES >> 20} MiB")
-        return f'"value": {text}'
 
 
 def work() -> None:
@@ -84,7 +34,7 @@ def work() -> None:
     sys.stdout = sys.stderr = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
     spec, kind, timeout, settings = json.loads(calls.readline())
     try:
-        host = _Host(spec, kind, settings)
+        host = Host(spec, kind, settings)
     except InputError as error:
         results.write(json.dumps({"failure": str(error)}) + "\n")
         return
@@ -100,7 +50,7 @@ def work() -> None:
         _serve(host, calls, send, timeout)
 
 
-def _serve(host: _Host, calls: TextIO, send: Callable[[int | None, str], None], timeout: float) -> None:
+def _serve(host: Host, calls: TextIO, send: Callable[[int | None, str], None], timeout: float) -> None:
     def interrupt(signum: int, frame: object) -> NoReturn:
         raise _Overdue
 
@@ -116,7 +66,7 @@ def _serve(host: _Host, calls: TextIO, send: Callable[[int | None, str], None], 
             try:
                 signal.setitimer(signal.ITIMER_REAL, timeout)
                 value = host.call(*_unpacked(line, call))  # a plain decorator can hide an async function
-                result = host.encode(runner.run(value) if inspect.iscoroutine(value) else value)
+                result = host.encode(call[1], runner.run(value) if inspect.iscoroutine(value) else value)
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
         except (Exception, SystemExit, _Overdue) as error:
@@ -125,13 +75,13 @@ def _serve(host: _Host, calls: TextIO, send: Callable[[int | None, str], None], 
         send(call_id, f'{result}, "seconds": {time.perf_counter() - start:f}')
 
 
-async def _serve_async(host: _Host, calls: TextIO, send: Callable[[int | None, str], None], timeout: float) -> None:
+async def _serve_async(host: Host, calls: TextIO, send: Callable[[int | None, str], None], timeout: float) -> None:
     async def answer(line: str) -> None:
         call_id, *call = json.loads(line)
         try:
             async with asyncio.timeout(timeout) as limit:
                 value = host.call(*_unpacked(line, call))
-                result = host.encode(await value if inspect.isawaitable(value) else value)
+                result = host.encode(call[1], await value if inspect.isawaitable(value) else value)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             result = _failure(error, timeout if limit.expired() else None)
         send(call_id, result)
@@ -141,77 +91,8 @@ async def _serve_async(host: _Host, calls: TextIO, send: Callable[[int | None, s
             tasks.create_task(answer(line))
 
 
-def _load_model(spec: str, settings: dict[str, Any]) -> Any:
-    kind = pkgutil.resolve_name(MODELS[spec])
-    try:
-        inspect.signature(kind).bind(**settings)
-    except TypeError as error:
-        names = ", ".join(inspect.signature(kind).parameters)
-        raise InputError(f"the reward {spec}: {error}. Its `args` are {names}") from None
-    try:
-        return kind(**settings)
-    except Exception as error:  # a model can be unfit in any way
-        raise InputError(f"the reward {spec} cannot use {settings['model']}: {error}") from None
-
-
-def _is_async(function: Any) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-
-
-def _signature(function: Any) -> dict[str, Any]:
-    parameters = list(inspect.signature(function).parameters.values())
-    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    if parameters and all(each.kind is each.VAR_POSITIONAL for each in parameters):
-        raise InputError(f"{function.__name__} takes only *{parameters[0].name}, but arguments are passed by name")
-    return {
-        "required": [each.name for each in named if each.default is each.empty],
-        "optional": [each.name for each in named if each.default is not each.empty],
-        "takes_all": any(each.kind is each.VAR_KEYWORD for each in parameters),
-    }
-
-
-def _tool_schema(spec: str, function: Any) -> dict[str, Any]:
-    """In the form that chat templates take."""
-    try:
-        parameters = pydantic.TypeAdapter(function).json_schema()
-    except (pydantic.PydanticUserError, NameError) as error:
-        raise InputError(f"{spec} has arguments that JSON cannot describe: {error}") from None
-    parameters.pop("additionalProperties", None)
-    for each in parameters.setdefault("properties", {}).values():
-        each.pop("title", None)
-    described = {"name": spec.rpartition(":")[2], "description": inspect.getdoc(function) or ""}
-    return {"type": "function", "function": described | {"parameters": parameters}}
-
-
 def _unpacked(line: str, call: list[Any]) -> list[Any]:
     return json.loads(line, object_hook=binary.unpack)[1:] if binary.PREFIX in line else call
-
-
-def _call_function(function: Any, arguments: dict[str, Any]) -> Any:
-    """Makes the arguments that JSON cannot carry. With `log_metric`, the result is [its value, what it logged]."""
-    logged: list[tuple[str, Any]] = []
-    makers: dict[str, Callable[[Any], Any]] = {
-        "trainer_state": lambda fields: SimpleNamespace(**fields),
-        "log_extra": lambda _: print,
-        "log_metric": lambda _: lambda name, value: logged.append((str(name), value)),
-    }
-    value = function(**arguments | {name: make(arguments[name]) for name, make in makers.items() if name in arguments})
-
-    async def when_done() -> list[Any]:
-        return [await value, logged]
-
-    if "log_metric" not in arguments:
-        return value
-    return when_done() if inspect.isawaitable(value) else [value, logged]
-
-
-def _plain(value: Any) -> Any:
-    """Arrays and tensors as lists, and fractions and the like as floats."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if hasattr(value, "__float__"):
-        return float(value)
-    raise TypeError(f"its result holds a {type(value).__name__}")
 
 
 def _failure(error: BaseException, passed_limit: float | None) -> str:

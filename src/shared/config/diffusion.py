@@ -24,6 +24,7 @@ _TEXT_KEYS = {
 _TEXT_ENV_KEYS = (
     *("system_prompt", "use_chat_template", "chat_template_args", "chat_template_args_column", "tools_column"),
     *("last_assistant_message", "environment", "tools", "max_turns", "turn_timeout"),
+    *("agent", "agent_command", "max_open_episodes"),
 )
 _TEXT_LOSSES = ("masked_ratio", "gspo", "cross_entropy")
 

@@ -1,5 +1,6 @@
 """The keys of [[env]], [eval] and [advantage]."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -17,16 +18,32 @@ from shared.config.section import Section, built_in_or_file
 Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 
 MAX_GROUP_SIZE = 16384  # the most completions that vLLM gives for one request
-TEXT_REWARDS = ("exact_match", "regex", "math")
+ANSWER_REWARDS = ("exact_match", "regex", "math")  # these compare with the answer column
+TEXT_REWARDS = (*ANSWER_REWARDS, "reasoning_gym")
 IMAGE_REWARDS = ("jpeg_compressibility", "image_scorer")
 BUILT_IN_REWARDS = TEXT_REWARDS + IMAGE_REWARDS
+PUBLIC_DATA: dict[str, dict[str, Any]] = {  # each prefix of `data`, with the defaults that it brings
+    "reasoning-gym": {
+        "reward": "reasoning_gym",
+        "system_prompt": "Work the problem out. End with the final answer alone, between <answer> and </answer>.",
+    },
+    "textarena": {"environment": "textarena", "max_turns": 256},
+    "openenv": {"environment": "openenv", "max_turns": 256, "max_open_episodes": 1},
+}
+_AGENT_DEFAULTS = {"max_turns": 256, "max_open_episodes": 64}
+
+
+def public_source(data: object) -> str | None:
+    """The library that `data` names, as in "textarena:Wordle-v0"."""
+    source, colon, _ = str(data).partition(":")
+    return source if colon and source in PUBLIC_DATA else None
 
 
 class RewardConfig(Section):
     """[[env.reward]]: one term of an environment's reward."""
 
     function: str = Field(min_length=1)
-    """exact_match, regex, math, jpeg_compressibility, image_scorer, or your own as "rewards.py:correct"."""
+    """exact_match, regex, math, reasoning_gym, jpeg_compressibility, image_scorer, or "rewards.py:correct"."""
     name: Name | None = None
     """Names this reward in metrics. By default the function's name."""
     weight: float = 1
@@ -58,7 +75,10 @@ class EnvConfig(Section):
     name: Name = "default"
     """Names this environment in metrics and rollouts: letters, digits, and _ . -"""
     data: str = Field(min_length=1)
-    """A JSON Lines, JSON, CSV, TSV or Parquet file, a folder of them, a saved dataset or buffer, or a hub id."""
+    """A data file, a folder, a saved dataset or buffer, a hub id, reasoning-gym:TASK, textarena:GAME or openenv:URL."""
+
+    data_args: dict[str, JsonValue] = {}
+    """For those last three: `size`, the first `seed`, and the settings of the task, the game or the server's reset."""
     subset: str | None = None
     """The config of a hub dataset."""
     split: str | None = None
@@ -86,23 +106,62 @@ class EnvConfig(Section):
     environment: str | None = None
     """A class with `reset` and `step`, as "game.py:Game", for episodes of several turns."""
     tools: list[str] = []
-    """Typed functions that the model may call, each as "tools.py:search"."""
+    """What the model may call: a typed function, as "tools.py:search", or a class that is made for each episode."""
+
+    agent: str | None = Field(default=None, pattern=r"\.py:")
+    """A function that plays an episode through an OpenAI client, as "agent.py:run". It returns a reward, or text."""
+
+    agent_command: list[str] = []
+    """A program in its place. It gets the row as JSON on standard input, and what it prints is the completion."""
+
+    agent_dir: Path | None = None
+    """The folder that `agent_command` runs in. By default that of the config file that names it."""
+
     max_turns: PositiveInt = 8
-    """The most replies in an episode with an environment class or tools."""
+    """The most replies in an episode with a class or tools. For an agent's calls and a public game, 256 by default."""
+
+    max_open_episodes: PositiveInt | None = None
+    """Episodes of several turns that are under way at once. By default 64 for an agent, 1 for OpenEnv, or else all."""
+
     reward_timeout: PositiveFloat = 30
     """Seconds after which a reward call counts as failed. The first env's also holds for advantage.function."""
     turn_timeout: PositiveFloat = 60
-    """The same for a tool, `reset` or `step`."""
+    """The same for a tool, `reset` or `step`, and for an agent that has no call open."""
     max_concurrent_calls: PositiveInt = 64
     """Open calls to each reward, tool or class. Plain code is also held to one for each core, and to 16."""
     weight: PositiveFloat = 1
     """This environment's share of the groups, relative to the others."""
 
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.agent or self.agent_command)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_implied_defaults(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        implied = PUBLIC_DATA.get(public_source(table.get("data")) or "", {})
+        if table.get("agent") or table.get("agent_command"):  # it writes its own prompts, and plays any game itself
+            implied = _AGENT_DEFAULTS | {key: value for key, value in implied.items() if key == "reward"}
+        return implied | table
+
+    @model_validator(mode="after")
+    def _check_keys_apply(self) -> Self:
+        if self.agent and self.agent_command:
+            raise ValueError("set agent or agent_command, and not both")
+        if self.has_agent and (key := self.first_changed("environment", "tools", "system_prompt")):
+            raise ValueError(f"{key} has no effect with an agent, which makes its own calls")
+        if self.data_args and not public_source(self.data):
+            raise ValueError(f"data_args is only for data from {', '.join(PUBLIC_DATA)}")
+        return self
+
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
-        if not (self.reward or self.environment):
+        if not (self.reward or self.environment or self.agent or self.tools):
             raise ValueError(f'needs a `reward`: {", ".join(BUILT_IN_REWARDS)}, or a function as "rewards.py:correct"')
         labels = [reward.label for reward in self.reward] + ["environment"] * bool(self.environment)
+        labels += ["agent"] * bool(self.agent)
         if len(set(labels)) < len(labels):
             raise ValueError(f"each reward needs a `name` of its own, but they are {labels}")
         return self

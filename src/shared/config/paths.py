@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from shared.config.env import IMAGE_REWARDS, reward_tables
+from shared.config.env import IMAGE_REWARDS, public_source, reward_tables
 from shared.config.root import Config
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|gz)$", re.IGNORECASE)
@@ -28,7 +28,11 @@ def anchor_paths(tree: dict[str, Any], folder: Path) -> None:
     anchor(tree.get("advantage"), "function")
     anchor(_at(tree.get("trainer"), "loss"), "function")
     for env in (*_listed(tree, "env"), *_listed(tree.get("eval"), "env")):
-        anchor(env, "data")
+        if not public_source(_at(env, "data")):
+            anchor(env, "data")
+        anchor(env, "agent")
+        if isinstance(own := _at(env, "agent_dir") or (_at(env, "agent_command") and "."), str):
+            env["agent_dir"] = str((folder / Path(own).expanduser()).resolve())
         anchor(env, "environment")
         for index in range(len(_listed(env, "tools"))):
             anchor(env["tools"], index)
@@ -45,7 +49,7 @@ def missing_files(config: Config) -> list[str]:
     """The model's folder, data and code that a config names, and that are not there."""
     names = [config.model.name, config.advantage.function, config.trainer.loss.function]
     for env in (*config.env, *config.eval.env):
-        names += [env.data, env.environment, *env.tools, *(reward.function for reward in env.reward)]
+        names += [env.data, env.environment, env.agent, *env.tools, *(reward.function for reward in env.reward)]
     paths = (Path(name.rpartition(":")[0] if ".py:" in name else name) for name in names if name)
     return list(dict.fromkeys(str(path) for path in paths if path.is_absolute() and not path.exists()))
 

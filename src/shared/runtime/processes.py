@@ -19,6 +19,7 @@ from shared.runtime.logs import log_to_terminal, printable
 
 PARENT_VARIABLE = "_TANDEM_PARENT"
 _PARENT = os.environ.pop(PARENT_VARIABLE, None)  # removed, so that no grandchild takes it for its own
+SAME_HASHES = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}  # a set then has one order in every process
 
 
 def module_command(module: str) -> list[str]:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.data.chat import Chat
 from orchestrator.data.columns import MISSING, BadRow, Row
 from orchestrator.data.tokenizer import Tokenizer
+from orchestrator.envs.agents.runner import AgentRunner
 from orchestrator.envs.arguments import answer_of
 from orchestrator.envs.builtin_rewards import is_answer
 from orchestrator.envs.environment import Environment
@@ -38,12 +40,12 @@ class TextCheck(Check):
     """Tries the chat template, and the rewards on the reference answer and an empty reply."""
 
     async def _check_env(self, title: str, env: Environment) -> None:
-        self._measure(title, env)
+        if isinstance(env.runner, EpisodeRunner):  # an agent makes its own prompts
+            self._measure(title, env)
         for problem_id in range(min(self.num_rows, len(env.problems))):
             await self._check_row(f"{title}, row {problem_id + 1}", env, problem_id)
-        if built_in := [
-            reward for reward in env.rewards if reward.accepts_bare_answer and not _runner(env).is_multi_turn
-        ]:
+        is_one_reply = isinstance(env.runner, EpisodeRunner) and not env.runner.is_multi_turn
+        if built_in := [reward for reward in env.rewards if reward.accepts_bare_answer and is_one_reply]:
             for problem_id in range(self.num_rows, min(NUM_ANSWERS, len(env.problems))):
                 await self._check_answer(f"{title}, row {problem_id + 1}", env, problem_id, built_in)
 
@@ -56,7 +58,7 @@ class TextCheck(Check):
                 self.faults.append(f"{title}: on {REFERENCE}, {name} {score.failure or 'gives 0'}")
 
     async def _play(self, env: Environment, problem_id: int, reply: str) -> list[Episode]:
-        server = _FixedReply(_runner(env).chat.tokenizer, reply)
+        server = _FixedReply(_chat(env).tokenizer, reply)
         return await env.generate(problem_id, server, Sampling(2, 1.0, self.config.sampling.max_tokens, 0))
 
     def _measure(self, title: str, env: Environment) -> None:
@@ -107,6 +109,10 @@ class TextCheck(Check):
                     self.faults.append(said)
                 elif not ((yours := scores.get(YOURS, {}).get(reward.name)) and yours.value > empty.value):
                     self.warnings.append(f"{said}. If it expects a format, try one with --reply")
+
+
+def _chat(env: Environment) -> Chat:
+    return env.runner.format.chat if isinstance(env.runner, AgentRunner) else _runner(env).chat
 
 
 def _runner(env: Environment) -> EpisodeRunner:

@@ -132,7 +132,7 @@ def test_a_template_without_tools_gets_them_in_its_system_prompt(tmp_path):
 
 def test_a_tool_format_that_cannot_be_read_is_refused(tmp_path):
     template = CHAT.replace("{{ c.function | tojson }}", "{{ c.function.name }}({{ c.function.arguments.value }})")
-    with pytest.raises(InputError, match=r"cannot read the tool calls.*add\("):
+    with pytest.raises(InputError, match=r"cannot read the tool calls.*look_up\("):
         play(tmp_path, WITH_TOOLS, [], code=TOOLS, template=template)
 
 

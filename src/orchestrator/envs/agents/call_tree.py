@@ -1,0 +1,142 @@
+"""An episode's calls as token sequences, in which each sampled token is trained once and in its own context.
+
+    call 1   system user | A
+    call 2   system user   A tool | B          extends call 1: only `tool` is tokenized, and A keeps its ids
+    call 3   system user   A user | C          branches off call 1
+    call 4   system summary | D                extends nothing
+
+These make three sequences: one that trains A and B, one that trains C with A as context, and one that trains D.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from orchestrator.data.messages import Message, Messages
+from orchestrator.data.prompts import Conversation
+from orchestrator.envs.tool_format import ToolFormat
+from orchestrator.rollouts.rollout import TokenSequence
+from orchestrator.servers.engine import Completion
+from shared.rpc.samples import Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """What the model sees in one call: that of an earlier reply with the reply itself, and then more."""
+
+    parent: "Reply | None"
+    ids: Ints  # after the parent's
+    messages: Messages  # likewise
+    key: bytes  # of the whole conversation
+
+    def all_ids(self) -> Ints:
+        parts, context = [self.ids], self
+        while reply := context.parent:
+            context = reply.context
+            parts += [reply.completion.ids, context.ids]
+        return np.concatenate(parts[::-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    """One choice of one call."""
+
+    context: Context
+    completion: Completion
+    message: Message  # as the agent got it
+    follows_reasoning: bool  # this reply or one that it extends has some
+
+
+class CallTree:
+    """Matches each call's messages against the earlier calls, in time that is linear in their length."""
+
+    def __init__(self, format: ToolFormat) -> None:
+        self.replies: list[Reply] = []
+        self._format, self._chat = format, format.chat
+        self._by_key: dict[bytes, Reply] = {}  # by the conversation that ends with it
+
+    def context_of(self, conversation: Conversation) -> Context:
+        """The template may raise anything."""
+        messages, chat = conversation.messages, self._chat
+        keys = [_digest(b"", [conversation.tools, conversation.template_args])]
+        for message in messages:
+            keys.append(_digest(keys[-1], _essence(message)))
+        ends = range(len(messages) - conversation.is_prefilled, 0, -1)
+        end = next((end for end in ends if keys[end] in self._by_key), 0)
+        if end:
+            parent, answers = self._by_key[keys[end]], messages[end:]
+            system = messages[:1] if messages[0]["role"] == "system" else []
+            opening = replace(conversation, messages=[*system, {"role": "user", "content": "?"}])
+            if not parent.follows_reasoning or self._format.keeps_reasoning(opening, parent.message, answers):
+                [ids] = chat.encode([self._format.between(opening, parent.message, answers)], is_start=False)
+                ids = ids[ids[:1] == parent.completion.ids[-1:].tolist() :]  # the model wrote the stop token itself
+                return Context(parent, np.array(ids, np.int32), answers, keys[-1])
+        # Agents put what their tools said into any message, so only the model's own may spell special tokens.
+        escaped = [each if each["role"] == "assistant" else chat.escape_answer(each) for each in messages]
+        chat.check_shape(whole := replace(conversation, messages=self._format.for_template(escaped)))
+        [ids] = chat.encode([chat.render(whole).encode(errors="replace").decode()])
+        return Context(None, np.array(ids, np.int32), messages, keys[-1])
+
+    def add(self, context: Context, completion: Completion, message: Message, *, is_whole: bool) -> Reply:
+        """`is_whole` says that the message stands for all the tokens, so that a later call may reuse them."""
+        has_reasoning = "</think>" in completion.text or bool(context.parent and context.parent.follows_reasoning)
+        self.replies.append(reply := Reply(context, completion, message, has_reasoning))
+        if is_whole:
+            self._by_key.setdefault(_digest(context.key, _essence(message)), reply)
+        return reply
+
+    def sequences(self) -> tuple[TokenSequence, ...]:
+        """In an order that does not depend on which of several calls ended first."""
+        next_of = {reply.context.parent: reply for reply in sorted(self.replies, key=_content)}
+        continued = {reply for parent, reply in next_of.items() if parent}
+        sequences = []
+        for first in sorted((reply for reply in self.replies if reply not in continued), key=_content):
+            chain = [first]
+            while later := next_of.get(chain[-1]):
+                chain.append(later)
+            parts = [part for reply in chain for part in (reply.context.ids, reply.completion.ids)]
+            parts[0] = first.context.all_ids()
+            is_sampled = np.repeat([False, True] * len(chain), list(map(len, parts)))
+            logprobs = np.concatenate([reply.completion.logprobs for reply in chain])
+            sequences.append(
+                TokenSequence(np.concatenate(parts), np.flatnonzero(is_sampled).astype(np.int32), logprobs)
+            )
+        return tuple(sequences)
+
+    def conversation_of(self, reply: Reply) -> Messages:
+        """With the reply at its end."""
+        parts = []
+        last: Reply | None = reply
+        while last:
+            parts.append([*last.context.messages, last.message])
+            last = last.context.parent
+        return [message for part in reversed(parts) for message in part]
+
+    def transcript(self) -> list[dict[str, Any]]:
+        """For people to read: each reply, with the messages before it that the reply which it extends had not seen."""
+        numbers = {reply: number for number, reply in enumerate(self.replies, 1)}
+        return [
+            {
+                "after": each.context.parent and numbers[each.context.parent],
+                "messages": [*each.context.messages, each.message],
+            }
+            for each in self.replies
+        ]
+
+
+def _essence(message: Message) -> object:
+    """What a client leaves as it is when it sends a reply back. It may trim the text, and make up new ids."""
+    if message["role"] != "assistant":
+        return message["role"], message["content"], message.get("tool_call_id")
+    return message["content"].strip(), [call["function"] for call in message.get("tool_calls", [])]
+
+
+def _digest(before: bytes, value: object) -> bytes:
+    return hashlib.blake2b(before + json.dumps(value, sort_keys=True, default=repr).encode(), digest_size=16).digest()
+
+
+def _content(reply: Reply) -> tuple[bytes, bytes]:
+    return reply.context.key, reply.completion.ids.tobytes()

@@ -1,0 +1,88 @@
+"""OpenAI's Chat Completions API."""
+
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import msgspec
+
+from orchestrator.data.messages import Messages
+from orchestrator.envs.agents.protocol import (
+    MAX_CHOICES,
+    MAX_STOPS,
+    Answer,
+    Choice,
+    CommonFields,
+    Count,
+    Event,
+    Request,
+    Stop,
+    arguments_of,
+    read_messages,
+)
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class ChatCompletion(CommonFields, kw_only=True):
+    """The body of a request to /v1/chat/completions."""
+
+    messages: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
+    n: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHOICES)] | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    stop: Stop | Annotated[list[Stop], msgspec.Meta(max_length=MAX_STOPS)] | None = None
+    stream_options: _StreamOptions | None = None
+    continue_final_message: bool = False  # vLLM's
+
+    def request(self, stored: dict[str, Any]) -> Request:
+        messages: Messages = read_messages(self.messages, "messages")
+        conversation = self.conversation(messages, may_continue=self.continue_final_message)
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        return Request(
+            conversation, self.n or 1, self.max_completion_tokens or self.max_tokens, stop, self.max_tool_calls
+        )
+
+    def reply(self, request: Request, answer: Answer, stored: dict[str, Any]) -> dict[str, Any]:
+        choices = [
+            {"index": index, "message": _message(choice), "finish_reason": _finish_reason(choice), "logprobs": None}
+            for index, choice in enumerate(answer.choices)
+        ]
+        prompt, completion = answer.num_prompt_tokens, sum(choice.num_tokens for choice in answer.choices)
+        return {
+            "id": f"chatcmpl-{answer.id}",
+            "object": "chat.completion",
+            "created": int(time.time()),
+            "model": self.model,
+            "choices": choices,
+            "usage": {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion},
+        }
+
+    def events(self, reply: dict[str, Any]) -> Iterator[Event]:
+        head = {key: reply[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+        for choice in reply["choices"]:
+            message = choice["message"]
+            deltas: list[dict[str, Any]] = [{"role": "assistant", "content": ""}]
+            deltas += [{"content": message["content"]}] if message["content"] else []
+            deltas += [{"tool_calls": [call | {"index": n}]} for n, call in enumerate(message.get("tool_calls", []))]
+            for delta in (*deltas, {}):
+                reason = None if delta else choice["finish_reason"]
+                yield None, head | {"choices": [{"index": choice["index"], "delta": delta, "finish_reason": reason}]}
+        if self.stream_options and self.stream_options.include_usage:
+            yield None, head | {"choices": [], "usage": reply["usage"]}
+        yield None, msgspec.Raw(b"[DONE]")
+
+
+def _message(choice: Choice) -> dict[str, Any]:
+    if not (calls := choice.message.get("tool_calls")):
+        return choice.message
+    listed = [
+        call | {"function": {"name": call["function"]["name"], "arguments": arguments_of(call)}} for call in calls
+    ]
+    return {"role": "assistant", "content": choice.message["content"] or None, "tool_calls": listed}
+
+
+def _finish_reason(choice: Choice) -> str:
+    return "length" if choice.is_truncated else "tool_calls" if "tool_calls" in choice.message else "stop"

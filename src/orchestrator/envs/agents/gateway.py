@@ -1,0 +1,118 @@
+"""The OpenAI-compatible server that agents call. It is on loopback, with an address and a key for each episode."""
+
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from orchestrator.envs.agents.chat_completions import ChatCompletion
+from orchestrator.envs.agents.protocol import ApiError, overridden_in
+from orchestrator.envs.agents.responses import Response
+from orchestrator.envs.agents.session import Session
+from shared.runtime.logs import log
+from shared.runtime.teardown import Teardown
+
+MAX_BODY_BYTES = 16 << 20
+
+
+class Gateway:
+    """One serves all the environments of a run. It listens once one of them has an agent."""
+
+    def __init__(self, model: str, teardown: Teardown) -> None:
+        self.url = ""
+        self._model, self._teardown = model, teardown
+        self._sessions: dict[str, Session] = {}
+        self._overridden: set[str] = set()
+
+    async def start(self) -> None:
+        if self.url:
+            return
+        app = web.Application(middlewares=[_as_openais_errors], client_max_size=MAX_BODY_BYTES)
+        app.router.add_post("/{episode}/v1/chat/completions", partial(self._call, ChatCompletion))
+        app.router.add_post("/{episode}/v1/responses", partial(self._call, Response))
+        app.router.add_get("/{episode}/v1/models", self._models)
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        await runner.setup()
+        self._teardown.push("closing the gateway", runner.cleanup)
+        await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
+        self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+
+    @contextmanager
+    def serving(self, session: Session) -> Iterator[str]:
+        """Yields the episode's base URL, which leads nowhere after the block."""
+        self._sessions[session.id] = session
+        try:
+            yield f"{self.url}/{session.id}/v1"
+        finally:
+            del self._sessions[session.id]
+            session.close()
+
+    def _session_of(self, http: web.Request) -> Session:
+        session = self._sessions.get(http.match_info["episode"])
+        given = http.headers.get("Authorization", "").encode(errors="replace")
+        if not (session and secrets.compare_digest(given, f"Bearer {session.key}".encode())):
+            raise ApiError(
+                "Incorrect API key provided. An address and its key are for one episode, so make the client from "
+                "those that the agent is called with, and not when its file is imported.",
+                401,
+                "invalid_api_key",
+            )
+        return session
+
+    async def _models(self, http: web.Request) -> web.Response:
+        self._session_of(http)
+        card = {"id": self._model, "object": "model", "created": 0, "owned_by": "tandem"}
+        return _json({"object": "list", "data": [card]})
+
+    async def _call(self, api: type[ChatCompletion | Response], http: web.Request) -> web.Response:
+        session = self._session_of(http)
+        if (http.content_length or 0) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, http.content_length or 0)
+        raw = await http.read()
+        with self._session_of(http).request():  # it may have ended meanwhile
+            try:
+                body = msgspec.convert(fields := msgspec.json.decode(raw), api)
+                request = body.request(session.stored)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise ApiError(f"The body is no valid request: {error!s:.300}") from None
+            self._note_overrides(overridden_in(fields, session.sampling.temperature))
+            reply = body.reply(request, await session.answer(request), session.stored)
+        if not body.stream:
+            return _json(reply)
+        lines = (
+            f"event: {name}\n".encode() * bool(name) + b"data: " + _encode(data) for name, data in body.events(reply)
+        )
+        return web.Response(body=b"".join(line + b"\n\n" for line in lines), content_type="text/event-stream")
+
+    def _note_overrides(self, names: list[str]) -> None:
+        if new := [name for name in names if name not in self._overridden]:
+            self._overridden.update(new)
+            log.warning(
+                f"An agent sets {', '.join(new)}, which Tandem overrides: the trainer must score the distribution that "
+                "was sampled. [sampling] and [eval] decide how replies are drawn."
+            )
+
+
+_encode = msgspec.json.encode
+
+
+def _json(body: Any, status: int = 200) -> web.Response:
+    return web.Response(body=_encode(body), status=status, content_type="application/json")
+
+
+@web.middleware
+async def _as_openais_errors(request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> Any:
+    try:
+        return await handler(request)
+    except ApiError as error:
+        failure = error
+    except web.HTTPRequestEntityTooLarge:
+        failure = ApiError(f"A request may have {MAX_BODY_BYTES >> 20} MiB at most.", 413, "request_too_large")
+    except web.HTTPException as error:
+        failure = ApiError("The gateway has POST chat/completions, POST responses and GET models.", error.status)
+    failure.body["error"]["message"] = str(failure).encode(errors="replace").decode()
+    return _json(failure.body, failure.status)

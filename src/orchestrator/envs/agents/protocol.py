@@ -1,0 +1,127 @@
+"""A call to the gateway and its answer, in the form that both of OpenAI's APIs are turned into."""
+
+import json
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+
+from orchestrator.data.columns import BadRow
+from orchestrator.data.messages import Message, Messages, as_messages, as_tool_schemas
+from orchestrator.data.prompts import Conversation
+
+MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH = 128, 16, 256
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Stop = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+Event = tuple[str | None, Any]  # of a stream: its name, and its data
+
+# Each would change the distribution that is sampled, which the trainer must score. With the values that change nothing.
+_BIASING = {
+    "temperature": (),
+    "top_p": (1,),
+    "top_k": (0, -1),
+    "min_p": (0,),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logit_bias": ({},),
+    "seed": (),  # a group's episodes would all be the same
+    "tool_choice": ("auto", "none"),
+    "response_format": ({"type": "text"},),
+}
+_MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id", "name", "reasoning_content")
+
+
+class ApiError(Exception):
+    """What the agent gets in place of an answer."""
+
+    def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What an agent asks for."""
+
+    conversation: Conversation
+    n: int = 1
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    max_tool_calls: int | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of its n replies."""
+
+    message: Message
+    is_truncated: bool
+    num_tokens: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    """All that a call gives. Its id follows from the episode's seed and the conversation."""
+
+    id: str
+    choices: list[Choice]
+    num_prompt_tokens: int
+
+
+class CommonFields(msgspec.Struct, kw_only=True):
+    """Those that both APIs have. The last is vLLM's."""
+
+    model: str = ""
+    stream: bool | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    @property
+    def max_tool_calls(self) -> int | None:
+        return 0 if self.tool_choice == "none" or not self.tools else 1 if self.parallel_tool_calls is False else None
+
+    def conversation(self, messages: Messages, *, may_continue: bool = False) -> Conversation:
+        for tool in self.tools or []:
+            function = tool.get("function", tool)
+            if tool.get("type") != "function" or not (isinstance(function, dict) and function.get("name")):
+                raise ApiError(f"Only functions with a name can be tools, not {json.dumps(tool):.200}", param="tools")
+        if "chat_template" in (self.chat_template_kwargs or {}):
+            raise ApiError("The chat template cannot be replaced.", param="chat_template_kwargs")
+        try:
+            schemas = as_tool_schemas(self.tools or [])
+        except BadRow as error:
+            raise ApiError(f"The request {error}", param="tools") from None
+        return Conversation(messages, schemas, self.chat_template_kwargs or {}, may_continue)
+
+
+def read_messages(items: Any, param: str) -> Messages:
+    """A result gets the name of its call, which some templates show."""
+    try:
+        messages = [{key: each[key] for key in _MESSAGE_FIELDS if key in each} for each in as_messages(items)]
+    except BadRow as error:
+        raise ApiError(f"The request {error}", param=param) from None
+    names: dict[str, str] = {}
+    for message in messages:
+        if message["role"] not in ("system", "user", "assistant", "tool"):
+            raise ApiError(f"A message has the unknown role {message['role']!r:.60}.", param=param)
+        names |= {str(call.get("id")): call["function"]["name"] for call in message.get("tool_calls", [])}
+        if message["role"] == "tool" and (name := names.get(str(message.get("tool_call_id")))):
+            message.setdefault("name", name)
+    return messages
+
+
+def overridden_in(body: dict[str, Any], temperature: float) -> list[str]:
+    """The settings of a request that Tandem does not follow."""
+    text = body.get("text")
+    asked = body | ({"response_format": text.get("format")} if isinstance(text, dict) else {})
+    neutral: dict[str, tuple[Any, ...]] = _BIASING | {"temperature": (temperature,)}
+    return [name for name, values in neutral.items() if asked.get(name) not in (None, *values)]
+
+
+def arguments_of(call: dict[str, Any]) -> str:
+    return json.dumps(call["function"]["arguments"], ensure_ascii=False)

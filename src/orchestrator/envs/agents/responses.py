@@ -1,0 +1,126 @@
+"""OpenAI's Responses API."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from orchestrator.data.messages import Messages
+from orchestrator.envs.agents.protocol import (
+    Answer,
+    ApiError,
+    CommonFields,
+    Count,
+    Event,
+    Request,
+    arguments_of,
+    read_messages,
+)
+
+
+class Response(CommonFields, kw_only=True):
+    """The body of a request to /v1/responses. `stored` has each earlier response's conversation, by its id."""
+
+    input: str | list[dict[str, Any]]
+    instructions: str | None = None
+    max_output_tokens: Count | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
+    background: bool | None = None
+    conversation_id: Any = msgspec.field(default=None, name="conversation")
+
+    def request(self, stored: dict[str, Any]) -> Request:
+        if self.background or self.conversation_id:
+            raise ApiError("`background` and `conversation` are not supported. Send the history as `input`.")
+        earlier = self.previous_response_id
+        if earlier and earlier not in stored:
+            message = f"Previous response with id {earlier!r:.80} not found."
+            raise ApiError(message, code="previous_response_not_found", param="previous_response_id")
+        own = _merged(read_messages(self.input, "input")) if self.input or not earlier else []
+        history = [*stored.get(earlier or "", []), *own]
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        return Request(self.conversation(system + history), 1, self.max_output_tokens, (), self.max_tool_calls)
+
+    def reply(self, request: Request, answer: Answer, stored: dict[str, Any]) -> dict[str, Any]:
+        [choice] = answer.choices
+        status, calls = "incomplete" if choice.is_truncated else "completed", choice.message.get("tool_calls", [])
+        text = {"type": "output_text", "text": choice.message["content"], "annotations": [], "logprobs": []}
+        message = {
+            "type": "message",
+            "id": f"msg_{answer.id}",
+            "role": "assistant",
+            "status": status,
+            "content": [text],
+        }
+        output = [message] if text["text"] or not calls else []
+        for call in calls:
+            named = {"call_id": call["id"], "name": call["function"]["name"], "arguments": arguments_of(call)}
+            output.append({"type": "function_call", "id": f"fc_{call['id']}", "status": "completed", **named})
+        if self.store is not False:
+            stored[f"resp_{answer.id}"] = [*request.conversation.messages[bool(self.instructions) :], choice.message]
+        return {
+            "id": f"resp_{answer.id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if choice.is_truncated else None,
+            "model": self.model,
+            "output": output,
+            "instructions": self.instructions,
+            "previous_response_id": self.previous_response_id,
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "tool_choice": self.tool_choice or "auto",
+            "tools": self.tools or [],
+            "usage": {
+                "input_tokens": answer.num_prompt_tokens,
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "output_tokens": choice.num_tokens,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": answer.num_prompt_tokens + choice.num_tokens,
+            },
+        }
+
+    def events(self, reply: dict[str, Any]) -> Iterator[Event]:
+        begun: dict[str, Any] = reply | {
+            "status": "in_progress",
+            "output": [],
+            "usage": None,
+            "incomplete_details": None,
+        }
+        events: list[tuple[str, dict[str, Any]]] = [
+            ("created", {"response": begun}),
+            ("in_progress", {"response": begun}),
+        ]
+        for index, item in enumerate(reply["output"]):
+            events += [(name, data | {"output_index": index}) for name, data in _item_events(item)]
+        for number, (name, data) in enumerate([*events, (reply["status"], {"response": reply})]):
+            yield f"response.{name}", {"type": f"response.{name}", "sequence_number": number, **data}
+
+
+def _item_events(item: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    where: dict[str, Any] = {"item_id": item["id"]}
+    if item["type"] == "message":
+        [part], where["content_index"] = item["content"], 0
+        yield "output_item.added", {"item": item | {"status": "in_progress", "content": []}}
+        yield "content_part.added", where | {"part": part | {"text": ""}}
+        yield "output_text.delta", where | {"delta": part["text"], "logprobs": []}
+        yield "output_text.done", where | {"text": part["text"], "logprobs": []}
+        yield "content_part.done", where | {"part": part}
+    else:
+        yield "output_item.added", {"item": item | {"status": "in_progress", "arguments": ""}}
+        yield "function_call_arguments.delta", where | {"delta": item["arguments"]}
+        yield "function_call_arguments.done", where | {"name": item["name"], "arguments": item["arguments"]}
+    yield "output_item.done", {"item": item}
+
+
+def _merged(items: Messages) -> Messages:
+    """A reply's text and each of its calls are items of their own, but one message for the model."""
+    messages: Messages = []
+    for item in items:
+        if messages and messages[-1]["role"] == "assistant" and "tool_calls" in item and not item["content"]:
+            messages[-1].setdefault("tool_calls", []).extend(item["tool_calls"])
+        else:
+            messages.append(item)
+    return messages

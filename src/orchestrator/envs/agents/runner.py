@@ -1,0 +1,161 @@
+"""Playing an episode by running the user's agent against the gateway."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from orchestrator.data.chat import Chat
+from orchestrator.data.columns import Row
+from orchestrator.data.messages import Messages, Prompt
+from orchestrator.data.problems import Problems
+from orchestrator.data.prompts import Conversation, Prompts
+from orchestrator.data.tokenizer import Tokenizer
+from orchestrator.envs.agents.gateway import Gateway
+from orchestrator.envs.agents.session import Session
+from orchestrator.envs.arguments import arguments_for, require_columns
+from orchestrator.envs.episodes import Episode
+from orchestrator.envs.reward_styles import text_style_of
+from orchestrator.envs.row_check import checked_batches
+from orchestrator.envs.tool_format import ToolFormat
+from orchestrator.envs.tools import EpisodeFailed
+from orchestrator.rollouts.probes import TokenProbe
+from orchestrator.rollouts.rollout import CALLS, Attachment, Rollout, TokenSequence
+from orchestrator.rollouts.tokens import TokenPayload
+from orchestrator.servers.engine import Generator, Sampling, seed_for
+from orchestrator.workers.agents import START_SECONDS, AgentProcesses
+from orchestrator.workers.pool import WorkerPools
+from orchestrator.workers.results import Result, as_number
+from shared.config import Config, EnvConfig
+from shared.errors import Setback
+from shared.runtime.teardown import first_of, together
+
+_SUPPLIED = ("base_url", "api_key", "model", "prompt", "seed")
+_PROBE = "The orchestrator and the trainer both score the words that follow this sentence, and compare."
+
+
+@dataclass(eq=False)
+class AgentEpisode(Episode):
+    """Its rewards see the agent's text as the completion, and its last call as the conversation."""
+
+    sequences: tuple[TokenSequence, ...] = ()
+    transcript: bytes = b"[]"
+
+    @property
+    def last_reply(self) -> str:
+        return self.completion_text
+
+    def to_rollout(self) -> Rollout:
+        attachments = {CALLS: Attachment("application/json", self.transcript)}
+        payload = TokenPayload(self.prompt_text, self.completion_text, self.sequences, {}, attachments)
+        return replace(super().to_rollout(), payload=payload)
+
+
+@dataclass(frozen=True)
+class AgentRunner:
+    """Plays the episodes of an environment that has `agent` or `agent_command`."""
+
+    config: EnvConfig
+    prompts: Prompts
+    format: ToolFormat
+    gateway: Gateway
+    processes: AgentProcesses
+    room: AbstractAsyncContextManager[Any]  # for one more open episode
+    is_deterministic: bool
+
+    style_of = staticmethod(text_style_of)
+
+    @classmethod
+    async def open(cls, tokenizer: Tokenizer, gateway: Gateway, config: EnvConfig, workers: WorkerPools) -> Self:
+        await gateway.start()
+        format = ToolFormat(Chat(tokenizer, config.use_chat_template, config.chat_template_args))
+        processes = await AgentProcesses.start(config, f"{gateway.url}/no-episode/v1", workers)
+        room = workers.room_for_episodes(config)
+        return cls(config, Prompts(config), format, gateway, processes, room, workers.is_deterministic)
+
+    def check_rows(self, problems: Problems, check_rewards: Callable[[Row], None]) -> None:
+        def check(row: Row) -> None:
+            self.prompt_of(row)
+            if signature := self.processes.signature:
+                require_columns("the agent", signature, row, self.config, _SUPPLIED)
+            check_rewards(row)
+
+        for _ in checked_batches(problems, self.config, check):
+            pass
+
+    def prompt_of(self, row: Row) -> Prompt | None:
+        """An agent may make its prompts from other columns."""
+        is_needed = self.processes.signature and "prompt" in self.processes.signature.required
+        return self.prompts.of(row) if is_needed or self.prompts.is_in(row) else None
+
+    def probe(self, row: Row, config: Config) -> TokenProbe:
+        return TokenProbe(config, self.format.chat.encode([_PROBE])[0][: config.model.seq_len - 1])
+
+    async def generate(self, row: Row, server: Generator, sampling: Sampling) -> list[AgentEpisode]:
+        return await together(self._play(row, server, sampling, index) for index in range(sampling.n))
+
+    async def _play(self, row: Row, server: Generator, sampling: Sampling, index: int) -> AgentEpisode:
+        config, prompt = self.config, self.prompt_of(row)
+        session = Session(self.format, server, replace(sampling, seed=seed_for(sampling.seed, index)), config.max_turns)
+        async with self.room:
+            with self.gateway.serving(session) as base_url:
+                model = self.format.chat.tokenizer.model.name
+                supplied = {"base_url": base_url, "api_key": session.key, "model": model, "seed": sampling.seed % 2**32}
+                if signature := self.processes.signature:
+                    row = arguments_for(signature, row, config, supplied | ({"prompt": prompt} if prompt else {}))
+                elif config.prompt_template:
+                    row = row | {"prompt": prompt}
+                try:
+                    result = await self._run(session, base_url, row)
+                except EpisodeFailed as error:
+                    return replace(self._episode(prompt or "", session, Result("")), failure=str(error))
+        if self.is_deterministic and result.is_mishap:
+            raise Setback(f"the agent {result.failure}")
+        return self._episode(prompt or "", session, result)
+
+    async def _run(self, session: Session, base_url: str, given: Row) -> Result:
+        timeout = self.config.turn_timeout
+        async with AsyncExitStack() as stack:
+            async with self.processes.starting:  # with many at once, their imports would use up their time limit
+                agent = await stack.enter_async_context(
+                    self.processes.run(base_url, session.key, session.sampling.seed, given)
+                )
+                has_called = session.changes.until(lambda: session.num_requests)
+                await first_of(agent.wait(), has_called, asyncio.sleep(min(timeout, START_SECONDS)))
+            try:
+                await first_of(session.watch(timeout), agent.wait())
+            except TimeoutError:
+                return Result(failure=f"took more than {timeout:g} s with no call open, which is turn_timeout")
+        return agent.result
+
+    def _episode(self, prompt: Prompt, session: Session, result: Result) -> AgentEpisode:
+        calls = session.calls
+        episode = AgentEpisode(prompt, Conversation([]), "", TokenSequence.of_prompt([]), finish_reason="stop")
+        episode.failure = self._fault_in(result, has_called=bool(calls.replies))
+        if not calls.replies:
+            return episode
+        first, last = calls.replies[0], calls.replies[-1]
+        messages: Messages = calls.conversation_of(last)
+        start = next(index for index, message in enumerate(messages) if message["role"] == "assistant")
+        episode.opening, episode.turns = Conversation(messages[:start]), messages[start:]
+        episode.prompt_text = self.format.chat.tokenizer.own.decode(first.context.ids)
+        episode.completion_text = result.value if isinstance(result.value, str) else last.completion.text
+        episode.sequences = calls.sequences()
+        episode.sequence, episode.num_turns = episode.sequences[-1], len(calls.replies)
+        episode.transcript = json.dumps(calls.transcript(), default=repr).encode()
+        if session.was_cut_off and last.completion.text.strip() in episode.completion_text:
+            episode.finish_reason = "length"
+        if not (episode.failure or isinstance(result.value, str)):
+            episode.reward_parts = {"agent": float(result.value)}
+        return episode
+
+    def _fault_in(self, result: Result, *, has_called: bool) -> str | None:
+        if failure := result.failure or (not isinstance(result.value, str) and as_number(result).failure):
+            return f"the agent {failure}"
+        if not has_called:
+            return "the agent got no reply from the gateway: let it use the address and key that it is given"
+        if isinstance(result.value, str) and not self.config.reward:
+            return "the agent returned text, but its environment has no `reward` to score that"
+        return None

@@ -1,0 +1,130 @@
+"""One episode at the gateway: sampling its calls on its group's server, within its limits."""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from orchestrator.data.columns import BadRow
+from orchestrator.envs.agents.call_tree import CallTree, Context
+from orchestrator.envs.agents.protocol import Answer, ApiError, Choice, Request
+from orchestrator.envs.tool_format import ToolFormat, assistant_message
+from orchestrator.envs.tools import EpisodeFailed
+from orchestrator.servers.engine import Completion, Generator, RequestRefused, Sampling, seed_for
+from shared.errors import InputError
+from shared.runtime.changes import Changes
+
+CONTEXT_TOKENS = 64  # of the prompt, for a reader that must know whether the reply begins inside a block of reasoning
+
+
+class Session:
+    """The agent's requests come to `answer`, and what they sampled collects in `calls`."""
+
+    def __init__(self, format: ToolFormat, server: Generator, sampling: Sampling, max_calls: int) -> None:
+        self.id, self.key = secrets.token_hex(8), f"sk-{secrets.token_hex(24)}"
+        self.calls = CallTree(format)
+        self.sampling = sampling
+        self.stored: dict[str, Any] = {}  # the Responses API's conversations
+        self.was_cut_off = False  # the last reply, by one of the run's caps and not by the agent's own
+        self.num_requests = 0
+        self.changes = Changes()
+        self._format, self._server, self._max_calls = format, server, max_calls
+        self._tokenizer = format.chat.tokenizer
+        self._repeats: Counter[bytes] = Counter()
+        self._open: set[asyncio.Task[Any]] = set()
+        self._fault: Exception | None = None
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        """Around all the work on a request. Even one that is refused counts, so that no agent can loop for ever."""
+        if self.num_requests >= self._max_calls:
+            raise ApiError(f"This episode has made its max_turns = {self._max_calls} calls.", code="max_turns")
+        task = asyncio.current_task()
+        assert task
+        self.num_requests += 1
+        self._open.add(task)
+        self.changes.announce()
+        try:
+            yield
+        finally:
+            self._open.discard(task)
+            self.changes.announce()
+
+    async def watch(self, timeout: float) -> NoReturn:
+        """Raises TimeoutError once no call has been open for that long, or else what ended a call and the episode."""
+        while not self._fault:
+            async with asyncio.timeout(None if self._open else timeout):
+                await self.changes.next()
+        raise self._fault
+
+    def close(self) -> None:
+        """No reply reaches the agent after this, so none is recorded."""
+        for task in self._open:
+            task.cancel()
+
+    async def answer(self, request: Request) -> Answer:
+        context = self._context_of(request)
+        ids, seq_len = context.all_ids().tolist(), self._tokenizer.model.seq_len
+        if len(ids) >= seq_len:
+            raise ApiError(
+                f"This model's maximum context length is {seq_len} tokens. However, your messages resulted in "
+                f"{len(ids)} tokens. Please reduce the length of the messages.",
+                code="context_length_exceeded",
+                param="messages",
+            )
+        cap = min(self.sampling.max_tokens, seq_len - len(ids))
+        self._repeats[context.key] += 1
+        sampling = replace(
+            self.sampling,
+            n=request.n if self.sampling.temperature else 1,
+            max_tokens=min(cap, request.max_tokens or cap),
+            seed=seed_for(self.sampling.seed, context.key, self._repeats[context.key]),
+            stop_token_ids=self._tokenizer.stop_token_ids,
+            stop=request.stop,
+        )
+        completions = await self._generate(ids, sampling)
+        choices = [self._choice(request, context, ids, each, sampling.seed + n) for n, each in enumerate(completions)]
+        self.was_cut_off = choices[-1].is_truncated and sampling.max_tokens == cap
+        return Answer(f"{sampling.seed:016x}", choices * (request.n // sampling.n), len(ids))
+
+    def _context_of(self, request: Request) -> Context:
+        try:
+            if request.max_tool_calls != 0:
+                self._format.read("", "", [])  # so that a format which cannot be read costs no sampling
+            return self.calls.context_of(request.conversation)
+        except InputError as error:
+            raise ApiError(str(error)) from None
+        except Exception as error:  # a template may raise anything
+            said = f"The request {error}" if isinstance(error, BadRow) else f"The chat template refuses it: {error}"
+            raise ApiError(said[:1000], param="messages") from None
+
+    async def _generate(self, ids: list[int], sampling: Sampling) -> list[Completion]:
+        try:
+            completions = await self._server.generate(ids, sampling)
+            if failure := next(filter(None, (each.failure for each in completions)), None):
+                raise EpisodeFailed(failure)
+        except RequestRefused as error:
+            raise ApiError(str(error)) from None
+        except Exception as error:  # not for the agent to handle: its group may move to another server
+            self._fault = error
+            self.changes.announce()
+            raise ApiError("The episode is over.", 409) from None
+        return completions
+
+    def _choice(self, request: Request, context: Context, ids: list[int], completion: Completion, seed: int) -> Choice:
+        is_truncated, content = completion.finish_reason != "stop", completion.text
+        met_a_stop = not is_truncated and completion.ids[-1] not in self._tokenizer.stop_token_ids
+        calls: list[dict[str, Any]] = []
+        if request.max_tool_calls != 0 and not is_truncated:
+            decode = self._tokenizer.own.decode
+            rest, calls = self._format.read(decode(ids[-CONTEXT_TOKENS:]), content, request.conversation.tools)
+            calls = [call for call in calls if "error" not in call]  # then the agent gets the text, as from vLLM
+            content = rest.strip() if calls else content
+        kept = calls[: request.max_tool_calls]
+        message = assistant_message(content, kept, [f"c{seed_for(seed, n) % 16**8:08x}" for n in range(len(kept))])
+        is_whole = kept == calls and not (met_a_stop or request.conversation.is_prefilled)
+        self.calls.add(context, completion, message, is_whole=is_whole)
+        return Choice(message, is_truncated, completion.size)

@@ -1,0 +1,1 @@
+"""Public environments by name: reasoning-gym's tasks, TextArena's games and OpenEnv servers."""

@@ -1,0 +1,180 @@
+"""The process that runs a user's agent. It imports the agent's file once, and forks a keeper for each episode.
+
+    host --fork--> keeper --fork--> the agent's function, or its command --> whatever that starts
+
+The orchestrator hands the host a socket for each episode. The keeper reads the job from it, and writes the result.
+When the agent ends or floods its output, or the socket closes, the keeper kills all that is below it.
+"""
+
+import asyncio
+import ctypes
+import gc
+import importlib
+import inspect
+import json
+import os
+import random
+import selectors
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import psutil
+
+from orchestrator.workers import binary
+from orchestrator.workers.host import plain, signature_of
+from shared.errors import InputError, describe_exit
+from shared.runtime.processes import run_program
+from shared.runtime.usercode import load_callable
+
+MAX_OUTPUT_BYTES = 16 << 20
+LOGGED_BYTES = 16 << 10  # the end of what an agent prints, which is all that reaches the log
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+
+Job = dict[str, Any]  # `env`, `seed`, and the function's arguments or the command's row as `given`
+
+
+def host() -> None:
+    control = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    spec, command, folder = json.loads(control.makefile("rb").readline())
+    try:
+        function = spec and load_callable(spec)
+        greeting = {"signature": function and signature_of(function)}
+    except InputError as error:
+        return control.sendall(json.dumps({"failure": str(error)}).encode() + b"\n")
+    if "openai" in sys.modules:  # it would import these in every episode, at its first call
+        with suppress(ImportError):
+            importlib.import_module("openai.resources")
+    gc.freeze()  # or the collector would make each fork copy the pages that it walks
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    control.sendall(json.dumps(greeting).encode() + b"\n")
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as episode:
+            if not os.fork():
+                control.close()
+                _exit_after(_keep, episode, function, command, folder)
+
+
+def _exit_after(work: Callable[..., None], *args: Any) -> NoReturn:
+    try:
+        work(*args)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _keep(episode: socket.socket, function: Any, command: list[str], folder: str | None) -> None:
+    os.setsid()  # so that it outlives the host, to clear up
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _prctl(_SET_CHILD_SUBREAPER, 1)  # a daemon that the agent leaves then becomes our child
+    episode.setblocking(True)
+    if not (line := episode.makefile("rb").readline()).endswith(b"\n"):
+        return
+    (outcome, outcome_end), (noise, noise_end) = os.pipe(), os.pipe()
+    if not (agent := os.fork()):
+        episode.close()
+        os.setsid()
+        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        os.dup2(noise_end if function else outcome_end, 1)
+        os.dup2(noise_end, 2)
+        job = json.loads(line, object_hook=binary.unpack if function else None)
+        os.environ.update(job["env"])
+        _exit_after(*((_call, function, job, outcome_end) if function else (_execute, command, folder, job)))
+    outputs = {outcome: bytearray(), noise: bytearray()}
+    try:
+        code = _watch(agent, episode, outputs)
+    finally:
+        _kill_all_below(agent)
+    os.write(2, outputs[noise][-LOGGED_BYTES:].rstrip() + b"\n" * bool(outputs[noise]))
+    result = _result(code, outputs[outcome], outputs[noise], is_function=bool(function))
+    with suppress(OSError):
+        episode.sendall(result.encode() + b"\n")
+
+
+def _watch(agent: int, episode: socket.socket, outputs: dict[int, bytearray]) -> int | None:
+    """The agent's exit code, or None if it must be stopped. A process that it left may hold the pipes open."""
+    selector, (woken, wake) = selectors.DefaultSelector(), os.pipe()
+    os.set_blocking(wake, False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    for source in (episode.fileno(), woken, *outputs):
+        selector.register(source, selectors.EVENT_READ)
+    code = None
+    while sum(map(len, outputs.values())) <= MAX_OUTPUT_BYTES:
+        if code is None and (ended := os.waitpid(agent, os.WNOHANG))[0]:
+            code = os.waitstatus_to_exitcode(ended[1])
+        if not (ready := [key.fd for key, _ in selector.select(None if code is None else 0)]):
+            return code
+        if episode.fileno() in ready:
+            return None
+        for source in ready:
+            outputs.get(source, bytearray()).extend(os.read(source, 1 << 16))
+    return None
+
+
+def _kill_all_below(agent: int) -> None:
+    with suppress(OSError):
+        os.killpg(agent, signal.SIGKILL)
+    with suppress(ChildProcessError):  # none is left
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                for process in psutil.Process().children(recursive=True):
+                    with suppress(psutil.Error):
+                        process.kill()
+                os.waitpid(-1, 0)
+
+
+def _result(code: int | None, outcome: bytearray, noise: bytearray, *, is_function: bool) -> str:
+    text = outcome.decode(errors="replace")
+    if code is None:
+        return json.dumps({"failure": f"wrote more than {MAX_OUTPUT_BYTES >> 20} MiB"})
+    if is_function and text.endswith("\n"):
+        return text.removesuffix("\n")
+    if code or is_function:
+        last_words = noise[-300:].decode(errors="replace").strip().rpartition("\n")[2]
+        return json.dumps({"failure": describe_exit(code) + f": {last_words}" * bool(last_words)})
+    return json.dumps({"value": text.rstrip("\r\n")})
+
+
+def _call(function: Any, job: Job, outcome: int) -> None:
+    random.seed(job["seed"])
+    if numpy := sys.modules.get("numpy"):  # a fork would give every episode the same numbers
+        numpy.random.seed(job["seed"] % 2**32)
+    try:
+        value = function(**job["given"])
+        value = asyncio.run(value) if inspect.iscoroutine(value) else value
+        value = value.encode(errors="replace").decode() if isinstance(value, str) else value
+        result = json.dumps({"value": value}, default=plain)
+    except BaseException as error:
+        traceback.print_exc()
+        said = f"raised {type(error).__name__}: {error}"[:1000]
+        result = json.dumps({"failure": said.encode(errors="replace").decode()})
+    with open(outcome, "w", encoding="utf-8") as file:
+        file.write(result + "\n")
+
+
+def _execute(command: list[str], folder: str | None, job: Job) -> None:
+    """The row is in a file, so that a program which never reads it holds nothing up."""
+    with tempfile.TemporaryFile() as row:
+        row.write(json.dumps(job["given"]).encode() + b"\n")
+        row.seek(0)
+        os.dup2(row.fileno(), 0)
+    os.chdir(folder or ".")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execvp(command[0], command)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+if __name__ == "__main__":
+    run_program(host, outlive_sigterm_as_child=True)

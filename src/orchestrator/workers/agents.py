@@ -1,0 +1,147 @@
+"""Running a user's agent, in a process of its own for each episode. `agent_host.py` is the other side."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from orchestrator.workers.pool import LOAD_SECONDS, WorkerPools
+from orchestrator.workers.results import Result, Signature
+from shared.config import EnvConfig
+from shared.config.cli import API_KEY_VARIABLE, CONFIG_VARIABLE, SECRET_VARIABLE
+from shared.errors import InputError, TandemError
+from shared.runtime.cores import num_cores
+from shared.runtime.processes import SAME_HASHES, kill, spawn
+from shared.runtime.teardown import uninterrupted
+
+START_SECONDS = 5  # for which an agent that has made no call counts as starting
+END_SECONDS = 10  # for its processes to be gone
+
+
+class RunningAgent:
+    """One episode's agent."""
+
+    def __init__(self, reader: asyncio.StreamReader) -> None:
+        self.result = Result(failure="lost its worker")
+        self._reading = asyncio.create_task(self._read(reader))
+
+    async def wait(self) -> None:
+        """Returns when it has ended, with all that it started."""
+        await asyncio.wait([self._reading])
+
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        with suppress(OSError, ValueError):
+            self.result = Result(**json.loads(await reader.read()))
+
+
+class AgentProcesses:
+    """The host of one environment's agent. It is started again if it dies."""
+
+    signature: Signature | None  # of a function
+
+    def __init__(self, config: EnvConfig, idle_url: str, workers: WorkerPools) -> None:
+        self._config, self._idle_url, self._output = config, idle_url, workers.output
+        self._host: tuple[asyncio.subprocess.Process, socket.socket] | None = None
+        self._turn = asyncio.Lock()
+        self.starting = asyncio.Semaphore(2 * num_cores())
+
+    @classmethod
+    async def start(cls, config: EnvConfig, idle_url: str, workers: WorkerPools) -> Self:
+        """`idle_url` is where a client leads that is made outside an episode, so that it reaches nobody else."""
+        if config.agent_dir and not config.agent_dir.is_dir():
+            raise InputError(f"env {config.name}: agent_dir {config.agent_dir} is no folder")
+        for program in config.agent_command[:1]:
+            if not shutil.which((config.agent_dir or Path()) / program if os.sep in program else program):
+                raise InputError(f"env {config.name}: agent_command begins with {program!r}, which is no program")
+        processes = cls(config, idle_url, workers)
+        workers.teardown.push("stopping the agents", processes._stop)
+        await processes._start_host()
+        return processes
+
+    @asynccontextmanager
+    async def run(self, base_url: str, api_key: str, seed: int, given: dict[str, Any]) -> AsyncIterator[RunningAgent]:
+        """After the block, none of its processes is left."""
+        ours, theirs = socket.socketpair()
+        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        agent = RunningAgent(reader)
+        try:
+            with theirs:
+                await self._hand_over(theirs)
+            job = {"env": {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": api_key}, "seed": seed, "given": given}
+            writer.write(json.dumps(job).encode() + b"\n")
+            yield agent
+        finally:
+            with suppress(OSError):
+                writer.write_eof()
+            with suppress(TimeoutError):
+                await uninterrupted(asyncio.wait_for(agent.wait(), END_SECONDS))
+            writer.close()
+
+    async def _hand_over(self, episode: socket.socket) -> None:
+        async with self._turn:
+            while True:
+                if not self._host or self._host[0].returncode is not None:
+                    await self._restart_host()
+                assert self._host
+                try:
+                    socket.send_fds(self._host[1], [b"+"], [episode.fileno()])
+                except (BlockingIOError, ConnectionError):  # it is behind, or has just died
+                    await asyncio.sleep(0.01)
+                else:
+                    return
+
+    async def _restart_host(self) -> None:
+        await self._stop()
+        try:
+            await self._start_host()
+        except InputError as error:
+            raise TandemError(f"the agent loaded once, but does not load again: {error}") from None
+
+    async def _start_host(self) -> None:
+        config, loop, (ours, theirs) = self._config, asyncio.get_running_loop(), socket.socketpair()
+        with theirs:
+            pipes: dict[str, Any] = {"stdin": theirs, "stdout": self._output.pipe, "stderr": self._output.pipe}
+            process = await spawn("orchestrator.workers.agent_host", self._environment(), **pipes)
+        ours.setblocking(False)
+        try:
+            settings = [config.agent, config.agent_command, config.agent_dir and str(config.agent_dir)]
+            await loop.sock_sendall(ours, json.dumps(settings).encode() + b"\n")
+            line = b""
+            with suppress(TimeoutError, ConnectionError):
+                async with asyncio.timeout(LOAD_SECONDS):
+                    while not line.endswith(b"\n") and (more := await loop.sock_recv(ours, 1 << 16)):
+                        line += more
+            greeting: Any = (
+                json.loads(line) if line else {"failure": f"{config.agent} did not load: see {self._output.path}"}
+            )
+            if "failure" in greeting:
+                raise InputError(greeting["failure"])
+        except BaseException:
+            ours.close()
+            await kill(process)
+            raise
+        self._host = process, ours
+        self.signature = Signature(**greeting["signature"]) if greeting["signature"] else None
+
+    def _environment(self) -> dict[str, str]:
+        """An agent may run what the model writes, so it gets none of the run's secrets."""
+        no_proxy = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
+        return {
+            **SAME_HASHES,
+            **dict.fromkeys((SECRET_VARIABLE, API_KEY_VARIABLE, CONFIG_VARIABLE), ""),
+            **dict.fromkeys(("no_proxy", "NO_PROXY"), no_proxy),
+            "OPENAI_BASE_URL": self._idle_url,
+            "OPENAI_API_KEY": "no-episode",
+            "OPENAI_AGENTS_DISABLE_TRACING": os.environ.get("OPENAI_AGENTS_DISABLE_TRACING", "1"),  # it uploads calls
+        }
+
+    async def _stop(self) -> None:
+        if host := self._host:
+            self._host = None
+            host[1].close()
+            await kill(host[0])

@@ -1,0 +1,162 @@
+"""The user's function or class inside a worker: what it takes, and calling it."""
+
+import inspect
+import json
+import pkgutil
+import re
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import pydantic
+
+from orchestrator.envs.builtin_rewards import BUILT_IN, MODELS
+from shared.errors import InputError
+from shared.runtime.usercode import load_callable
+
+MAX_RESULT_BYTES = 16 << 20
+METHODS = ("reset", "step")  # of an environment's class
+CREATE, REWARD, CLOSE = "__init__", "reward", "close"  # the methods of a class of tools that are no tools
+PUBLIC = {  # code for the public environments, whose libraries take long to import
+    "reasoning_gym": "orchestrator.envs.public.reasoning:reasoning_gym",
+    "textarena": "orchestrator.envs.public.games:TextArenaGame",
+    "openenv": "orchestrator.envs.public.remote:OpenEnvSession",
+}
+
+
+class Host:
+    """`kind` is "function", "tool" or "environment"."""
+
+    def __init__(self, spec: str, kind: str, settings: dict[str, Any]) -> None:
+        self._target = _load_model(spec, settings) if spec in MODELS else _load(spec)
+        self._kind = kind
+        self._episodes: dict[int, Any] = {}
+        functions = tools = {"": self._target}
+        if kind == "environment":
+            functions = _environment_methods(spec, self._target)
+        elif kind == "tool" and inspect.isclass(self._target):
+            tools = _public_methods(spec, self._target)
+            functions = tools | {CREATE: self._target}
+        self.is_async = any(map(_is_async, functions.values()))
+        offered = {name: each for name, each in tools.items() if kind == "tool" and name not in (REWARD, CLOSE)}
+        self.greeting = {
+            "is_async": self.is_async,
+            "signatures": {name: signature_of(function) for name, function in functions.items()},
+            "schemas": [_tool_schema(f"{spec}.{name}".removesuffix("."), each) for name, each in offered.items()],
+        }
+        if kind == "tool" and not inspect.isclass(self._target):
+            self._target = pydantic.validate_call(self._target)
+
+    def call(self, episode: int | None, method: str, arguments: dict[str, Any]) -> Any:
+        if episode is None:
+            if method == "each":
+                return [self.call(None, "", each) for each in arguments["calls"]]
+            return _call_function(self._target, arguments) if self._kind == "function" else self._target(**arguments)
+        if method == CLOSE:
+            return getattr(self._episodes.pop(episode, None), CLOSE, lambda: None)()
+        if method == CREATE:
+            self._episodes[episode] = self._target(**arguments)
+            return None
+        if method == "reset" and self._kind == "environment":
+            self._episodes[episode] = self._target()
+        function = getattr(self._episodes[episode], method)
+        return (pydantic.validate_call(function) if self._kind == "tool" else function)(**arguments)
+
+    def encode(self, method: str, value: Any) -> str:
+        if method == CLOSE:
+            value = None
+        elif self._kind == "tool" and method != REWARD and not isinstance(value, str):
+            value = json.dumps(value, ensure_ascii=False, default=str)
+        if len(text := json.dumps(value, default=plain)) > MAX_RESULT_BYTES:
+            raise ValueError(f"its result is over {MAX_RESULT_BYTES >> 20} MiB")
+        return f'"value": {text}'
+
+
+def _load(spec: str) -> Any:
+    return pkgutil.resolve_name(PUBLIC[spec]) if spec in PUBLIC else BUILT_IN.get(spec) or load_callable(spec)
+
+
+def _environment_methods(spec: str, kind: Any) -> dict[str, Any]:
+    if not (inspect.isclass(kind) and all(hasattr(kind, name) for name in METHODS)):
+        raise InputError(f"{spec} should be a class with the methods `reset` and `step`")
+    if needed := signature_of(kind)["required"]:
+        raise InputError(f"{spec} is made with no arguments, but needs {needed[0]!r}. Let `reset` take it.")
+    blank = object.__new__(kind)
+    return {name: getattr(blank, name) for name in METHODS}
+
+
+def _public_methods(spec: str, kind: Any) -> dict[str, Any]:
+    blank = object.__new__(kind)
+    names = [name for name, _ in inspect.getmembers(kind, inspect.isroutine) if not name.startswith("_")]
+    if not set(names) - {REWARD, CLOSE}:
+        raise InputError(f"{spec} has no public method that could be a tool")
+    return {name: getattr(blank, name) for name in names}
+
+
+def _load_model(spec: str, settings: dict[str, Any]) -> Any:
+    kind = pkgutil.resolve_name(MODELS[spec])
+    try:
+        inspect.signature(kind).bind(**settings)
+    except TypeError as error:
+        names = ", ".join(inspect.signature(kind).parameters)
+        raise InputError(f"the reward {spec}: {error}. Its `args` are {names}") from None
+    try:
+        return kind(**settings)
+    except Exception as error:  # a model can be unfit in any way
+        raise InputError(f"the reward {spec} cannot use {settings['model']}: {error}") from None
+
+
+def _is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def signature_of(function: Any) -> dict[str, Any]:
+    parameters = list(inspect.signature(function).parameters.values())
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    if parameters and all(each.kind is each.VAR_POSITIONAL for each in parameters):
+        raise InputError(f"{function.__name__} takes only *{parameters[0].name}, but arguments are passed by name")
+    return {
+        "required": [each.name for each in named if each.default is each.empty],
+        "optional": [each.name for each in named if each.default is not each.empty],
+        "takes_all": any(each.kind is each.VAR_KEYWORD for each in parameters),
+    }
+
+
+def _tool_schema(spec: str, function: Any) -> dict[str, Any]:
+    """In the form that chat templates take."""
+    try:
+        parameters = pydantic.TypeAdapter(function).json_schema()
+    except (pydantic.PydanticUserError, NameError) as error:
+        raise InputError(f"{spec} has arguments that JSON cannot describe: {error}") from None
+    parameters.pop("additionalProperties", None)
+    for each in parameters.setdefault("properties", {}).values():
+        each.pop("title", None)
+    described = {"name": re.split("[:.]", spec)[-1], "description": inspect.getdoc(function) or ""}
+    return {"type": "function", "function": described | {"parameters": parameters}}
+
+
+def _call_function(function: Any, arguments: dict[str, Any]) -> Any:
+    """Makes the arguments that JSON cannot carry. With `log_metric`, the result is [its value, what it logged]."""
+    logged: list[tuple[str, Any]] = []
+    makers: dict[str, Callable[[Any], Any]] = {
+        "trainer_state": lambda fields: SimpleNamespace(**fields),
+        "log_extra": lambda _: print,
+        "log_metric": lambda _: lambda name, value: logged.append((str(name), value)),
+    }
+    value = function(**arguments | {name: make(arguments[name]) for name, make in makers.items() if name in arguments})
+
+    async def when_done() -> list[Any]:
+        return [await value, logged]
+
+    if "log_metric" not in arguments:
+        return value
+    return when_done() if inspect.isawaitable(value) else [value, logged]
+
+
+def plain(value: Any) -> Any:
+    """Arrays and tensors as lists, and fractions and the like as floats."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "__float__"):
+        return float(value)
+    raise TypeError(f"its result holds a {type(value).__name__}")
