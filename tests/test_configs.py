@@ -50,11 +50,14 @@ SOLUTIONS = {  # the right replies to a row, worked out from its question
     "from_verl/config.toml": lambda row: [f"It is {eval(row['prompt'][0]['content'][8:-1])}."],
     "from_trl/config.toml": lambda row: [f" {eval(row['prompt'][0]['content'][8:-1])}."],
     "running_total/config.toml": running_totals,
+    "reasoning_gym.toml": lambda row: [row["answer"]],
+    "agent/config.toml": lambda row: [f"It is {row['answer']}."],
 }
 
 
 DIFFUSION_RECIPES = ["diffusion.toml", "gpu/sd35_lora.toml"]
-TEXT_RECIPES = sorted({str(path.relative_to(CONFIGS)) for path in CONFIGS.rglob("*.toml")} - {*DIFFUSION_RECIPES})
+ELSEWHERE = {*DIFFUSION_RECIPES, "verifiers/config.toml", "verifiers/env.toml"}  # that recipe installs packages
+TEXT_RECIPES = sorted({str(path.relative_to(CONFIGS)) for path in CONFIGS.rglob("*.toml")} - ELSEWHERE)
 
 
 @pytest.mark.parametrize("recipe", TEXT_RECIPES)
@@ -63,6 +66,7 @@ def test_every_recipe_checks_its_data_and_rewards_the_right_reply_alone(tmp_path
     task = "gsm8k.toml" if recipe.startswith("gpu/") else recipe  # those are layered on a task
     flags = [f"--{key}.0.data={gsm8k}" for key in ("env", "eval.env") if task == "gsm8k.toml"]
     flags += ["--model.seq-len=4096", "--sampling.max-tokens=99"] if task != recipe else []
+    flags += ["--model.seq-len=2048"] if recipe.startswith("agent") else []  # a token is a character here
     config = parse([f"@{CONFIGS / task}", f"@{CONFIGS / recipe}", f"--model.name={tmp_path}/model", *flags], {})
 
     async def reward_of(env, replies, max_tokens=99):
@@ -122,3 +126,18 @@ def test_the_diffusion_recipes_have_their_data_and_fit_a_pipeline_of_their_kind(
         "--diffusion.width=16",
     ]
     check_pipeline(parse([f"@{CONFIGS / recipe}", *tiny], {}))
+
+
+def test_the_example_agent_gives_each_rows_answer_when_the_model_calls_the_right_tool():
+    agent = runpy.run_path(str(CONFIGS / "agent" / "agent.py"))
+    for _, env in parse([f"@{CONFIGS}/agent/config.toml"], {}).named_envs:
+        for row in read_problems(env):
+            item = row["prompt"].rpartition("the ")[2].split()
+            tool = agent["TOOLS"]["stock" if "stock" in row["prompt"] else "price"]
+            assert tool(" ".join(item[:2]).rstrip("?")) == row["answer"]
+
+
+def test_the_verifiers_recipe_runs_its_script_in_its_own_folder():
+    config = parse([f"@{CONFIGS}/verifiers/config.toml"], {})
+    [env] = config.env
+    assert not missing_files(config) and all((env.agent_dir / name).is_file() for name in env.agent_command[-2:])

@@ -12,6 +12,8 @@ from tests.support.processes import Command
 SCRIPTS = Path(__file__).parent.parent / "scripts"
 TINY_MODEL = "--model.name={model}"
 RUNS = {  # arguments, and what the output has how often
+    "bench_agents.py": ("trainer --episodes 1 --model {model}", "times fewer tokens", 1),
+    "bench_agents.py gateway": ("--episodes 10 --model {model}", "tokens of history", 4),
     "bench_checkpoint.py": ("--sizes 1000 --repeats 1", "1,000 problems: loop held", 1),
     "bench_diffusion.py": ("speed --steps 1 --model {pipeline}", "times as fast", 4),
     "bench_gpu.py": ("--tiny", "times as fast as flat", 2),

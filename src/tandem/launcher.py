@@ -94,6 +94,8 @@ class Launcher:
         """Otherwise a process has ended, and the other has had time to notice."""
         orchestrator, trainer = self._children[0], self._children[-1]
         await first_of(orchestrator.wait(), trainer.wait(), self._wants_trainer.wait())
+        if orchestrator.returncode is None and (code := trainer.returncode or 0) < 0:  # it could leave no word itself
+            exit_reason.leave(self._run, TandemError(f"it {describe_exit(code)}"))
         if orchestrator.returncode in (None, 0):
             other = trainer if orchestrator.returncode == 0 else orchestrator
             await first_of(other.wait(), self._wants_trainer.wait(), asyncio.sleep(NOTICE_SECONDS, 0))

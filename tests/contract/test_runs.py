@@ -7,6 +7,7 @@ import torch
 from shared.runtime.layout import steps_in
 from tandem.audit import audit
 from tests.contract.conftest import LONG, serving
+from tests.support.agents import use_an_agent
 from tests.support.models import load_reference, reference_logprobs
 from tests.support.threads import urls_flag, wait_until
 
@@ -35,6 +36,13 @@ def test_several_steps_before_one_sync(project, train, colocate):
     train(f"{LONG} {flags} --inference.colocate {colocate} --trainer.optim.lr 0.01")
     assert [line["staleness/max"] for line in project.steps()] == [0, 1, 2, 0, 1, 2, 0]
     assert [line["logprob_gap/mean"] < 1e-3 for line in project.steps()] == [True, False, False] * 2 + [True]
+
+
+def test_an_agents_calls_are_trained_on_policy(project, train):
+    use_an_agent(project)
+    train(f"{LONG} {LARGE_UPDATES} --max-steps 2 --groups-per-step 2 --group-size 4 --eval.env []")
+    assert max(line["logprob_gap/mean"] for line in project.steps()) < 1e-3
+    assert not any(line["update_skipped"] or line["rollouts/failed"] for line in project.steps())
 
 
 def test_lora_on_a_server_that_tandem_starts(project, model, backend, command):

@@ -10,6 +10,7 @@ from aiohttp import web
 from inference.stock_vllm import check_deterministic, serve_environment
 from shared.errors import InputError, Stopped, TandemError
 from tandem.audit import audit
+from tests.orchestrator.test_failures import edit_choices
 from tests.support.project import ImageProject, Project
 from tests.support.threads import ServerThread, orchestrate_here, trainer_thread, urls_flag
 
@@ -58,9 +59,12 @@ def unsteady(seed):
             await asyncio.sleep(rng.random() / 10)
             if rng.random() < 0.1:
                 return web.Response(status=rng.choice([429, 500]))
+            if not spoilt and body.get("user") == "rollout":
+                spoilt.append(body)
+                return await edit_choices(lambda _, choices: choices[0].update(logprobs=None))(request, body, handler)
         return await handler(request)
 
-    rng = random.Random(seed)
+    rng, spoilt = random.Random(seed), []
     return hook
 
 

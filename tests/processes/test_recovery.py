@@ -68,7 +68,7 @@ def test_a_trainer_is_replaced_and_what_its_checkpoint_allows_is_kept(project, s
     kept = [group for group in project.groups() if group["version"] < mark["step"] < group["step"]]
     assert "keeps 0 finished" not in mark["text"] or not mark["step"]
     assert any(seeds.count(seed_for(0, group["group_id"])) == 1 for group in kept) or not mark["step"]
-    assert "Resuming from" not in rl.output
+    assert "Resuming from" not in rl.output and ("killed by SIGKILL" in mark["text"]) == (signum == signal.SIGKILL)
 
 
 @slow

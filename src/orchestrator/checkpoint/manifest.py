@@ -17,7 +17,7 @@ from shared.config.tables import differences
 from shared.errors import InputError
 
 _NAME = "manifest.json"
-_OWN_CHECKSUM = "checksum"  # of its other fields
+_OWN_CHECKSUM = "checksum"  # of its other fields, in this format and every later one
 
 
 class BrokenCheckpoint(InputError):
@@ -82,11 +82,11 @@ def read_manifest(folder: Path, *, verify: bool = True) -> Manifest:
     """Raises BrokenCheckpoint unless every file is there at its full size and, with `verify`, with its checksum."""
     try:
         text = (folder / _NAME).read_bytes()
-        if (found := msgspec.json.decode(text, type=_AnyFormat).format) > FORMAT:
-            raise InputError(f"{folder} has format {found}, and this Tandem reads up to {FORMAT}: upgrade Tandem")
-        fields = msgspec.json.decode(text)
+        found, fields = msgspec.json.decode(text, type=_AnyFormat).format, msgspec.json.decode(text)
         if fields.pop(_OWN_CHECKSUM, None) not in (None, _checksum_of(fields)):
             raise BrokenCheckpoint(f"{folder} is broken: {_NAME} has changed since it was written")
+        if found > FORMAT:
+            raise InputError(f"{folder} has format {found}, and this Tandem reads up to {FORMAT}: upgrade Tandem")
         manifest = msgspec.convert(upgrade_manifest(fields), Manifest)
         for name in manifest.files | manifest.checksums:
             if Path(name).is_absolute() or ".." in Path(name).parts or not (folder / name).is_file():
@@ -97,7 +97,7 @@ def read_manifest(folder: Path, *, verify: bool = True) -> Manifest:
         for name, checksum in _checksums(folder, manifest.checksums if verify else ()).items():
             if checksum != manifest.checksums[name]:
                 raise BrokenCheckpoint(f"{folder} is broken: {name} has changed since it was written")
-    except (FileNotFoundError, UnicodeDecodeError, msgspec.DecodeError) as error:
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise BrokenCheckpoint(f"{folder} is broken: {error}") from None
     return manifest
 

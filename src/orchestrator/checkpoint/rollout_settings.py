@@ -23,7 +23,9 @@ def hash_code(config: Config) -> dict[str, dict[str, str]]:
         specs += [each.function for each in env.reward]
         paths = [Path(spec.rpartition(":")[0]) for spec in specs if spec and ".py:" in spec]
         paths += [path for word in env.agent_command[1:] if os.path.isfile(path := (env.agent_dir or Path()) / word)]  # noqa: PTH113
-        hashes[env.name] = {path.name: xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in paths}
+        own = hashes[env.name] = {}
+        for path in dict.fromkeys(paths):  # files in two folders may have one name
+            own[path.name] = own.get(path.name, "") + xxhash.xxh3_128_hexdigest(path.read_bytes())
     return hashes
 
 

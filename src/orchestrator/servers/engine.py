@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from shared.errors import Setback
 from shared.rpc.samples import Floats, Ints
 
 Part = Literal["weights", "kv_cache"]  # of a sleeping engine
@@ -27,6 +28,14 @@ class ServerError(Exception):
     def is_busy(self) -> bool:
         """The server, or a proxy before it, turned the request away without working on it."""
         return self.status in (429, 503)
+
+
+class RequestFailed(Setback):
+    """A server that still works has failed on this request, or kept turning it away. Only another can show why."""
+
+    def __init__(self, message: str, *, is_turned_away: bool = False) -> None:
+        super().__init__(message)
+        self.is_turned_away = is_turned_away
 
 
 class RequestRefused(Exception):

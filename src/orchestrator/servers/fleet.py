@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from orchestrator.servers.attempts import Attempts
-from orchestrator.servers.engine import Engine, Part, ServerError
+from orchestrator.servers.engine import Engine, Part, RequestFailed, ServerError
 from orchestrator.servers.rate_limit import RateLimiter
 from orchestrator.servers.routing import Lease, Router
 from orchestrator.servers.server import Deliver, Server
@@ -25,6 +26,8 @@ CHECK_SECONDS = 1.0
 STARTUP_CHECK_SECONDS = 0.1
 FIRST_ANSWER_SECONDS = 2
 TIMED_OUT = "it took over inference.group_timeout"
+MAX_HANDED_ON = 3
+MAX_WAIT_SECONDS = 900  # before a stuck server is tried again
 MAX_FAILURES = 6  # after this many with no group finished, a server's return no longer ends an outage
 
 
@@ -92,9 +95,7 @@ class Fleet:
         """Give a server the current weights again. Returns when it is back, or known to be down."""
         self.lose(server, ServerError(why))
         self._new_target.announce()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._config.outage_timeout):
-                await self.changes.until(lambda: server.weights)
+        await self._wait(self._config.outage_timeout, unless=lambda: bool(server.weights))
 
     async def sleep(self) -> None:
         """Free the servers' device. Requests are held meanwhile."""
@@ -129,13 +130,16 @@ class Fleet:
     async def use(self, lease: Lease, work: Callable[[Server], Awaitable[T]], attempts: Attempts) -> T | None:
         """Make one attempt at generating a group. None asks for another, and RequestRefused ends them."""
         try:
-            if attempts.must_run_alone:
+            if attempts.must_run_alone or lease.server in attempts.failed_on:
                 lease.release()
-                lease = await self.router.lease(lease.size, alone=True)
+                among = partial(attempts.choices, self.servers)
+                lease = await self.router.lease(lease.size, among=among, alone=attempts.must_run_alone)
             async with lease.server.usage.timeout(self._config.group_timeout):
                 result = await work(lease.server)
         except TimeoutError:
             attempts.charge(f"{TIMED_OUT} = {self._config.group_timeout:g} s", is_worth_another=False)
+        except RequestFailed as error:
+            attempts.note_failed_request(lease.server, error, self.servers)
         except Setback as error:
             attempts.charge(str(error))
         except ServerError as error:
@@ -143,9 +147,7 @@ class Fleet:
                 self.lose(lease.server, error)
             attempts.note_lost_server(error)
         else:
-            self._outage_start = None
-            lease.server.num_groups += 1
-            lease.server.num_failures = 0
+            self._note_success(lease.server, attempts)
             return result
         finally:
             lease.release()
@@ -156,6 +158,15 @@ class Fleet:
         while (result := await self.use(lease, work, attempts)) is None:
             lease = await self.router.lease(lease.size)
         return result
+
+    def _note_success(self, server: Server, attempts: Attempts) -> None:
+        self._outage_start = None
+        server.num_groups += 1
+        server.num_failures = server.num_handed_on = 0
+        for other in [each for each in attempts.failed_on if each is not server and each.weights]:
+            other.num_handed_on += 1
+            if other.num_handed_on >= MAX_HANDED_ON:
+                self.lose(other, ServerError(f"{other.url} keeps failing groups that others finish", is_stuck=True))
 
     async def _ping(self, server: Server) -> None:
         """Apart from `_supply`, so that a server that freezes in the middle of a reload is noticed too."""
@@ -191,8 +202,11 @@ class Fleet:
 
     async def _try_again(self, server: Server) -> None:
         """Ever more rarely, since a server that passes and then hangs again holds up the groups that it gets."""
-        await asyncio.sleep(min(2.0 ** min(server.num_failures, 10), self._config.outage_timeout / 4))
-        if self.is_asleep or not server.is_stuck:
+        delay = min(4.0 ** min(server.num_failures, 10), MAX_WAIT_SECONDS)
+        soon = min(delay, self._config.outage_timeout / 4)
+        await self._wait(soon, unless=lambda: not server.is_stuck)  # it may get a new process
+        await self._wait(delay - soon, unless=lambda: not (server.is_stuck and any(s.weights for s in self.servers)))
+        if self.is_asleep or not server.is_stuck or server.restart:
             return
         try:
             await server.prove()
@@ -200,6 +214,11 @@ class Fleet:
             self.lose(server, error)
         else:
             self._outage_start = self._outage_start if server.num_failures > MAX_FAILURES else None
+
+    async def _wait(self, seconds: float, *, unless: Callable[[], bool]) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.changes.until(unless)
 
     async def _bring_up_to_date(self, server: Server, target: WeightsId) -> None:
         assert self._deliver

@@ -1,6 +1,7 @@
 """Telling a server that hangs from one that is slow. Its health route answers in both cases."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ from orchestrator.servers.usage import Usage
 from shared.runtime.clock import now
 from shared.runtime.logs import log
 
+SILENCE = 10  # how many stall timeouts without a reply get a warning, however the counter moves
 SLOWDOWN = 10  # how many times longer than ever before a load, sleep or wake may take
 
 
@@ -20,6 +22,7 @@ class ProgressWatch:
         self._num_requests = self._num_commands = 0
         self._has_unanswered = False  # a request since the last progress, even one that was given up
         self._stalled, self._time = 0.0, now()  # seconds in which it has owed something, up to that time
+        self._silent = 0.0  # likewise, since its last reply
         self._counter: float | None = None
         self._has_warned = False
         self._probe: asyncio.Task[None] | None = None
@@ -60,8 +63,13 @@ class ProgressWatch:
             raise ServerError(f"{self._engine.url} hangs while it {doing}", is_stuck=True) from None
         self._longest[doing] = max(longest or 0, now() - start)
 
+    def note_reply(self) -> None:
+        self._silent = 0.0
+        self.note_progress()
+
     def note_progress(self) -> None:
-        self._stalled, self._time = 0.0, now()
+        self._tick()
+        self._stalled = 0.0
         self._has_warned = False
         self._has_unanswered = bool(self._num_requests)
         self.stop()
@@ -74,6 +82,12 @@ class ProgressWatch:
     async def check(self) -> None:
         """Call often. Raises ServerError once the server has owed something for too long."""
         self._tick()
+        if self._silent > SILENCE * self._timeout:
+            log.warning(
+                f"{self._engine.url} is working, but has answered no request of ours for {self._silent:.0f} s. "
+                "If it has lost them, they end only at inference.group_timeout."
+            )
+            self._silent = -math.inf  # until it next replies
         if self._stalled < self._timeout / 4 or not self._is_owing:
             return
         counter = await self._engine.read_progress(self._timeout / 4)
@@ -106,4 +120,5 @@ class ProgressWatch:
     def _tick(self) -> None:
         if self._is_owing:
             self._stalled += now() - self._time
+            self._silent += (now() - self._time) * bool(self._num_requests)
         self._time = now()

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 
 from orchestrator.servers.server import Server
 from orchestrator.servers.state import ServerState
@@ -45,18 +46,21 @@ class Router:
         """The server for `size` more rollouts, if there is room. Those who wait in `lease` go first."""
         return None if self._queue.locked() else self._pick(size)
 
-    async def lease(self, size: int, *, alone: bool = False) -> Lease:
-        """With `alone`, it waits for a server that has no other work, and keeps all other work off it."""
+    async def lease(self, size: int, *, among: Callable[[], list[Server]] | None = None, alone: bool = False) -> Lease:
+        """With `alone`, it waits for one `among` those that has no other work, and keeps all other work off it."""
         try:
             async with self._queue:
-                while not (server := self._pick_idle() if alone else self._pick(size)):
+                while not (server := self._pick_among(among(), alone) if among else self._pick(size)):
                     await self._changes.next()
         finally:
             self._changes.announce()
         return Lease(server, size, self._changes, is_alone=alone)
 
-    def _pick_idle(self) -> Server | None:
-        return next((each for each in self._servers if each.state is ServerState.SERVING and not each.usage.load), None)
+    def _pick_among(self, servers: list[Server], alone: bool) -> Server | None:
+        """For a group that is admitted already, so not one that is still on its way to the group's version."""
+        ready = [each for each in servers if each.state is ServerState.SERVING and not each.is_reserved]
+        best = min(ready, key=lambda server: server.usage.load, default=None)
+        return None if best and alone and best.usage.load else best
 
     def _pick(self, size: int) -> Server | None:
         inflight = sum(server.usage.load for server in self._servers)

@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 
 from orchestrator.servers import preflight
 from orchestrator.servers.calls import OpenCalls
-from orchestrator.servers.engine import Engine, Part, Sampling, ServerError
+from orchestrator.servers.engine import Engine, Part, RequestFailed, Sampling, ServerError
 from orchestrator.servers.progress import ProgressWatch
 from orchestrator.servers.rate_limit import RateLimiter
 from orchestrator.servers.state import Restart, ServerEvent, ServerState, transition
 from orchestrator.servers.usage import Usage
 from orchestrator.servers.weights import INCOMPLETE_LABEL, WeightsId, WeightsKind
 from shared.config import Config
-from shared.errors import Setback
 from shared.runtime.clock import now
 
 T = TypeVar("T")
@@ -44,7 +43,8 @@ class Server:
         self.is_stuck = False  # it stopped generating, and must generate something before it rejoins
         self.is_reserved = False  # for one group that runs alone
         self.num_groups = 0  # that it has finished
-        self.num_failures = 0  # since the last of them
+        self.num_failures = 0  # times that it left service, since the last of them
+        self.num_handed_on = 0  # groups since then that it failed and another server did not
         self.failed_at = 0.0  # when it last left service
         self.is_restartable = False  # it is one of our own
         self.restart: Restart | None = None
@@ -67,17 +67,21 @@ class Server:
     # Requests and routine checks
 
     async def generate(self, prompt: Any, sampling: Sampling) -> list[Any]:
-        """Raises Setback if the fault is the request's, and ServerError if it is the server's."""
-        num_failures = 0
+        """Raises RequestFailed if the fault may be the request's, and ServerError if it is the server's."""
+        num_failures, start = 0, self.usage.clock()
         for delay in itertools.chain(RETRY_SECONDS, itertools.repeat(RETRY_SECONDS[-1])):
             try:
                 return await self._generate_once(prompt, sampling)
             except ServerError as error:
                 if error.status in (401, 403, 404) or not self.state.is_in_service:
                     raise
+                if error.status == 429:
+                    self.progress.note_progress()
+                    if self.usage.clock() - start > self._config.inference.stall_timeout:
+                        raise RequestFailed(str(error), is_turned_away=True) from None
                 num_failures += error.status != 429
                 if num_failures >= MAX_TRIES and await self._generates():
-                    raise Setback(str(error)) from None
+                    raise RequestFailed(str(error)) from None
             with self.progress.request():
                 await asyncio.sleep(delay)
                 await self.check_label()  # it may have restarted, on its base weights
@@ -131,13 +135,15 @@ class Server:
             if not self._requests[weights]:
                 del self._requests[weights]
         self.usage.add_tokens(sum(reply.size for reply in replies))
+        if self._config.deterministic and (failure := next(filter(None, (each.failure for each in replies)), None)):
+            raise RequestFailed(failure)
         return replies
 
     async def _generate_with(self, weights: WeightsId, prompt: Any, sampling: Sampling) -> list[Any]:
         adapter = weights.label if weights in self.adapters else None
         with self.progress.request():
             replies = await self.engine.generate(prompt, sampling, cache_salt=weights.label, adapter=adapter)
-        self.progress.note_progress()
+        self.progress.note_reply()
         return replies
 
     async def _check(self, ask: Callable[[float], Awaitable[T]], timeout: float) -> T:
@@ -179,7 +185,7 @@ class Server:
         if not self.needs_restart and (error.needs_restart or self.error is None or self.joined_at is None):
             self.error = error
         self.failed_at = now() if self.weights else self.failed_at
-        self.num_failures += bool(self.weights or error.is_stuck)
+        self.num_failures += bool(self.weights)
         self.is_stuck |= error.is_stuck
         self.weights = None
         self._on(event)

@@ -2,7 +2,9 @@
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -123,7 +125,7 @@ class VllmEngine:
     async def load_adapter(self, name: str, path: Path) -> None:
         """The last field tells how peft lays out an adapter of experts, and has no effect on any other."""
         body = {"lora_name": name, "lora_path": str(path), "is_3d_lora_weight": True}
-        await self._load(path, "/v1/load_lora_adapter", body)
+        await self._load(path, "/v1/load_lora_adapter", body, undo=partial(self.unload_adapter, name))
 
     async def unload_adapter(self, name: str) -> None:
         try:
@@ -144,7 +146,7 @@ class VllmEngine:
     async def close(self) -> None:
         await self._http.close()
 
-    async def _load(self, path: Path, route: str, body: Any) -> None:
+    async def _load(self, path: Path, route: str, body: Any, undo: Callable[[], Awaitable[None]] | None = None) -> None:
         for delay in (*_BUSY_SECONDS, None):
             try:
                 await self._call("POST", route, body)
@@ -154,6 +156,8 @@ class VllmEngine:
                 if delay is None or error.status is None:  # it can be made again, when the server rejoins
                     raise
                 await asyncio.sleep(delay)
+                if undo:  # a proxy may have given up on a load that went through
+                    await undo()
             else:
                 self._has_loaded = True
                 return

@@ -16,6 +16,7 @@ from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.groups import State
 from orchestrator.checkpoint.history import claim
 from orchestrator.checkpoint.manifest import read_manifest, write_manifest
+from orchestrator.checkpoint.rollout_settings import hash_code
 from orchestrator.monitor.metrics_file import read_metrics
 from orchestrator.servers.engine import seed_for
 from shared.config.cli import parse
@@ -271,11 +272,12 @@ def test_checkpoints_and_weights_can_be_links_to_another_place(project, train):
     assert list(steps_in(project.folder / "checkpoints")) == [2, 4]
 
 
-def test_a_changed_manifest_breaks_a_checkpoint(project, train, caplog):
+@pytest.mark.parametrize("change", [('"step": 4', '"step": 2'), ('"format": 2', '"format": 3')])
+def test_a_changed_manifest_breaks_a_checkpoint(project, train, caplog, change):
     caplog.set_level("INFO", "tandem")
     train()
     manifest = project.run.checkpoint_at(4) / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"step": 4', '"step": 2'))
+    manifest.write_text(manifest.read_text().replace(*change))
     train("--ckpt.resume-step latest")
     assert "manifest.json has changed" in caplog.text and project.checkpoints() == [2, 4]
     assert ["Passing over" in line["text"] for line in read_metrics(project.run.recoveries)] == [True, False]
@@ -319,3 +321,12 @@ def test_no_step_trains_on_what_an_earlier_reward_or_setting_made(project, train
     assert finished and {group["group_id"] for group in project.groups("expired")} == finished
     assert f"{len(finished)} buffered groups will be generated again. For each, {named} changed" in caplog.text
     assert len({group["draw"] for group in project.groups()}) == 20 and not audit(project.run.root).breaches
+
+
+def test_a_change_to_either_of_two_files_with_one_name_is_noticed(project):
+    (project.folder / "other").mkdir()
+    (project.folder / "other" / "rewards.py").write_text("def f(): return 1")
+    project.configure(reward=["rewards.py:many_a", "other/rewards.py:f"])
+    before = hash_code(project.config())
+    project.set_reward("def many_a(): return 2")
+    assert hash_code(project.config()) != before

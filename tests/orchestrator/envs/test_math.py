@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.envs.builtin_rewards import math
+from orchestrator.envs.math_grading import grade
 
 SOLUTIONS = Path(__file__).parents[4] / "shared" / "gsm8k" / "solutions-300.jsonl"
 SAMPLES = (Path(__file__).parents[2] / "fixtures" / "maths.jsonl").read_text().splitlines()
@@ -148,3 +150,11 @@ def test_math_agrees_with_the_labels_that_gsm8k_publishes():
     ]
     print(f"{sum(agreements)} of {len(agreements)} agree")
     assert len(agreements) == 1200 and all(agreements)
+
+
+def test_a_machine_that_stalls_changes_no_grade(monkeypatch):
+    original = grade.are_same
+    monkeypatch.setattr(grade, "SECONDS", 1)
+    grade.is_right(r"\boxed{0.5}", r"\frac{1}{2}", 0)  # sympy's first use takes longer
+    monkeypatch.setattr(grade, "are_same", lambda *args: (time.sleep(1.5), original(*args))[1])
+    assert grade.is_right(r"\boxed{0.5}", r"\frac{1}{2}", 0)

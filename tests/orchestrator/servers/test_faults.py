@@ -50,6 +50,41 @@ def test_a_429_is_waited_out_ever_more_patiently(project, server, train, caplog)
     assert not project.rollouts("failed") and EJECTED not in caplog.text
 
 
+@pytest.mark.parametrize("status", [500, 429])
+def test_a_server_that_fails_all_but_the_smallest_requests_costs_no_problem(
+    project, start_server, server, train, caplog, status
+):
+    async def out_of_memory(request, body, handler):
+        return web.Response(status=status) if is_group(request, body) else await handler(request)
+
+    broken = start_server(out_of_memory)
+    train(f"{urls_flag(broken, server)} --eval.env [] --max-steps 2 --inference.stall-timeout 2")
+    assert not project.rollouts("failed") and f"{broken.url} keeps failing groups" in caplog.text
+    assert status != 429 or ("with 429" in caplog.text and "no progress" not in caplog.text)
+
+
+def test_a_request_that_is_lost_among_other_traffic_gets_a_warning(project, server, train, caplog):
+    async def lose_the_first(request, body, handler):
+        while is_group(request, body) and "answered no request of ours" not in caplog.text:
+            await asyncio.sleep(0.05)
+        return await handler(request)
+
+    server.hook = lose_the_first
+    train("--eval.env [] --max-steps 1 --inference.stall-timeout 0.4", lambda _: keep_busy(server))
+    assert EJECTED not in caplog.text
+
+
+def test_an_adapter_whose_load_went_through_behind_a_504_is_loaded_again(project, server, train, caplog):
+    async def give_up(request, body, handler):
+        response = await handler(request)
+        is_first = request.path == "/v1/load_lora_adapter" and body and server.bodies(request.path).count(body) == 1
+        return web.Response(status=504) if is_first else response
+
+    server.hook = give_up
+    train("--model.lora.rank 2 --max-steps 2")
+    assert EJECTED not in caplog.text and len(project.steps()) == 2
+
+
 @pytest.mark.parametrize("has_counter", [True, False])
 def test_a_hung_servers_groups_move_and_it_rejoins_only_once_it_generates(
     project, start_server, server, train, caplog, has_counter

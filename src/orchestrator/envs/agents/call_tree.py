@@ -116,13 +116,10 @@ class CallTree:
         return [message for part in reversed(parts) for message in part]
 
     def transcript(self) -> list[dict[str, Any]]:
-        """For people to read: each reply, with the messages before it that the reply which it extends had not seen."""
-        numbers = {reply: number for number, reply in enumerate(self.replies, 1)}
+        """For people to read: each reply, after the messages that the reply which it extends had not seen."""
+        numbers: dict[Reply | None, int] = {reply: number for number, reply in enumerate(self.replies, 1)}
         return [
-            {
-                "after": each.context.parent and numbers[each.context.parent],
-                "messages": [*each.context.messages, each.message],
-            }
+            {"after": numbers.get(each.context.parent), "messages": [*each.context.messages, each.message]}
             for each in self.replies
         ]
 

@@ -1,13 +1,16 @@
 """Grading one reply against one right answer, which is a choice, a word or mathematics."""
 
 import functools
+import logging
 import re
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from math_verify import LatexExtractionConfig, parse
-from math_verify.errors import TimeoutException
-from math_verify.utils import timeout
+import math_verify
+from math_verify import LatexExtractionConfig
 
 from orchestrator.envs.math_grading.comparison import are_same, num_values
 from orchestrator.envs.math_grading.extraction import final_answer
@@ -45,16 +48,44 @@ def is_right(reply: str, answer: str, tolerance: float) -> bool:
         return True
     if marked is not None and any(differ(marked, answer) for differ in _DIFFERENCES):
         return False
-    given = _unmarked(reply) if marked is None else _parsed(as_latex(marked))
     try:
-        return given is not None and bool(timeout(SECONDS)(are_same)(gold, given, tolerance))
-    except (TimeoutException, Exception):  # sympy can raise anything on what a model writes
+        with _cpu_limit():
+            given = _unmarked(reply) if marked is None else _parsed(as_latex(marked))
+            return given is not None and bool(are_same(gold, given, tolerance))
+    except (_TooLong, Exception):  # sympy can raise anything on what a model writes
         return False
+
+
+class _TooLong(BaseException):
+    """No `except Exception` of a library's catches this."""
+
+
+@contextmanager
+def _cpu_limit() -> Iterator[None]:
+    """By CPU time, where math-verify's own limits go by the clock, so that a busy machine changes no grade."""
+
+    def interrupt(signum: int, frame: object) -> None:
+        raise _TooLong
+
+    signal.signal(signal.SIGPROF, interrupt)
+    signal.setitimer(signal.ITIMER_PROF, SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+_parse = functools.partial(math_verify.parse, parsing_timeout=0)
+logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its limit is off
 
 
 @functools.lru_cache(1024)
 def _gold(answer: str) -> Any:
-    return _unmarked(answer) if len(re.findall(WORD, answer)) > 5 else _parsed(as_latex(answer))
+    try:
+        with _cpu_limit():
+            return _unmarked(answer) if len(re.findall(WORD, answer)) > 5 else _parsed(as_latex(answer))
+    except _TooLong:
+        return None
 
 
 def _parsed(latex: str | None) -> Any:
@@ -64,7 +95,7 @@ def _parsed(latex: str | None) -> Any:
     latex = without_unit(latex)
     if re.search(r"\\(?:text|mathrm)\b", latex):  # sympy would drop the words, or multiply their letters
         return "".join(_without_markup(latex).split())
-    return next(iter(parse(rf"\boxed{{{with_cases_apart(latex)}}}", [_WHOLE], extraction_mode="first_match")), None)
+    return next(iter(_parse(rf"\boxed{{{with_cases_apart(latex)}}}", [_WHOLE], extraction_mode="first_match")), None)
 
 
 def _unmarked(text: str) -> Any:
@@ -74,7 +105,7 @@ def _unmarked(text: str) -> Any:
     last = re.search(r"-?(?:[\d.]+ \\times 10\^\{[-+]?\d+\}|[\d.]*\s*\\(?:sqrt|d?frac|pi)[^\s$]*)(?=\D*$)", text[-200:])
     if last and "$" not in text and r"\(" not in text:  # math-verify sees LaTeX only between delimiters
         return _parsed(as_latex(last[0]))
-    return next(iter(parse(re.sub("(?i)answer", "result", text))), None)  # it would prefer "the answer is not 3"
+    return next(iter(_parse(re.sub("(?i)answer", "result", text))), None)  # it would prefer "the answer is not 3"
 
 
 def _spelling(latex: str) -> str:

@@ -1,0 +1,3 @@
+def printed(completion):
+    """episode.py prints the environment's own reward."""
+    return float(completion)
