@@ -28,7 +28,7 @@ from tests.support.project import ImageProject, Project
 from tests.support.threads import wait_until
 
 RESUME = "--ckpt.resume-step latest --ckpt.interval 3 --ckpt.keep 2 --ckpt.max-restarts 1000 --eval.interval 5"
-STEPS_FOR_A_KILL = 4  # in a deterministic run, whose end must be known from the start
+STEPS_FOR_A_KILL = 2  # in a deterministic run, whose end must be known from the start
 VICTIMS = {"inference": 3, "trainer": 3, "orchestrator": 2, "orchestrator.workers.worker": 1, "rl": 1}
 
 
@@ -104,7 +104,7 @@ if __name__ == "__main__":
     args, rest = parser.parse_known_args()
     folder = Path(tempfile.mkdtemp(prefix="tandem-chaos-"))
     project = make_project(folder, args.model)
-    rest += ["--deterministic", f"--max-steps {STEPS_FOR_A_KILL * args.kills + 5}"] * args.deterministic
+    rest += ["--deterministic", f"--max-steps {STEPS_FOR_A_KILL * args.kills + 20}"] * args.deterministic
     chaos = Chaos(project, " ".join(rest), random.Random(args.seed), is_deterministic=args.deterministic)
     print(f"The run is in {project.run.root}")
     try:

@@ -56,7 +56,12 @@ SOLUTIONS = {  # the right replies to a row, worked out from its question
 
 
 DIFFUSION_RECIPES = ["diffusion.toml", "gpu/sd35_lora.toml"]
-ELSEWHERE = {*DIFFUSION_RECIPES, "verifiers/config.toml", "verifiers/env.toml"}  # that recipe installs packages
+ELSEWHERE = {
+    *DIFFUSION_RECIPES,
+    "verifiers/config.toml",
+    "verifiers/env.toml",
+    "sentiment/config.toml",
+}  # these download
 TEXT_RECIPES = sorted({str(path.relative_to(CONFIGS)) for path in CONFIGS.rglob("*.toml")} - ELSEWHERE)
 
 
@@ -135,6 +140,10 @@ def test_the_example_agent_gives_each_rows_answer_when_the_model_calls_the_right
             item = row["prompt"].rpartition("the ")[2].split()
             tool = agent["TOOLS"]["stock" if "stock" in row["prompt"] else "price"]
             assert tool(" ".join(item[:2]).rstrip("?")) == row["answer"]
+
+
+def test_the_sentiment_recipe_has_its_data():
+    assert all(len(read_problems(env)) for _, env in parse([f"@{CONFIGS}/sentiment/config.toml"], {}).named_envs)
 
 
 def test_the_verifiers_recipe_runs_its_script_in_its_own_folder():

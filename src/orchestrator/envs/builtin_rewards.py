@@ -70,5 +70,9 @@ def _accepted(answer: Any) -> list[str]:
 BUILT_IN: dict[str, Callable[..., float]] = {
     each.__name__: each for each in (exact_match, regex, math, jpeg_compressibility)
 }
-# Classes that hold a model. One worker makes an instance from the reward's `args`, and only that worker loads torch.
-MODELS = {"image_scorer": "shared.modeling.image_scorer:ImageScorer"}
+# Classes that use a model. One worker makes an instance from the reward's `args`, and only that worker loads torch.
+MODELS = {
+    "image_scorer": "shared.modeling.image_scorer:ImageScorer",
+    "classifier": "shared.modeling.text_classifier:TextClassifier",
+    "judge": "orchestrator.envs.judge:Judge",
+}

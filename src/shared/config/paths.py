@@ -40,7 +40,7 @@ def anchor_paths(tree: dict[str, Any], folder: Path) -> None:
             env["reward"] = reward_tables(env["reward"])
         for reward in _listed(env, "reward"):
             anchor(reward, "function")
-            if _at(reward, "function") in IMAGE_REWARDS:
+            if _at(reward, "function") in (*IMAGE_REWARDS, "classifier"):
                 anchor(reward.get("args"), "model", suffix_is_path=False)
                 anchor(reward.get("args"), "processor", suffix_is_path=False)
 

@@ -116,6 +116,9 @@ class Config(Section):
         by_timing = {
             'buffer.order = "freshest" trains whichever groups end first': self.buffer.order == "freshest",
             "buffer.pools draws by the rewards that have come in so far": self.buffer.pools,
+            "the reward judge asks a model that may not answer the same twice": any(
+                reward.function == "judge" for _, env in self.named_envs for reward in env.reward
+            ),
             "trainer.compile picks its kernels by timing them": self.trainer.compile,
         }
         if self.deterministic and (reasons := [reason for reason, is_set in by_timing.items() if is_set]):

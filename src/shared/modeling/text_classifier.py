@@ -1,0 +1,78 @@
+"""The reward `classifier`: a Hugging Face sequence classifier or reward model, in one worker for the whole run."""
+
+import re
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from shared.errors import InputError
+from shared.modeling.scoring import Batcher, label_index, scores_of
+
+_INPUTS = ("completion", "text", "pair", "chat")
+
+
+class TextClassifier:
+    """Scores a reply by the probability of `label`. A model with a single output needs no label, and gives that."""
+
+    def __init__(
+        self, model: str, label: str | None = None, input: str | None = None, device: str = "cpu", batch_size: int = 16
+    ) -> None:
+        self._batcher = Batcher(self._score, batch_size)
+        dtype: Any = torch.float32 if device == "cpu" else "auto"
+        loaded, report = AutoModelForSequenceClassification.from_pretrained(
+            model, dtype=dtype, output_loading_info=True
+        )
+        if report["missing_keys"]:
+            raise InputError(f"{model} is no sequence classifier: it has no weights for {min(report['missing_keys'])}")
+        self._model, self._label = loaded.to(device), label_index(label, loaded.config.id2label)
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(model, truncation_side="left")
+        self._input = input or ("chat" if self._tokenizer.chat_template else "completion")
+        if self._input not in _INPUTS:
+            raise InputError(f"args.input should be one of {', '.join(_INPUTS)}, not {input!r}")
+        config = loaded.config.get_text_config()
+        positions = getattr(config, "max_position_embeddings", None) or 1 << 30
+        self._max_length = min(self._tokenizer.model_max_length, positions)
+        self._pad = config.pad_token_id
+        if self._pad is None:  # it could not tell where a shorter text ends
+            self._batcher.batch_size = 1
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile(f"(?=(?:{'|'.join(map(re.escape, special)) or '(?!)'}))(.)", re.DOTALL)
+        self._score(
+            [self._encode("Yes.", [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": ""}])]
+        )
+
+    async def __call__(self, completion: str, messages: list[dict[str, Any]]) -> dict[str, float]:
+        """A text that is too long for the model loses its beginning, and the metric `truncated` counts those."""
+        encoded = self._encode(completion, messages)
+        return {"score": await self._batcher(encoded), "truncated": len(encoded["input_ids"]) >= self._max_length}
+
+    def _encode(self, completion: str, messages: list[dict[str, Any]]) -> dict[str, list[int]]:
+        """A reply that spells one of the model's special tokens gets a space inside it, so that it stays text."""
+        *before, last = (each | {"content": self._special.sub(r"\1 ", each["content"])} for each in messages)
+        completion = self._special.sub(r"\1 ", completion)
+        question = next((each["content"] for each in reversed(before) if each["role"] == "user"), "")
+        if self._input == "chat":
+            texts = [self._tokenizer.apply_chat_template([*before, last], tokenize=False)]
+        else:
+            texts = {"completion": [completion], "text": [question + completion], "pair": [question, completion]}[
+                self._input
+            ]
+        options = {"add_special_tokens": self._input != "chat", "truncation": True, "max_length": self._max_length}
+        encoded = dict(self._tokenizer(*texts, **options))
+        if not encoded["input_ids"]:
+            raise ValueError("there is no text to classify")
+        return encoded
+
+    @torch.inference_mode()
+    def _score(self, batch: list[dict[str, list[int]]]) -> list[float]:
+        """Padded on the right, which moves no token's position."""
+        length = max(len(each["input_ids"]) for each in batch)
+        padded = {
+            name: [
+                each[name] + [self._pad if name == "input_ids" else 0] * (length - len(each[name])) for each in batch
+            ]
+            for name in batch[0]
+        }
+        inputs = {name: torch.tensor(rows, device=self._model.device) for name, rows in padded.items()}
+        return scores_of(self._model(**inputs).logits, self._label)
