@@ -34,7 +34,8 @@ def run(prompt, model, base_url=None, api_key=None):
     client = OpenAI(base_url=base_url, api_key=api_key)
     messages = [*EXAMPLE, {"role": "user", "content": prompt}]
     for _ in range(3):
-        reply = client.chat.completions.create(model=model, messages=messages, tools=SCHEMAS).choices[0].message
+        [choice] = client.chat.completions.create(model=model, messages=messages, tools=SCHEMAS).choices
+        reply = choice.message
         if not reply.tool_calls:
             break
         messages.append(reply)
@@ -44,7 +45,7 @@ def run(prompt, model, base_url=None, api_key=None):
             except Exception as error:
                 result = f"Error: {error!r}"
             messages.append({"role": "tool", "tool_call_id": call.id, "content": str(result)})
-    return reply.content or ""
+    return "" if choice.finish_reason == "length" else reply.content or ""
 
 
 if __name__ == "__main__":

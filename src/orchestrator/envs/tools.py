@@ -13,7 +13,7 @@ from orchestrator.envs.arguments import arguments_for, require_columns
 from orchestrator.envs.tool_format import ToolFormat
 from orchestrator.envs.tool_readers import Call
 from orchestrator.workers.host import CREATE, REWARD
-from orchestrator.workers.pool import WorkerPool
+from orchestrator.workers.pool import Method, WorkerPool
 from orchestrator.workers.results import Result, as_number
 from shared.config import EnvConfig
 from shared.errors import InputError
@@ -90,6 +90,13 @@ class Tools:
                 if made.failure:
                     raise EpisodeFailed(f"`{pool.name}` {made.failure}")
                 names = [schema["function"]["name"] for schema in pool.schemas]
-                box.tools |= {name: partial(call, name) for name in names}
+                box.tools |= {name: partial(_call_method, call, name) for name in names}
                 box.graders |= {pool.name: partial(call, REWARD)} if REWARD in pool.signatures else {}
             yield box
+
+
+async def _call_method(call: Method, name: str, arguments: dict[str, Any]) -> Result:
+    """After a time-out the instance may be spoilt, and the cause may be another episode that shares its worker."""
+    if (result := await call(name, arguments)).is_mishap:
+        raise EpisodeFailed(f"the tool `{name}` {result.failure}")
+    return result

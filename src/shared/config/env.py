@@ -117,6 +117,9 @@ class EnvConfig(Section):
     agent_dir: Path | None = None
     """The folder that `agent_command` runs in. By default that of the config file that names it."""
 
+    agent_error_reward: float | None = None
+    """The reward of an agent that raises, or exits with an error, after a reply. By default its rollout fails."""
+
     max_turns: PositiveInt = 8
     """The most replies in an episode with a class or tools. For an agent's calls and a public game, 256 by default."""
 
@@ -152,6 +155,8 @@ class EnvConfig(Section):
             raise ValueError("set agent or agent_command, and not both")
         if self.has_agent and (key := self.first_changed("environment", "tools", "system_prompt")):
             raise ValueError(f"{key} has no effect with an agent, which makes its own calls")
+        if self.agent_error_reward is not None and not self.has_agent:
+            raise ValueError("agent_error_reward has no effect without an agent")
         if self.data_args and not public_source(self.data):
             raise ValueError(f"data_args is only for data from {', '.join(PUBLIC_DATA)}")
         return self
@@ -161,7 +166,7 @@ class EnvConfig(Section):
         if not (self.reward or self.environment or self.agent or self.tools):
             raise ValueError(f'needs a `reward`: {", ".join(BUILT_IN_REWARDS)}, or a function as "rewards.py:correct"')
         labels = [reward.label for reward in self.reward] + ["environment"] * bool(self.environment)
-        labels += ["agent"] * bool(self.agent)
+        labels += ["agent"] * self.has_agent
         if len(set(labels)) < len(labels):
             raise ValueError(f"each reward needs a `name` of its own, but they are {labels}")
         return self

@@ -1,5 +1,6 @@
 """Public environments by name, with their real libraries."""
 
+import reasoning_gym as gym
 import importlib.util
 import os
 import socket
@@ -11,6 +12,7 @@ import pytest
 
 from orchestrator.data.problems import read_problems
 from orchestrator.envs.public.games import TextArenaGame
+from orchestrator.envs.public.reasoning import make_rows, reasoning_gym
 from shared.config import EnvConfig
 from shared.errors import InputError
 from tests.support.scripted import play
@@ -20,13 +22,29 @@ OPENENV = os.environ.get("TANDEM_TEST_OPENENV")
 
 
 def test_a_reasoning_gym_task_has_its_own_scoring_and_other_problems_for_evaluation(tmp_path):
-    env = {"data": "reasoning-gym:basic_arithmetic", "data_args": {"size": 5, "min_terms": 3, "max_terms": 3}}
+    env = {"data": "reasoning-gym:chain_sum", "data_args": {"size": 500, "max_terms": 2, "max_digits": 1}}
     train, held_out = (list(read_problems(EnvConfig(**env), split)) for split in ("train", "test"))
-    assert len(train) == 5 and not {row["prompt"] for row in train} & {row["prompt"] for row in held_out}
+    assert len(train) == len(held_out) == 500 and not {row["prompt"] for row in train} & {
+        row["prompt"] for row in held_out
+    }
     answer = train[0]["answer"]
     rollouts = play(tmp_path, env, [f"So <answer>{answer}</answer>", answer, f"{answer}, I think", "no"], n=4)
     assert train[0]["prompt"] in rollouts[0].payload.prompt and "<answer>" in rollouts[0].payload.prompt
-    assert [each.reward for each in rollouts] == [1, 1, len(answer) / len(f"{answer}, I think"), 0]
+    partly = gym.create_dataset("chain_sum").score_answer(f"{answer}, I think", {"answer": answer})
+    assert [each.reward for each in rollouts] == [1, 1, partly, 0] and 0 < partly < 1
+
+
+@pytest.mark.parametrize("task", ["arc_agi", "knight_swap", "prime_factorization"])
+def test_a_tasks_own_answer_is_right_and_nonsense_is_scored(task):
+    for row in make_rows(task, 3, 0, {}, "train"):
+        columns = {name: value for name, value in row.items() if name.startswith("gym_")}
+        assert reasoning_gym(f"<answer>{row['answer']}</answer>", "stop", **columns) == 1
+        assert reasoning_gym("I do not know", "stop", **columns) < 0.1
+
+
+def test_a_game_that_logs_a_number_as_a_message_goes_on():
+    (game := TextArenaGame()).reset("Countdown-v0", {}, 0)
+    assert isinstance(game.step("[0 1 +]")[0], str)
 
 
 def test_a_textarena_game_is_played_to_its_reward_without_repeating_its_history(tmp_path):

@@ -11,6 +11,7 @@ from orchestrator.envs.agents.protocol import (
     MAX_CHOICES,
     MAX_STOPS,
     Answer,
+    ApiError,
     Choice,
     CommonFields,
     Count,
@@ -18,6 +19,7 @@ from orchestrator.envs.agents.protocol import (
     Request,
     Stop,
     arguments_of,
+    format_guide,
     read_messages,
 )
 
@@ -35,10 +37,17 @@ class ChatCompletion(CommonFields, kw_only=True):
     max_completion_tokens: Count | None = None
     stop: Stop | Annotated[list[Stop], msgspec.Meta(max_length=MAX_STOPS)] | None = None
     stream_options: _StreamOptions | None = None
+    response_format: Any = None
+    functions: Any = None
     continue_final_message: bool = False  # vLLM's
 
     def request(self, stored: dict[str, Any]) -> Request:
+        if self.functions:
+            raise ApiError("`functions` is not supported. Send them as `tools`.", param="functions")
         messages: Messages = read_messages(self.messages, "messages")
+        if guide := format_guide(self.response_format):
+            own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+            messages.insert(0, {"role": "system", "content": "\n\n".join([*own, guide])})
         conversation = self.conversation(messages, may_continue=self.continue_final_message)
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         return Request(

@@ -27,7 +27,7 @@ _BIASING = {
     "logit_bias": ({},),
     "seed": (),  # a group's episodes would all be the same
     "tool_choice": ("auto", "none"),
-    "response_format": ({"type": "text"},),
+    "response_format": ({"type": "text"},),  # the model is only asked to keep to it
 }
 _MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id", "name", "reasoning_content")
 
@@ -113,6 +113,15 @@ def read_messages(items: Any, param: str) -> Messages:
         if message["role"] == "tool" and (name := names.get(str(message.get("tool_call_id")))):
             message.setdefault("name", name)
     return messages
+
+
+def format_guide(format: Any) -> str:
+    """What the system prompt says in place of constrained decoding. Each API has the schema in a place of its own."""
+    if not isinstance(format, dict) or format.get("type") not in ("json_object", "json_schema"):
+        return ""
+    inner = format.get("json_schema")
+    schema = (inner if isinstance(inner, dict) else format).get("schema")
+    return "Give your final answer as JSON alone" + (f", with this schema: {json.dumps(schema)}" if schema else ".")
 
 
 def overridden_in(body: dict[str, Any], temperature: float) -> list[str]:

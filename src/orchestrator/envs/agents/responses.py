@@ -15,6 +15,7 @@ from orchestrator.envs.agents.protocol import (
     Event,
     Request,
     arguments_of,
+    format_guide,
     read_messages,
 )
 
@@ -26,9 +27,16 @@ class Response(CommonFields, kw_only=True):
     instructions: str | None = None
     max_output_tokens: Count | None = None
     previous_response_id: str | None = None
+    text: dict[str, Any] | None = None
     store: bool | None = None
     background: bool | None = None
     conversation_id: Any = msgspec.field(default=None, name="conversation")
+
+    @property
+    def _system(self) -> Messages:
+        """It is for this request alone, and is not stored."""
+        text = "\n\n".join(filter(None, [self.instructions, format_guide((self.text or {}).get("format"))]))
+        return [{"role": "system", "content": text}] if text else []
 
     def request(self, stored: dict[str, Any]) -> Request:
         if self.background or self.conversation_id:
@@ -39,8 +47,7 @@ class Response(CommonFields, kw_only=True):
             raise ApiError(message, code="previous_response_not_found", param="previous_response_id")
         own = _merged(read_messages(self.input, "input")) if self.input or not earlier else []
         history = [*stored.get(earlier or "", []), *own]
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        return Request(self.conversation(system + history), 1, self.max_output_tokens, (), self.max_tool_calls)
+        return Request(self.conversation(self._system + history), 1, self.max_output_tokens, (), self.max_tool_calls)
 
     def reply(self, request: Request, answer: Answer, stored: dict[str, Any]) -> dict[str, Any]:
         [choice] = answer.choices
@@ -58,7 +65,7 @@ class Response(CommonFields, kw_only=True):
             named = {"call_id": call["id"], "name": call["function"]["name"], "arguments": arguments_of(call)}
             output.append({"type": "function_call", "id": f"fc_{call['id']}", "status": "completed", **named})
         if self.store is not False:
-            stored[f"resp_{answer.id}"] = [*request.conversation.messages[bool(self.instructions) :], choice.message]
+            stored[f"resp_{answer.id}"] = [*request.conversation.messages[len(self._system) :], choice.message]
         return {
             "id": f"resp_{answer.id}",
             "object": "response",

@@ -33,6 +33,7 @@ from shared.errors import Setback
 from shared.runtime.teardown import first_of, together
 
 _SUPPLIED = ("base_url", "api_key", "model", "prompt", "seed")
+_ERRORS = ("raised", "exited with")  # how the failures begin that the model's replies can cause
 _PROBE = "The orchestrator and the trainer both score the words that follow this sentence, and compare."
 
 
@@ -42,6 +43,7 @@ class AgentEpisode(Episode):
 
     sequences: tuple[TokenSequence, ...] = ()
     transcript: bytes = b"[]"
+    was_cut_off: bool = False  # its last reply. The rewards are not told, since the agent was, and ended by itself.
 
     @property
     def last_reply(self) -> str:
@@ -50,7 +52,7 @@ class AgentEpisode(Episode):
     def to_rollout(self) -> Rollout:
         attachments = {CALLS: Attachment("application/json", self.transcript)}
         payload = TokenPayload(self.prompt_text, self.completion_text, self.sequences, {}, attachments)
-        return replace(super().to_rollout(), payload=payload)
+        return replace(super().to_rollout(), payload=payload, finish_reason="length" if self.was_cut_off else "stop")
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,9 @@ class AgentRunner:
         return agent.result
 
     def _episode(self, prompt: Prompt, session: Session, result: Result) -> AgentEpisode:
-        calls = session.calls
+        calls, error_reward = session.calls, self.config.agent_error_reward
+        is_excused = error_reward is not None and calls.replies and (result.failure or "").startswith(_ERRORS)
+        result = Result(error_reward) if is_excused else result
         episode = AgentEpisode(prompt, Conversation([]), "", TokenSequence.of_prompt([]), finish_reason="stop")
         episode.failure = self._fault_in(result, has_called=bool(calls.replies))
         if not calls.replies:
@@ -141,12 +145,12 @@ class AgentRunner:
         start = next(index for index, message in enumerate(messages) if message["role"] == "assistant")
         episode.opening, episode.turns = Conversation(messages[:start]), messages[start:]
         episode.prompt_text = self.format.chat.tokenizer.own.decode(first.context.ids)
-        episode.completion_text = result.value if isinstance(result.value, str) else last.completion.text
+        reply = "" if is_excused else last.completion.text
+        episode.completion_text = result.value if isinstance(result.value, str) else reply
         episode.sequences = calls.sequences()
         episode.sequence, episode.num_turns = episode.sequences[-1], len(calls.replies)
         episode.transcript = json.dumps(calls.transcript(), default=repr).encode()
-        if session.was_cut_off and last.completion.text.strip() in episode.completion_text:
-            episode.finish_reason = "length"
+        episode.was_cut_off = session.was_cut_off
         if not (episode.failure or isinstance(result.value, str)):
             episode.reward_parts = {"agent": float(result.value)}
         return episode

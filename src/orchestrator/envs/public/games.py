@@ -10,7 +10,7 @@ import textarena
 from textarena.envs.registration import ENV_REGISTRY
 
 
-def make_rows(game: str, size: int, seed: int, settings: dict[str, Any]) -> list[dict[str, Any]]:
+def make_rows(game: str, size: int, seed: int, settings: dict[str, Any], split: str) -> list[dict[str, Any]]:
     if game not in ENV_REGISTRY:
         raise ValueError(
             f"there is no such game. The nearest are {difflib.get_close_matches(game, ENV_REGISTRY, 3, 0)}"
@@ -45,7 +45,10 @@ class TextArenaGame:
 
     def _news(self) -> str:
         _, observations = self._bare.get_observation()
-        return "\n".join(text for _, text, kind in observations if kind is not textarena.ObservationType.PLAYER_ACTION)
+        said = (text for _, text, kind in observations if kind is not textarena.ObservationType.PLAYER_ACTION)
+        return "\n".join(
+            text for text in said if isinstance(text, str)
+        )  # some games log a player's number as a message
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ import aiohttp
 BUSY_SECONDS = 0.2
 
 
-def make_rows(url: str, size: int, seed: int, settings: dict[str, Any]) -> list[dict[str, Any]]:
+def make_rows(url: str, size: int, seed: int, settings: dict[str, Any], split: str) -> list[dict[str, Any]]:
     if not re.match("https?://", url := url.rstrip("/")):
         raise ValueError("it should name a running server, as openenv:http://127.0.0.1:8000")
     try:

@@ -17,7 +17,7 @@ _SOURCES = {  # the package that each needs, and the module with its `make_rows`
     "textarena": ("textarena", "games"),
     "openenv": ("aiohttp", "remote"),
 }
-_DEFAULTS = {"train": {"size": 2000, "seed": 0}, "test": {"size": 100, "seed": 10**9}}  # a row's seed is the next one
+_DEFAULTS = {"train": {"size": 2000, "seed": 0}, "test": {"size": 100, "seed": 10**9}}  # seeds count up from there
 MAX_SIZE = 1_000_000
 
 
@@ -36,7 +36,7 @@ def public_rows(env: EnvConfig, split: str) -> list[Row]:
         raise InputError(
             f"env {env.name}: data_args.seed should be a whole number, and size one from 1 to {MAX_SIZE:,}"
         )
-    job = json.dumps([source, name, size, seed, settings])
+    job = json.dumps([source, name, size, seed, settings, split])
     done = subprocess.run(
         module_command(__name__), input=job, env=os.environ | SAME_HASHES, capture_output=True, text=True, check=False
     )

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import agents
 import aiohttp
 import openai
+import pydantic
 import pytest
 
 from orchestrator.envs.agents.gateway import MAX_BODY_BYTES, Gateway
@@ -148,6 +149,20 @@ def test_n_stop_and_max_tokens_are_followed_and_what_would_bias_is_overridden_on
     assert caplog.text.count("overrides") == 1 and "sets temperature, top_p, seed, which" in caplog.text
 
 
+def test_a_schema_for_the_answer_is_shown_to_the_model_and_legacy_functions_are_refused(serve):
+    class Sum(pydantic.BaseModel):
+        total: int
+
+    async def test(own):
+        chat = await own.client.chat.completions.parse(model="", messages=HELLO, response_format=Sum)
+        response = await own.client.responses.parse(model="", input="hi", instructions="Add.", text_format=Sum)
+        assert chat.choices[0].message.parsed == response.output_parsed == Sum(total=7)
+        with pytest.raises(openai.BadRequestError, match="Send them as `tools`"):
+            await own.client.chat.completions.create(model="", messages=HELLO, functions=[FUNCTION])
+
+    assert all('"total"' in text_of(prompt) for prompt in serve(test, ['{"total": 7}'] * 2).server.prompts)
+
+
 def test_a_greedy_evaluation_samples_once_for_any_n(serve):
     async def test(own):
         assert len((await own.client.chat.completions.create(model="", messages=HELLO, n=3)).choices) == 3
@@ -218,7 +233,8 @@ JUNK = [
 ]
 JUNK += [{"type": "function"}, {"type": "image_url"}, [{"role": "tool"}], "[" * 3000, {"role": "assistant"}, ["a"] * 99]
 TOOL_CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
-OPTIONS = {"model": "m", "stream": False, "tool_choice": "auto", "top_p": 1, "chat_template_kwargs": {"lead": "x"}}
+OPTIONS = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}}
+OPTIONS |= {"model": "m", "stream": False, "tool_choice": "auto", "top_p": 1, "chat_template_kwargs": {"lead": "x"}}
 BODIES = {
     "chat/completions": OPTIONS
     | {

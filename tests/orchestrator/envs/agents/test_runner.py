@@ -109,6 +109,18 @@ def test_an_agent_that_gives_nothing_to_train_on_is_told_why(tmp_path, body, fai
     assert failure in rollout.failure
 
 
+def test_an_error_that_a_reply_causes_can_be_given_a_reward(tmp_path):
+    env = AGENT | {"reward": "exact_match", "agent_error_reward": -1, "max_open_episodes": 1}
+    rollouts = play(tmp_path, env, ["7", "seven"], code=f"{ASK}\ndef run(): return str(int(ask('hi')))", n=2)
+    assert [(each.reward, each.size) for each in rollouts] == [(1, 2), (-1, 6)]
+
+
+def test_a_reply_that_was_cut_off_counts_as_truncated_and_what_the_agent_made_of_it_is_scored(tmp_path):
+    code = f"{ASK}\ndef run(): return ask('hi')[0]"
+    [rollout] = play(tmp_path, AGENT | {"reward": "exact_match"}, ["7 or so"], code=code, max_tokens=3)
+    assert (rollout.reward, rollout.finish_reason) == (1, "length")
+
+
 def test_a_lost_server_ends_the_group_and_its_agents_and_is_not_the_agents_to_handle(tmp_path):
     class Lost(ScriptedServer):
         async def generate(self, prompt, sampling):
