@@ -84,7 +84,7 @@ class Machine:
         [problem], stamps = prompt, {}
         if self.is_hung and not self.problems:
             self.world.blamable.add(problem)
-        if fault := self.world.poison.get(problem):
+        if (fault := self.world.poison.get(problem)) not in (None, "slow"):
             if fault == "refused":
                 raise RequestRefused("400")
             if fault == "crash":
@@ -96,7 +96,7 @@ class Machine:
             raise ServerError("no such model", 404)
         self.problems.append(problem)
         try:
-            for _ in range(1 + problem * 7 % 5):
+            for _ in range(60 if fault else 1 + problem * 7 % 5):
                 await self._compute(0.3)
                 stamps[self.adapters[adapter] if adapter else self.stamp] = None
         finally:

@@ -57,7 +57,7 @@ def random_config(seed):
         inference={
             "sync_interval": rng.randint(1, bound + 1),
             "max_inflight": rng.choice([2, 6, None]),
-            "group_timeout": 3600 if is_deterministic else rng.choice([5, 3600]),
+            "group_timeout": 3600 if is_deterministic else rng.choice([15, 3600]),
             "stall_timeout": 8,
             "outage_timeout": 200,
             "startup_timeout": 60,
@@ -106,7 +106,7 @@ class World:
         self.finished = {}  # by seed, the trainer's version when the group had been generated
         self.kept = set()  # the seeds of groups that must not be generated again
         self.blamable = set()  # problems that were alone on a server when it failed
-        kinds = ["refused"] if config.deterministic else ["refused", "error", "crash"]
+        kinds = ["refused"] if config.deterministic else ["refused", "error", "crash", "slow"]
         by_seed = random.Random(config.seed)
         self.poison = {by_seed.randrange(NUM_PROBLEMS): by_seed.choice(kinds) for _ in range(by_seed.randint(0, 2))}
         self.are_ours = rng.random() < 0.5

@@ -101,7 +101,8 @@ class Server:
 
     async def prove(self) -> None:
         """Have a stuck server generate something, while nothing waits for it."""
-        if not self.has_incomplete_weights:  # then it must load first
+        # Otherwise it must load first, since this run or one that was killed may have left half of a reload.
+        if self.joined_at is not None and not self.has_incomplete_weights:
             try:
                 async with self._calls.open(), asyncio.timeout(self._config.inference.stall_timeout):
                     await self._wake_up()

@@ -1,6 +1,5 @@
 """Public environments by name, with their real libraries."""
 
-import reasoning_gym as gym
 import importlib.util
 import os
 import socket
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import reasoning_gym as gym
 
 from orchestrator.data.problems import read_problems
 from orchestrator.envs.public.games import TextArenaGame

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from unittest import mock
 
 import pytest
 from aiohttp import web
@@ -9,6 +10,9 @@ from aiohttp import web
 from inference.text.engine import Engine
 from orchestrator.monitor.metrics_file import read_metrics
 from orchestrator.monitor.report import write_report
+from orchestrator.servers.engine import ServerError
+from orchestrator.servers.rate_limit import RateLimiter
+from orchestrator.servers.server import Server
 from orchestrator.servers.usage import Usage
 from shared.runtime.clock import now
 from tandem.audit import audit
@@ -150,6 +154,17 @@ def test_a_reload_that_is_turned_away_is_made_again(project, start_server, serve
     train("--buffer.max-staleness 0")
     assert len(refused) == count and (EJECTED in caplog.text) == (count == 4) and "run folder" not in caplog.text
     assert max(line["logprob_gap/mean"] for line in project.steps()) < 1e-4
+
+
+def test_a_stuck_server_that_never_joined_is_not_resumed_since_a_killed_run_may_have_left_it_half_loaded(project):
+    async def main():
+        engine = mock.AsyncMock(url="s")
+        server = Server(engine, project.config(), RateLimiter(None))
+        server.mark_down(ServerError("it hangs", is_stuck=True))
+        await server.prove()
+        return engine.method_calls, server.is_stuck
+
+    assert asyncio.run(main()) == ([], False)
 
 
 def test_a_groups_time_limit_stands_still_while_its_server_sleeps():
