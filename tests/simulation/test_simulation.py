@@ -23,7 +23,7 @@ def quiet(caplog):
 
 def test_no_seed_breaks_the_bound_or_loses_or_repeats_a_group():
     outcomes, faults = set(), Counter()
-    for seed in range(400):
+    for seed in [*range(400), 1323, 5823, 7753]:  # the last ones have each found a fault
         try:
             world = play(seed)
         except BaseException as error:

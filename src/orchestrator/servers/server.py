@@ -43,7 +43,7 @@ class Server:
         self.is_stuck = False  # it stopped generating, and must generate something before it rejoins
         self.is_reserved = False  # for one group that runs alone
         self.num_groups = 0  # that it has finished
-        self.num_failures = 0  # times that it left service, since the last of them
+        self.num_failures = 0  # times that it left service or hung as it joined, since the last of them
         self.num_handed_on = 0  # groups since then that it failed and another server did not
         self.failed_at = 0.0  # when it last left service
         self.is_restartable = False  # it is one of our own
@@ -186,7 +186,7 @@ class Server:
         if not self.needs_restart and (error.needs_restart or self.error is None or self.joined_at is None):
             self.error = error
         self.failed_at = now() if self.weights else self.failed_at
-        self.num_failures += bool(self.weights)
+        self.num_failures += bool(self.weights) or (error.is_stuck and self.state.is_loading)  # either holds work up
         self.is_stuck |= error.is_stuck
         self.weights = None
         self._on(event)
