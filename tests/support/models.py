@@ -35,7 +35,8 @@ ARCHITECTURES = {
     "moe": ("qwen3_moe", _GQA | _EXPERTS),
     "softcap": ("gemma2", _GQA | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "sliding_window": 20}),
     "gemma3": ("gemma3_text", _GQA | _MIXED_LAYERS),
-    "gemma4": ("gemma4_text", _GQA | _MIXED_LAYERS | _PER_LAYER),  # its two kinds of layer have heads of two sizes
+    # Its two kinds of layer have heads of two sizes. It does not scale attention, so large weights magnify rounding.
+    "gemma4": ("gemma4_text", _GQA | _MIXED_LAYERS | _PER_LAYER | {"initializer_range": 0.05}),
     "scaled": ("granite", _GQA | {"logits_scaling": 4.0, "attention_multiplier": 0.5, "residual_multiplier": 0.7}),
     "sinks": ("gpt_oss", _GQA | _MIXED_LAYERS | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "hybrid": ("qwen3_5_text", _GQA | _HYBRID),

@@ -1,6 +1,7 @@
 """Loading a language model for training: each rank's shard of it, and its adapter."""
 
 import torch
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -46,5 +47,7 @@ def adapt(model: PreTrainedModel, lora: LoraConfig) -> None:
 
     inner = [name for name in linear_layers(model) if model.get_submodule(name) is not model.get_output_embeddings()]
     text_modules = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
-    towers = [name for name in inner if model.get_submodule(name) not in text_modules]  # for images or sound
+    towers = [  # for images or sound
+        name for name, module in model.named_modules() if isinstance(module, nn.Linear) and module not in text_modules
+    ]
     add_adapter(model, lora, inner, "all-linear", "CAUSAL_LM", excluded=towers)

@@ -66,7 +66,7 @@ def test_what_does_not_fit_comes_with_a_change_that_would(tmp_path, name, flags,
 
 
 def test_without_flex_attention_the_defaults_leave_room_for_the_tiles(tmp_path):
-    flags = "--plan.gpus 16 --model.seq-len 12288"
+    flags = "--plan.gpus 16 --model.seq-len 16384"
     plans = [plan_for(tmp_path, "Qwen/Qwen3-0.6B", f"{flags} {more}") for more in ("", "--trainer.compile false")]
     assert [plan.settings.recompute for plan in plans] == [False, True] and all(plan.fits for plan in plans)
 
