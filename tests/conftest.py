@@ -44,6 +44,13 @@ def pipeline_of(tmp_path_factory):
     return functools.cache(lambda kind: make_pipeline(tmp_path_factory.mktemp(kind), kind))
 
 
+@pytest.fixture(scope="session")
+def vlm_of(tmp_path_factory):
+    from tests.support.vision import make_vlm
+
+    return functools.cache(lambda kind: make_vlm(tmp_path_factory.mktemp(kind), kind))
+
+
 @pytest.fixture
 def project(tmp_path, model_of):
     return Project(tmp_path, model_of("llama"))

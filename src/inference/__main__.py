@@ -6,7 +6,7 @@ import subprocess
 
 from inference.stock_vllm import check_deterministic, find_vllm, serve_arguments, serve_environment
 from shared.config.cli import read_config
-from shared.errors import TandemError, describe_exit
+from shared.errors import InputError, TandemError, describe_exit
 from shared.modeling.diffusion.spec import check_pipeline
 from shared.runtime.cores import CoreShare, keep_freed_memory
 from shared.runtime.logs import capture_libraries
@@ -16,6 +16,8 @@ from shared.runtime.processes import is_child, large_imports, run_program
 
 def serve() -> None:
     config = read_config("inference", "Start one server by itself, at inference.host and inference.port.")
+    if config.supervised:
+        raise InputError("supervised is set, so no server is needed: start `trainer` and `orchestrator` alone")
     check_pipeline(config)
     gpu, is_colocated = weakest_gpu(), bool(config.inference.colocate)
     has_gpu, receives_weights = gpu is not None, config.inference.weight_transport == "network"
@@ -30,7 +32,8 @@ def serve() -> None:
         from inference.vllm_proxy import serve_through_proxy
 
         return asyncio.run(serve_through_proxy(config))
-    cores = CoreShare(1, is_colocated=is_colocated, for_trainer=False, is_fixed=config.deterministic)
+    num_servers = 2 if config.teacher and not config.teacher.urls else 1
+    cores = CoreShare(num_servers, is_colocated=is_colocated, for_trainer=False, is_fixed=config.deterministic)
     if vllm:
         command = [vllm, *serve_arguments(config, gpu, is_colocated=is_colocated)]
         environment = serve_environment(config, has_gpu=has_gpu)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from aiohttp import web
 
@@ -42,10 +42,9 @@ class Engine(Protocol):
 
 
 class Backend(Protocol):
-    """An engine, and the route through which it gets its jobs."""
+    """An engine, and the routes through which it gets its jobs."""
 
-    route: str
-    request_type: type[Any]  # a msgspec struct with a `model`
+    request_types: ClassVar[dict[str, type[Any]]]  # for each route, a msgspec struct with a `model`
 
     @property
     def engine(self) -> Engine: ...

@@ -38,7 +38,8 @@ class Server:
         self._asleep: set[str] = set()  # of "weights" and "kv_cache"
         self.label = "default"
         self.app = app = web.Application(middlewares=[_errors_as_json], client_max_size=64 << 20)
-        app.router.add_post(self._backend.route, self._serve_request)
+        for route in self._backend.request_types:
+            app.router.add_post(route, self._serve_request)
         app.router.add_post("/pause", self._pause)
         app.router.add_post("/resume", self._resume)
         app.router.add_post("/collective_rpc", self._reload)
@@ -73,7 +74,7 @@ class Server:
         return asyncio.get_running_loop().run_in_executor(self._thread, call, *args)
 
     async def _serve_request(self, http: web.Request) -> web.Response:
-        request = msgspec.json.decode(await http.read(), type=self._backend.request_type)
+        request = msgspec.json.decode(await http.read(), type=self._backend.request_types[http.path])
         adapters = {self._model.name: None, **self._engine.adapters.names}
         if request.model not in adapters:
             return _error(404, f"The model `{request.model}` does not exist.")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from shared.config import Config, InferenceConfig, ModelConfig
 from shared.config.cli import API_KEY_VARIABLE
+from shared.config.model_files import has_file
 from shared.errors import InputError
 from shared.runtime.placement import Gpu
 
@@ -69,6 +70,10 @@ def serve_arguments(config: Config, gpu: Gpu | None, *, is_colocated: bool) -> l
     switches = ["disable-uvicorn-access-log"]
     if model.overrides:
         options["hf-overrides"] = json.dumps(changed)
+    if has_file(model.name, "preprocessor_config.json") or has_file(model.name, "processor_config.json"):
+        switches.append("enable-scale-out")  # for the route that takes token ids with images
+    if model.image_args:
+        options["mm-processor-kwargs"] = json.dumps(model.image_args)
     if model.lora:
         from shared.modeling.architecture import has_experts
 

@@ -6,6 +6,7 @@ from orchestrator.checkpoint.history import Identity
 from orchestrator.rollouts.probes import Probe
 from orchestrator.servers.diffusion import DiffusionEngine
 from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.null import NullEngine
 from orchestrator.servers.supervisor import ServerSupervisor
 from orchestrator.servers.vllm import VllmEngine
 from orchestrator.servers.weights import WeightsId, WeightsKind
@@ -14,7 +15,7 @@ from orchestrator.training.colocation import Colocation, Devices
 from orchestrator.training.connection import TrainerConnection
 from orchestrator.training.logprob_check import LogprobCheck
 from orchestrator.training.simulated import SimulatedTrainer, SimulatedTransport
-from orchestrator.training.weight_files import FileTransport
+from orchestrator.training.weight_files import FileTransport, SavedWeights
 from orchestrator.training.weight_network import as_configured, check_transport
 from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config
@@ -46,6 +47,18 @@ async def connect(
     return trainer, WeightSync(
         fleet, as_configured(config, FileTransport(config, trainer)), devices.handover, check.after_sync
     )
+
+
+async def connect_supervised(
+    config: Config, teardown: Teardown, identity: Identity, state: Path | None
+) -> tuple[TrainerClient, WeightSync]:
+    """The rollouts come from the data, so the fleet has no real server, and no weights are exported for it."""
+    connection = TrainerConnection(config, teardown)
+    await connection.connect()
+    if state:
+        await connection.load_state(state)
+    await (fleet := Fleet([NullEngine("data")], config, teardown)).start(wait_for_all=True)
+    return TrainerClient(config, identity, connection, Devices(connection, fleet)), WeightSync(fleet, SavedWeights())
 
 
 async def connect_simulated(

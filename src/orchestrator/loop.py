@@ -8,9 +8,8 @@ from typing import Any, Protocol
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group
 from orchestrator.envs.reward_styles import Progress
-from orchestrator.monitor.metrics import buffer_metrics, group_metrics
+from orchestrator.monitor.metrics import buffer_metrics, group_metrics, meaningful
 from orchestrator.monitor.timing import StepTimer
-from orchestrator.rollouts.evaluation import Evaluator
 from orchestrator.rollouts.producer import RolloutProducer
 from orchestrator.training.client import Trainer
 from orchestrator.training.gradient_watch import GradientWatch
@@ -32,6 +31,12 @@ class Recorder(Protocol):
     async def flush(self) -> None: ...
 
 
+class Evaluation(Protocol):
+    """What scores the current weights on held-out data: by the servers' rollouts, or by the trainer's loss."""
+
+    async def evaluate(self, progress: Progress) -> dict[str, float]: ...
+
+
 class Checkpoints(Protocol):
     """What saves the buffer and the trainer, while the loop goes on."""
 
@@ -44,7 +49,7 @@ Train = Callable[[], Coroutine[Any, Any, None]]
 
 @dataclass
 class Loop:
-    """The one loop. On-policy, asynchronous, colocated and simulated runs differ in a number or in these objects."""
+    """The one loop. On-policy, colocated, supervised and simulated runs differ in a number or in these objects."""
 
     config: Config
     buffer: Buffer
@@ -52,7 +57,7 @@ class Loop:
     token_advantages: TokenAdvantages
     trainer: Trainer
     weight_sync: WeightSync
-    evaluator: Evaluator
+    evaluator: Evaluation
     recorder: Recorder
     checkpoints: Checkpoints
     evaluated_steps: set[int] = field(default_factory=set)
@@ -116,7 +121,7 @@ class Loop:
         groups = self.producer.commit_step()
         self._batching_seconds = BATCHING_WAIT * metrics.get("time/trainer", 0)
         metrics |= group_metrics(step, groups) | self.timer.step_timings() | buffer_metrics(self.buffer)
-        self.recorder.write_step(step, groups, metrics)
+        self.recorder.write_step(step, groups, meaningful(metrics, self.config))
         self._gradients.check(metrics, groups)
 
     async def _publish(self) -> None:

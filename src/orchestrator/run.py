@@ -1,13 +1,16 @@
 """Putting a run together. A fresh start and a resume take the same path."""
 
+import asyncio
+
 from rich.console import Console
 
 from orchestrator.checkpoint import history
 from orchestrator.checkpoint.checkpointer import Checkpointer
 from orchestrator.checkpoint.manifest import Manifest, Origin, check_same_origin
 from orchestrator.checkpoint.resume import starting_buffer
-from orchestrator.clients import connect, connect_simulated
+from orchestrator.clients import connect, connect_simulated, connect_supervised
 from orchestrator.envs.environment import Environment, open_environments
+from orchestrator.envs.teacher import Teacher
 from orchestrator.loop import Loop
 from orchestrator.monitor import throughput
 from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
@@ -16,6 +19,7 @@ from orchestrator.monitor.run_log import RunLog
 from orchestrator.monitor.terminal import TerminalView
 from orchestrator.monitor.trackers import start_trackers
 from orchestrator.rollouts.evaluation import Evaluator
+from orchestrator.rollouts.held_out_loss import HeldOutLoss
 from orchestrator.rollouts.producer import RolloutProducer
 from orchestrator.servers.fleet import Fleet
 from orchestrator.training import token_advantages
@@ -37,7 +41,8 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
     recoveries = RecoveryLog(run.recoveries, teardown)
     checkpoint = history.choose_checkpoint(run, config.ckpt.resume_step)
     workers = WorkerPools(run.log("rewards"), teardown, is_deterministic=config.deterministic)
-    envs, eval_envs = await open_environments(config, config.env, workers)
+    teacher = await Teacher.open(config, teardown)
+    envs, eval_envs = await open_environments(config, config.env, workers, teacher)
     origin = Origin.of(config, {name: env.problems.fingerprint for name, env in envs.items()})
     if checkpoint:
         check_same_origin(checkpoint.origin, origin, new_buffer=config.buffer.from_scratch)
@@ -45,7 +50,10 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
     buffer = starting_buffer(config, checkpoint, origin, envs)
 
     identity = history.next_identity(run)
-    trainer, weight_sync = await _connect(config, teardown, identity, checkpoint, next(iter(envs.values())))
+    async with asyncio.TaskGroup() as tasks:
+        if teacher:
+            tasks.create_task(teacher.start())
+        trainer, weight_sync = await _connect(config, teardown, identity, checkpoint, next(iter(envs.values())))
     fleet = weight_sync.fleet
 
     history.write_identity(run, identity)
@@ -75,10 +83,12 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
         config,
         buffer,
         RolloutProducer(config, buffer, fleet, envs),
-        token_advantages.from_rewards,
+        token_advantages.as_configured(config),
         trainer,
         weight_sync,
-        Evaluator(config, fleet, eval_envs, run_log.write_eval_rollouts),
+        HeldOutLoss(trainer.connection, eval_envs)
+        if config.supervised and isinstance(trainer, TrainerClient)
+        else Evaluator(config, fleet, eval_envs, run_log.write_eval_rollouts),
         run_log,
         checkpoints,
         {line["step"] for line in lines if is_evaluation(line)},
@@ -97,6 +107,8 @@ async def _connect(
     if config.trainer.simulate:
         return await connect_simulated(config, teardown, identity, checkpoint.step if checkpoint else 0)
     state = RunFolder(config.output_dir).checkpoint_at(checkpoint.step) / "trainer" if checkpoint else None
+    if config.supervised:
+        return await connect_supervised(config, teardown, identity, state)
     return await connect(config, teardown, identity, env.runner.probe(env.problems[0], config), state)
 
 

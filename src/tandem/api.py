@@ -26,6 +26,7 @@ from orchestrator.servers.server import Server
 from orchestrator.training.client import TrainerClient
 from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config
+from shared.config.adapters import with_adapters_merged
 from shared.config.sources import load_config
 from shared.errors import InputError, TandemError
 from shared.rpc import samples as wire_samples
@@ -272,6 +273,9 @@ async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool
         raise InputError("deterministic is for `rl`, whose schedule fixes the version that samples each group.")
     if resolved.trainer.simulate:
         raise InputError("trainer.simulate is for `rl`. A loop of your own needs a real trainer.")
+    if key := resolved.first_changed("supervised", "teacher"):
+        raise InputError(f"{key} is for `rl` and `sft`. A loop of your own makes its own samples and advantages.")
+    resolved = await asyncio.to_thread(with_adapters_merged, resolved)
     run = RunFolder(resolved.output_dir)
     if history.has_training(run):
         raise InputError(f"{run.root} holds a run of `rl`. Give a loop of your own another output_dir.")

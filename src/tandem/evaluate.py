@@ -9,6 +9,7 @@ from pathlib import Path
 from orchestrator.clients import connect_servers
 from orchestrator.envs.environment import open_environments
 from orchestrator.envs.reward_styles import Progress
+from orchestrator.envs.teacher import Teacher
 from orchestrator.rollouts.evaluation import Evaluator
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.weight_files import SavedWeights
@@ -27,9 +28,12 @@ async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
     """Leaves the run folder alone. Logs go to a folder of their own, which stays only if something failed."""
     if not config.eval.env:
         raise InputError("eval.env: there is nothing to evaluate. Add an [[eval.env]] table with `data` and `reward`.")
+    if config.supervised:
+        raise InputError("supervised: `tandem eval` samples and scores replies. Remove that key, and set a `reward`.")
     if weights:
         check_transport(config)
     config = config.model_copy(deep=True)
+    config.teacher = None if all(env.may_give_rewards for env in config.eval.env) else config.teacher
     config.model.lora = _adapter_in(weights) if weights else None
     config.output_dir = Path(tempfile.mkdtemp(prefix="tandem-eval-"))
     metrics: dict[str, float] = {}
@@ -47,7 +51,10 @@ async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
         workers = WorkerPools(
             RunFolder(config.output_dir).log("rewards"), teardown, is_deterministic=config.deterministic
         )
-        _, envs = await open_environments(config, [], workers)
+        teacher = await Teacher.open(config, teardown)
+        _, envs = await open_environments(config, [], workers, teacher)
+        if teacher:
+            await teacher.start()
         fleet = await connect_servers(config, teardown)
         kind = WeightsKind.ADAPTER if config.model.lora or not weights else WeightsKind.FULL
         transport = as_configured(config, SavedWeights(weights and weights.resolve()))

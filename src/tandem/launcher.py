@@ -1,8 +1,9 @@
-"""The `rl` command: a trainer and an orchestrator, started together and stopped together."""
+"""The commands `rl` and `sft`: a trainer and an orchestrator, started together and stopped together."""
 
 import asyncio
 import os
 import signal
+import sys
 from contextlib import suppress
 
 from inference.stock_vllm import check_deterministic, find_vllm, server_dtype
@@ -121,8 +122,7 @@ def _suspend() -> None:
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def launch() -> int:
-    config = read_config("rl", "Train: start a trainer and an orchestrator, which starts its own server.")
+def launch(config: Config) -> int:
     check_trainable(config)
     gpus = visible_gpus()
     placement, gpu = place(config, gpus), weakest_gpu()
@@ -136,7 +136,13 @@ def launch() -> int:
 
 
 def main() -> None:
-    run_program(launch)
+    summary = "Train: start a trainer and an orchestrator, which starts its own server."
+    run_program(lambda: launch(read_config("rl", summary)))
+
+
+def main_supervised() -> None:
+    summary = "Train on the data's own answers or conversations: start a trainer and an orchestrator, and no server."
+    run_program(lambda: launch(read_config("sft", summary, ["--supervised=true", *sys.argv[1:]])))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ def train() -> int:
     log_to_file(run.log("trainer"))
     placement = place(config, visible_gpus())
     num_local = int(os.environ.get("LOCAL_WORLD_SIZE", placement.ranks))
-    cores = CoreShare(num_local, is_colocated=placement.is_colocated, for_trainer=True, is_fixed=config.deterministic)
+    has_all_cores = placement.is_colocated or config.supervised
+    cores = CoreShare(num_local, is_colocated=has_all_cores, for_trainer=True, is_fixed=config.deterministic)
     keep_freed_memory()
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # each pass has another length

@@ -24,7 +24,8 @@ class Command:
                 stdout=output,
                 stderr=output,
                 cwd=folder,
-                env={**os.environ, "TEST_MARK": self._mark, **(env or {})},
+                # vLLM renames its engine's process, which would overwrite the mark without SPT_NOENV.
+                env={**os.environ, "TEST_MARK": self._mark, "SPT_NOENV": "1", **(env or {})},
             )
 
     @property

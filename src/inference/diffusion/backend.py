@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import io
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -21,8 +21,7 @@ from shared.runtime.cores import CoreShare
 class DiffusionBackend:
     """Serves a diffusion pipeline. Each request brings its own settings, so they cannot differ from the trainer's."""
 
-    route = ROUTE
-    request_type: type[Any] = TrajectoryRequest
+    request_types: ClassVar[dict[str, type[Any]]] = {ROUTE: TrajectoryRequest}
 
     def __init__(self, config: Config, cores: CoreShare | None) -> None:
         self.engine = Engine(config, cores)

@@ -15,6 +15,7 @@ from shared.config import Config
 from shared.modeling.architecture import load_architecture
 from shared.modeling.fast_path import use_tree_attention
 from shared.modeling.loading import attention_shapes, borrow_idle_cores, choose_device, compute_dtype, load_model
+from shared.modeling.vision.encoder import EncodedPrompt, ImageEncoder
 from shared.runtime.cores import CoreShare
 from shared.runtime.logs import log
 
@@ -41,6 +42,8 @@ class Engine:
         self.adapters = Adapters(model)
         self.progress = LayerCounter()
         self.progress.watch(model)
+        self._encoder = ImageEncoder(config.model, self._dtype, self._device)
+        self._encoder.on_load = self.progress.watch
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
@@ -50,6 +53,7 @@ class Engine:
         self._admit()
         borrow_idle_cores(self._cores)
         running = self.running
+        self._encode_images()
         self._runner.make_room(running)
         for adapter in dict.fromkeys(sequence.adapter for sequence in running):
             batch = [sequence for sequence in running if sequence.adapter == adapter]
@@ -87,6 +91,13 @@ class Engine:
         self._runner.clear()
         self.progress.watch(model)
         model.to(self._device)  # only now, so that the device never holds two
+
+    def _encode_images(self) -> None:
+        done: dict[int, EncodedPrompt] = {}  # for each request
+        for sequence in [each for each in self.running if each.images and not each.encoded]:
+            if (key := id(sequence.prompt)) not in done:
+                done[key] = self._encoder.encode(sequence.prompt, sequence.images)
+            sequence.encoded = done[key]
 
     def _admit(self) -> None:
         """Reserve room for each sequence's longest reply, so that none ever has to be set aside."""

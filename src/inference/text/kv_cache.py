@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inference.text.sequences import Sequence
+from shared.modeling.vision.encoder import EncodedPrompt
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Span:
 
     path: NDArray[np.int64]
     tokens: list[int]
+    encoded: EncodedPrompt | None = None
 
 
 class KVCache:
@@ -48,10 +50,12 @@ class KVCache:
         """Give every token a slot. Returns what to compute, parents first, and the slot of each last token."""
         spans: list[Span] = []
         computed: set[int] = set()
+        this_call = object()  # a prompt that is to be scored needs all of its logits, so it takes nothing from before
         for sequence in sequences:
             path = self._paths[sequence]
             tokens, slots, num_new = sequence.tokens_from(len(path)), [], 0
-            parent = int(path[-1]) if len(path) else (sequence.adapter, sequence.cache_salt)
+            root = sequence.adapter, sequence.cache_salt, sequence.images
+            parent = int(path[-1]) if len(path) else (*root, this_call if sequence.needs_scores else None)
             for depth, token in enumerate(tokens, len(path)):
                 if (slot := self._children.get((parent, token))) is None:
                     slot = self._children[parent, token] = int(self._free[self._num_taken])
@@ -62,9 +66,12 @@ class KVCache:
             self._paths[sequence] = path = np.concatenate([path, slots])
             if slots[-1] not in computed:
                 num_new = max(1, num_new)  # the cache holds no logits, so a last token is computed even if it is known
-                spans.append(Span(path, tokens[-num_new:]))
+                spans.append(Span(path, tokens[-num_new:], sequence.encoded))
                 computed.update(slots[-num_new:])
         return spans, [int(self._paths[sequence][-1]) for sequence in sequences]
+
+    def path_of(self, sequence: Sequence) -> NDArray[np.int64]:
+        return self._paths[sequence]
 
     def store(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._layers:  # memory is only taken up as slots are written
@@ -85,7 +92,7 @@ def cut(span: Span, size: int) -> list[Span]:
     """`span` in pieces of at most `size` tokens."""
     start = len(span.path) - len(span.tokens)
     edges = [*range(0, len(span.tokens), size), len(span.tokens)]
-    return [Span(span.path[: start + end], span.tokens[begin:end]) for begin, end in pairwise(edges)]
+    return [Span(span.path[: start + end], span.tokens[begin:end], span.encoded) for begin, end in pairwise(edges)]
 
 
 def slots_of(spans: list[Span]) -> Tensor:

@@ -13,8 +13,10 @@ from transformers import PreTrainedModel
 from inference.text.kv_cache import KVCache, Span, cut, slots_of
 from inference.text.sequences import Sequence
 from shared.modeling.attention import TILE_SIZE, Tile, TreeAttention
+from shared.modeling.vision.encoder import Run, showing_images
 
 FORWARD_TOKENS = 2048
+SCORED_TOKENS = 512  # in a pass that keeps the logits of them all
 SPANS_IN_A_TILE = 8  # neighbours share a prompt; more would attend over many keys that they cannot see
 
 
@@ -36,22 +38,36 @@ class TreeRunner:
     def logits(self, sequences: list[Sequence]) -> tuple[Tensor, list[int]]:
         """Logits [R, V], and the row of each sequence. Equal sequences share a row."""
         spans, last_slots = self._cache.extend(sequences)
-        wanted, rows, logits = set(last_slots), dict[int, int](), []
+        last, rows, logits = set(last_slots), dict[int, int](), []
+        scoring = {each: self._cache.path_of(each)[:-1].tolist() for each in sequences if each.needs_scores}
+        scores: dict[int, dict[int, float]] = {}  # by slot, for each token that follows it in some prompt
+        for sequence, path in scoring.items():
+            for slot, token in zip(path, sequence.prompt[1:], strict=True):
+                scores.setdefault(slot, {})[token] = 0.0
         pieces = [piece for span in spans for piece in cut(span, TILE_SIZE)]
         device = self.model.device
-        for batch in _runs(pieces, FORWARD_TOKENS, FORWARD_TOKENS):
+        for batch in _runs(pieces, SCORED_TOKENS if scoring else FORWARD_TOKENS, FORWARD_TOKENS):
             slots = slots_of(batch)
-            keep = {slot: index for index, slot in enumerate(slots.tolist()) if slot in wanted}
-            rows |= {slot: row for row, slot in enumerate(keep, len(rows))}
+            keep = {slot: index for index, slot in enumerate(slots.tolist()) if slot in last or slot in scores}
             tiles = [self._tile(run) for run in _runs(batch, TILE_SIZE, SPANS_IN_A_TILE)]
-            output = self.model(
-                input_ids=torch.tensor([[token for span in batch for token in span.tokens]], device=device),
-                position_ids=torch.cat([tile.query_depths for tile in tiles])[None],
-                logits_to_keep=torch.tensor(list(keep.values()), dtype=torch.long, device=device),
-                use_cache=False,
-                tree=TreeAttention(tiles, partial(self._cache.store, slots.to(device))),
-            )
-            logits.append(output.logits[0])
+            runs: list[Run] = [(span.encoded, range(len(span.path))[-len(span.tokens) :]) for span in batch]
+            with showing_images(self.model, runs):
+                found = self.model(
+                    input_ids=torch.tensor([[token for span in batch for token in span.tokens]], device=device),
+                    position_ids=torch.cat([tile.query_depths for tile in tiles])[None],
+                    logits_to_keep=torch.tensor(list(keep.values()), dtype=torch.long, device=device),
+                    use_cache=False,
+                    tree=TreeAttention(tiles, partial(self._cache.store, slots.to(device))),
+                ).logits[0]
+            if scoring:
+                _fill_scores(scores, list(keep), found)
+                found = found[[slot in last for slot in keep]]
+            rows |= {slot: row for row, slot in enumerate((slot for slot in keep if slot in last), len(rows))}
+            logits.append(found)
+        for sequence, path in scoring.items():
+            sequence.prompt_logprobs = [
+                scores[slot][each] for slot, each in zip(path, sequence.prompt[1:], strict=True)
+            ]
         return torch.cat(logits), [rows[slot] for slot in last_slots]
 
     def _tile(self, spans: list[Span]) -> Tile:
@@ -63,6 +79,16 @@ class TreeRunner:
         on_path = on_path.repeat([len(span.tokens) for span in spans], axis=0)
         arrays = (keys, on_path & (key_depths <= query_depths[:, None]), query_depths, key_depths)
         return Tile(*(torch.from_numpy(array).to(self.model.device) for array in arrays))
+
+
+def _fill_scores(scores: dict[int, dict[int, float]], slots: list[int], logits: Tensor) -> None:
+    """`logits` has a row for each of `slots`."""
+    if wanted := [(row, slot, token) for row, slot in enumerate(slots) for token in scores.get(slot, ())]:
+        rows, _, tokens = map(list, zip(*wanted, strict=True))
+        for (_, slot, token), logprob in zip(
+            wanted, logits.float().log_softmax(-1)[rows, tokens].tolist(), strict=True
+        ):
+            scores[slot][token] = logprob
 
 
 def _runs(spans: list[Span], max_tokens: int, max_spans: int) -> Iterator[list[Span]]:
@@ -102,9 +128,15 @@ class PlainRunner:
         logits = []
         for sequence in sequences:
             cache = self._caches[sequence]
-            tokens = torch.tensor([sequence.tokens_from(0 if cache is None else len(sequence) - 1)])
+            start = 0 if cache is None else len(sequence) - 1
+            tokens = torch.tensor([sequence.tokens_from(start)], device=self.model.device)
             options = {self._cache_name: cache, "use_cache": True} if self._cache_name else {}
-            output = self.model(tokens.to(self.model.device), logits_to_keep=1, **options)
+            with showing_images(self.model, [(sequence.encoded, range(start, len(sequence)))]):
+                output = self.model(tokens, logits_to_keep=0 if sequence.needs_scores else 1, **options)
+            if sequence.needs_scores:
+                chunks = zip(output.logits[0, :-1].split(TILE_SIZE), tokens[0, 1:, None].split(TILE_SIZE), strict=True)
+                picked = [each.float().log_softmax(-1).gather(1, targets) for each, targets in chunks]
+                sequence.prompt_logprobs = torch.cat(picked)[:, 0].tolist()
             self._caches[sequence] = output.get(self._cache_name) if self._cache_name else None
-            logits.append(output.logits[0, -1])
+            logits.append(output.logits[0, -1].clone())
         return torch.stack(logits), list(range(len(sequences)))

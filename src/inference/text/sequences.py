@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from shared.modeling.vision.encoder import EncodedPrompt
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -21,12 +23,19 @@ class Sequence:
     top_p: float = 1.0
     is_urgent: bool = False
     spells_a_stop: Callable[[list[int]], bool] | None = None
+    images: tuple[bytes, ...] = ()
+    encoded: EncodedPrompt | None = None  # those images, once it runs
+    prompt_logprobs: list[float] | None = None  # if they are wanted: from the second token on, set in its first step
     completion: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str | None = None
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.completion)
+
+    @property
+    def needs_scores(self) -> bool:
+        return self.prompt_logprobs is not None and not self.completion
 
     def tokens_from(self, start: int) -> list[int]:
         return self.prompt[start:] + self.completion[max(0, start - len(self.prompt)) :]

@@ -133,7 +133,7 @@ class Buffer:
         assert group.state is State.RUNNING
         group.rollouts = tuple(rollouts)
         rewards = group.rewards
-        if len(rewards) < 2:  # nothing to compare with
+        if len(rewards) < min(2, self._config.group_size):  # nothing to compare with
             reasons = (rollout.failure for rollout in rollouts if rollout.failure)
             self._drop(group, State.FAILED, next(reasons, "fewer than two rollouts were scored"))
             return

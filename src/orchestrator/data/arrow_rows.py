@@ -22,10 +22,10 @@ def image_columns(features: Any) -> list[str]:
     return [name for name, each in features.items() if isinstance(getattr(each, "feature", each), datasets.Image)]
 
 
-def tidied(row: Row, images: list[str], template_columns: set[str]) -> Row:
+def tidied(row: Row, images: list[str], template_columns: set[str], folder: Path) -> Row:
     """Arrow gives each object every field that any object of its column has, so the template gets no null fields."""
     changed = {name: _without_nulls(row[name]) for name in template_columns}
-    return row | changed | {name: _packed(row[name]) for name in images}
+    return row | changed | {name: _packed(row[name], folder) for name in images}
 
 
 def _is_file(feature: Any) -> bool:
@@ -38,7 +38,11 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
-def _packed(image: Any) -> Any:
+def _packed(image: Any, folder: Path) -> Any:
+    """A path is from the working directory, as `datasets` takes it, or else from the data's folder."""
     if isinstance(image, list):
-        return [_packed(each) for each in image]
-    return image and pack_image(image["bytes"] or Path(image["path"]).read_bytes())
+        return [_packed(each, folder) for each in image]
+    if not image or image["bytes"]:
+        return image and pack_image(image["bytes"])
+    path = Path(image["path"] or "")
+    return pack_image((path if path.is_file() else folder / path).read_bytes())

@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.data.columns import BadRow
 from orchestrator.data.messages import Message, Messages
+from orchestrator.data.prompt_images import IMAGE_MARK
 from orchestrator.data.prompts import Conversation
 from orchestrator.data.tokenizer import Escaper, Tokenizer
 
@@ -42,6 +43,8 @@ class Chat:
         self.has_template = use_template and bool(tokenizer.own.chat_template)
         self._template_args = template_args or {}
         self._frames: dict[str, int] = {}
+        self._needs_parts = False  # the templates of some models that see take no plain text as a message's content
+        self._needs_parts = tokenizer.sees and MARK not in self._try([_QUESTION])
         self.knows_tools = self._try([{"role": "user", "content": "?"}], tools=[_ANY_TOOL]).count(MARK) > 0
 
         # The less that a text's author is trusted to mean a control token, the more of them are escaped.
@@ -62,6 +65,8 @@ class Chat:
         """Control tokens that the messages spell are escaped, for `encode` or `as_written`."""
         messages, tools = conversation.messages, self._escape_data(conversation.tools)
         messages = [(self.escape_result if each["role"] == "tool" else self._escape_data)(each) for each in messages]
+        if conversation.images and not self.has_template:
+            raise BadRow("has images, which need the model's chat template")
         if tools and not self.knows_tools:
             messages, tools = with_tool_guide(messages, tools), []
         if not self.has_template:
@@ -73,6 +78,7 @@ class Chat:
             return re.sub(r"<think>\s*(?:</think>\s*)?$", "", opening) + str(prefill)
         options = self._template_args | conversation.template_args | ({"tools": tools} if tools else {})
         options |= {"add_generation_prompt": for_reply and not is_continued, "continue_final_message": is_continued}
+        messages = self._with_parts(messages, len(conversation.images))
         try:
             return str(self.tokenizer.own.apply_chat_template(messages, **options | {"tokenize": False}))
         except TypeError:  # some templates join a call's arguments to text
@@ -124,7 +130,7 @@ class Chat:
                 marks[f"{MARK}y{index}y{number}y"] = f"a tool call of {which}"
             marked.append(own | ({"tool_call_id": _ANY_ID, "name": "name"} if message["role"] == "tool" else {}))
             wanted |= marks if index >= first else {}
-        shape = replace(conversation, messages=marked, tools=[_ANY_TOOL] * bool(conversation.tools))
+        shape = replace(conversation, messages=marked, tools=[_ANY_TOOL] * bool(conversation.tools), images=())
         if (key := repr((shape, first))) not in self._frames:
             text = self.render(shape)
             if dropped := next((which for mark, which in wanted.items() if mark not in text), None):
@@ -133,6 +139,18 @@ class Chat:
                 self._frames.clear()
             self._frames[key] = len(text.encode())
         return self._frames[key]
+
+    def _with_parts(self, messages: Messages, num_images: int) -> Messages:
+        """The first `num_images` marks become image parts."""
+        changed = []
+        for message in messages:
+            first, *rest = message["content"].split(IMAGE_MARK, num_images)
+            num_images -= len(rest)
+            parts = [{"type": "text", "text": first}]
+            parts += [part for text in rest for part in ({"type": "image"}, {"type": "text", "text": text})]
+            kept = [part for part in parts if part.get("text") != ""] or parts
+            changed.append(message | {"content": kept} if rest or self._needs_parts else message)
+        return changed
 
     def _is_templated(self, text: str) -> bool:
         """It begins with a marker and has another, or it has the text that the template puts around a question."""
@@ -144,6 +162,7 @@ class Chat:
         """The template's text for a made-up conversation, or nothing if it refuses that."""
         with suppress(Exception):  # a template may raise anything
             options = self._template_args | options | {"tokenize": False, "add_generation_prompt": for_reply}
+            messages = self._with_parts(messages, 0)
             return str(self.tokenizer.own.apply_chat_template(messages, **options)) if self.has_template else ""
         return ""
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -116,19 +116,19 @@ def _file_rows(path: Path, prompts: Prompts) -> Rows:
     images = (
         image_columns(datasets.Features.from_arrow_schema(schema)) if b"huggingface" in (schema.metadata or {}) else []
     )
-    yield from ((row, _tidied(row, images, prompts)) for row in chain(first, rows))
+    yield from _tidied(chain(first, rows), images, prompts)
 
 
 def _dataset_rows(dataset: Any, prompts: Prompts) -> Rows:
-    images = image_columns(dataset.features)
-    return ((row, _tidied(row, images, prompts)) for row in undecoded(dataset))
+    return _tidied(undecoded(dataset), image_columns(dataset.features), prompts)
 
 
-def _tidied(row: Row, images: list[str], prompts: Prompts) -> Row:
-    try:
-        return tidied(row, images, prompts.source_columns(row))
-    except OSError as error:
-        raise InputError(f"an image of the data cannot be read: {error}") from None
+def _tidied(rows: Iterable[Row], images: list[str], prompts: Prompts) -> Rows:
+    for number, row in enumerate(rows, 1):
+        try:
+            yield row, tidied(row, images, prompts.source_columns(row), prompts.folder)
+        except OSError as error:
+            raise InputError(f"row {number}: an image of the data cannot be read: {error}") from None
 
 
 def _has_dataset_card(folder: Path) -> bool:

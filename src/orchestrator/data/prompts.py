@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jinja2.meta
@@ -10,6 +11,7 @@ import jinja2.sandbox
 
 from orchestrator.data.columns import MISSING, BadRow, Row, names_in, unquoted, value_of
 from orchestrator.data.messages import Messages, Prompt, as_messages, as_tool_schemas, is_prompt
+from orchestrator.data.prompt_images import split_images, with_images
 from shared.config import EnvConfig
 from shared.errors import InputError
 
@@ -25,6 +27,14 @@ class Conversation:
     tools: list[dict[str, Any]] = field(default_factory=list)
     template_args: dict[str, Any] = field(default_factory=dict)
     may_continue: bool = True  # otherwise the model starts a message of its own even then
+    images: tuple[bytes, ...] = ()  # the first "<image>" in the messages stands for the first, and so on
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the template adds nothing but a frame around each text."""
+        for message in self.messages:
+            message["content"].encode()  # half of a surrogate pair raises
+        return not (self.tools or self.images or any(len(message) > 2 for message in self.messages))
 
     @property
     def is_prefilled(self) -> bool:
@@ -48,6 +58,7 @@ class Prompts:
     def __init__(self, env: EnvConfig) -> None:
         self._env = env
         self._template = None
+        self.folder = Path(env.data) if Path(env.data).is_dir() else Path(env.data).parent  # of images' paths
         self.columns = [env.prompt_column]  # those that a prompt is made from
         if env.prompt_template is not None:
             try:
@@ -62,6 +73,15 @@ class Prompts:
         return bool(self._template) or value_of(row, self._env.prompt_column) is not MISSING
 
     def of(self, row: Row) -> Prompt:
+        prompt = self.as_given(row)
+        return prompt if isinstance(prompt, str) else self._with_ending(prompt, self.last_message_action(row))
+
+    def last_message_action(self, row: Row) -> str | None:
+        """The assistant's last message is a prefill in TRL's `prompt`, and the answer itself in a logged chat."""
+        return self._env.last_assistant_message or ("continue" if self._column_in(row).casefold() == "prompt" else None)
+
+    def as_given(self, row: Row) -> Prompt:
+        """Even if it ends with the assistant's message."""
         if self._template:
             values = {name: self._cell(row, name) for name in self.columns}
             text = self._template.render(values, row=row)
@@ -69,7 +89,7 @@ class Prompts:
                 raise BadRow(f"has nothing in the columns that prompt_template uses. Its columns are {names_in(row)}")
             return text
         column = self._column_in(row)
-        prompt = _read_if_messages(self._cell(row, column))
+        prompt, _ = self._without_images(row)
         if not isinstance(prompt, list) or not prompt:
             if not is_prompt(prompt):
                 raise BadRow(
@@ -81,17 +101,20 @@ class Prompts:
         is_sharegpt = isinstance(prompt[0], dict) and "from" in prompt[0]
         if is_sharegpt and isinstance(system := value_of(row, "system"), str):
             messages = _with_system(messages, system or None)
-        return self._with_ending(messages, column)
+        return messages
 
     def conversation(self, row: Row, prompt: Prompt) -> Conversation:
         """`prompt` is the row's, or the one that an environment's class wrote for it."""
         args = unquoted(self._beside_prompt(row, self._env.chat_template_args_column)) or {}
         if not isinstance(args, dict):
             raise BadRow(f"has {json.dumps(args)[:80]} in {self._env.chat_template_args_column!r}, not an object")
+        sources = self._without_images(row)[1] if not self._template and self._has_prompt_cell(row) else []
+        messages, images = with_images(as_messages(prompt), sources, self._image_cell(row), self.folder)
         return Conversation(
-            _with_system(as_messages(prompt), self._env.system_prompt),
+            _with_system(messages, self._env.system_prompt),
             as_tool_schemas(self._beside_prompt(row, self._env.tools_column)),
             {name: value for name, value in args.items() if value is not None},
+            images=images,
         )
 
     def source_columns(self, row: Row) -> set[str]:
@@ -99,6 +122,22 @@ class Prompts:
         names = (self._column_in(row), self._env.tools_column, self._env.chat_template_args_column)
         wanted = {each.casefold() for name in names for each in (name, name.partition(".")[0])}
         return {key for key in row if key.casefold() in wanted}
+
+    def _has_prompt_cell(self, row: Row) -> bool:
+        return value_of(row, self._column_in(row)) is not MISSING
+
+    def _without_images(self, row: Row) -> tuple[Any, list[Any]]:
+        cell = read_if_messages(self._cell(row, self._column_in(row)))
+        return split_images(cell) if isinstance(cell, list) and not self._env.has_agent else (cell, [])
+
+    def _image_cell(self, row: Row) -> list[Any]:
+        if not (name := self._env.image_column):
+            return []
+        if (cell := value_of(row, name)) is MISSING:
+            raise BadRow(f"has no column {name!r}, which is image_column. Its columns are {names_in(row)}")
+        if cell is None or cell != cell or (isinstance(cell, str) and not cell.strip()):
+            raise BadRow(f"has no image in the column {name!r}. A row that is meant to have none has [] there")
+        return cell if isinstance(cell := unquoted(cell), list) else [cell]
 
     def _column_in(self, row: Row) -> str:
         others = () if self._env.first_changed("prompt_column") else _LOG_COLUMNS
@@ -120,14 +159,12 @@ class Prompts:
         names = [f"{parent}.{name}"] * bool(parent) + [name] if name else []
         return next((value for each in names if (value := value_of(row, each)) is not MISSING), None)
 
-    def _with_ending(self, messages: Messages, column: str) -> Messages:
-        """The assistant's last message is a prefill in TRL's `prompt`, and the answer itself in a logged chat."""
+    def _with_ending(self, messages: Messages, action: str | None) -> Messages:
         last = messages[-1]
         if last["role"] != "assistant":
             return messages
-        action = self._env.last_assistant_message or ("continue" if column.casefold() == "prompt" else None)
         if len(messages) > 1 and (action == "drop" or not (last["content"] or "tool_calls" in last)):
-            return self._with_ending(messages[:-1], column)
+            return self._with_ending(messages[:-1], action)
         if action != "continue" or "tool_calls" in last or len(messages) == 1:
             raise BadRow(
                 "has a prompt that ends with the assistant's message, which would give the reply away. Set "
@@ -143,7 +180,7 @@ def _with_system(messages: Messages, system: str | None) -> Messages:
     return [{"role": "system", "content": system}, *messages]
 
 
-def _read_if_messages(cell: Any) -> Any:
+def read_if_messages(cell: Any) -> Any:
     """Other text that happens to be JSON is a prompt as it stands."""
     if not (isinstance(cell, str) and re.match(r"\s*\[\s*\{", cell)):
         return cell

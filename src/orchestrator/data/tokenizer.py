@@ -2,31 +2,41 @@
 
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from transformers import AutoTokenizer
 
+from orchestrator.data.columns import BadRow
+from orchestrator.servers.engine import ImagePrompt, TokenPrompt
 from shared.config import ModelConfig
+from shared.config.model_files import has_file, read_model_json
 from shared.errors import InputError
 from shared.modeling.architecture import load_architecture, stop_token_ids
+from shared.modeling.vision.layout import FAMILIES, ImageLayout
 
 # Put inside the spelling of a control token. Text is tokenized on either side of it, so that token cannot form.
 _BREAK = "tandemBreak7f3a"
 _MAX_CHARACTERS_IN_A_TOKEN = 256
+_PROCESSOR_TEMPLATE = "chat_template.json"
 
 
 class Tokenizer:
     """The model's tokenizer, with the tokens that end a reply."""
 
     def __init__(self, model: ModelConfig) -> None:
-        load_architecture(model)  # for its checks
+        self._model_type = load_architecture(model).model_type
+        self.sees = self._model_type in FAMILIES
         try:
             self.own: Any = AutoTokenizer.from_pretrained(model.name)
         except (OSError, ValueError) as error:
             raise InputError(f"model.name: cannot load the tokenizer of {model.name}: {error}") from None
         self.stop_token_ids = tuple(stop_token_ids(model, self.own))
         self.stop_texts = [str(self.own.decode([token])) for token in self.stop_token_ids]
+        self.end_text = self.own.eos_token or "".join(self.stop_texts[:1])
         self.model = model
+        if self.sees and has_file(model.name, _PROCESSOR_TEMPLATE):  # the tokenizer's own may know no images
+            self.own.chat_template = (read_model_json(model.name, _PROCESSOR_TEMPLATE) or {})["chat_template"]
 
     def encode(self, texts: list[str], *, with_bos: bool = False) -> list[list[int]]:
         """Text that cannot possibly fit is cut first, and still does not fit."""
@@ -40,6 +50,34 @@ class Tokenizer:
                 for piece, after in zip(rest, others, strict=True):
                     ids += after[len(anchor) :] if after[: len(anchor)] == anchor else self._encode([piece], False)[0]
         return encoded
+
+    def encode_rest(self, text: str) -> list[int]:
+        """For text that follows other text."""
+        return self.encode([_BREAK + text])[0]
+
+    def with_images(self, ids: list[int], images: tuple[bytes, ...]) -> list[int]:
+        """Each image's placeholder becomes as many tokens as the model makes of that image."""
+        if not images:
+            return ids
+        if not self.sees:
+            raise BadRow(
+                f"has an image, but {self.model.name} is of the type {self._model_type}, and Tandem shows images only "
+                f"to {', '.join(FAMILIES)}"
+            )
+        if (count := ids.count(self._layout.placeholder)) != len(images):
+            raise BadRow(f"has {len(images)} images, but its text has {count} of the model's tokens for an image")
+        try:
+            return self._layout.expand(ids, images)
+        except ValueError as error:
+            raise BadRow(f"has an image that the model cannot take: {error}") from None
+
+    def for_server(self, ids: list[int], images: tuple[bytes, ...]) -> TokenPrompt:
+        """`ids` begin with those from `with_images`."""
+        return ImagePrompt(ids, self._layout.collapse(ids, images), images) if images else ids
+
+    @cached_property
+    def _layout(self) -> ImageLayout:
+        return ImageLayout(self.model, self.own)
 
     def _encode(self, texts: list[str], with_bos: bool) -> list[list[int]]:
         ids: list[list[int]] = self.own(texts, add_special_tokens=with_bos, return_attention_mask=False)["input_ids"]

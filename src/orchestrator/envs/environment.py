@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, Self
 
@@ -16,16 +16,19 @@ from orchestrator.envs.episodes import EpisodeRunner
 from orchestrator.envs.images import ImageRunner
 from orchestrator.envs.reward_styles import Progress, Style
 from orchestrator.envs.rewards import Reward, Unscored, score_group
+from orchestrator.envs.supervised import SupervisedRunner
+from orchestrator.envs.teacher import Teacher
 from orchestrator.rollouts.probes import Probe
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.servers.engine import Sampling
 from orchestrator.workers.pool import WorkerPools
 from orchestrator.workers.results import Signature
 from shared.config import Config, EnvConfig
+from shared.errors import InputError
 
 
 class Runner(Protocol):
-    """Turns rows into episodes, for one kind of task: conversations, an agent's calls, or images."""
+    """Turns rows into episodes, for one kind of task: conversations, an agent's calls, demonstrations or images."""
 
     def style_of(self, signature: Signature) -> Style:
         """What a reward with these parameters gets of an episode."""
@@ -50,6 +53,8 @@ class Environment:
     runner: Runner
     rewards: list[Reward]
     advantages: GroupAdvantages | None  # None for evaluation
+    needs_reward: bool = True
+    teacher: Teacher | None = None
 
     @classmethod
     async def open(
@@ -71,31 +76,46 @@ class Environment:
         return await self.runner.generate(self.problems[problem_id], server, sampling)
 
     async def score(self, problem_id: int, episodes: list[Unscored], progress: Progress) -> list[Rollout]:
-        rollouts = await score_group(self.rewards, self.problems[problem_id], episodes, progress)
+        row = self.problems[problem_id]
+        rollouts = await score_group(self.rewards, row, episodes, progress, is_needed=self.needs_reward)
+        if self.teacher:
+            rollouts = await self.teacher.score(rollouts, f"problem {problem_id} of {self.config.name}")
         return await self.advantages.assign(rollouts) if self.advantages else rollouts
 
 
-async def _open_text_runner(tokenizer: Tokenizer, gateway: Gateway, config: EnvConfig, workers: WorkerPools) -> Runner:
+async def _open_text_runner(
+    run: Config, tokenizer: Tokenizer, gateway: Gateway, config: EnvConfig, workers: WorkerPools
+) -> Runner:
     if config.has_agent:
         return await AgentRunner.open(tokenizer, gateway, config, workers)
-    return await EpisodeRunner.open(tokenizer, config, workers)
+    runner = await EpisodeRunner.open(tokenizer, config, workers)
+    if run.needs_rewards and not (config.reward or config.environment or (runner.tools and runner.tools.gives_rewards)):
+        raise InputError(f"env {config.name}: needs a `reward`, or a class of tools with a method `reward`")
+    return SupervisedRunner(runner) if run.supervised else runner
 
 
 async def open_environments(
-    config: Config, train: list[EnvConfig], workers: WorkerPools
+    config: Config, train: list[EnvConfig], workers: WorkerPools, teacher: Teacher | None = None
 ) -> list[dict[str, Environment]]:
-    """Those of `train`, and those for evaluation."""
+    """Those of `train`, and those for evaluation. Of the latter, the teacher scores those that have no reward."""
     open_runner: OpenRunner = (
         partial(ImageRunner.open, config)
         if config.diffusion
         else partial(
             _open_text_runner,
+            config,
             await asyncio.to_thread(Tokenizer, config.model),
             Gateway(config.model.name, workers.teardown),
         )
     )
     advantages = await GroupAdvantages.open(config, workers) if train else None
+
+    async def open_one(env: EnvConfig, own: GroupAdvantages | None) -> Environment:
+        opened = await Environment.open(env, open_runner, workers, own)
+        is_taught = own or not env.may_give_rewards
+        return replace(opened, needs_reward=config.needs_rewards, teacher=teacher if is_taught else None)
+
     return [
-        {env.name: await Environment.open(env, open_runner, workers, own) for env in envs}
+        {env.name: await open_one(env, own) for env in envs}
         for envs, own in ((train, advantages), (config.eval.env, None))
     ]

@@ -23,20 +23,22 @@ from orchestrator.data.prompts import Conversation, Prompts
 from orchestrator.data.tokenizer import Tokenizer, as_written
 from orchestrator.envs.arguments import arguments_for, require_columns
 from orchestrator.envs.reward_styles import text_style_of
-from orchestrator.envs.row_check import checked_batches
+from orchestrator.envs.row_check import checked_batches, refuse_too_long
 from orchestrator.envs.tool_format import assistant_message, results_of
 from orchestrator.envs.tools import EpisodeFailed, Toolbox, Tools
 from orchestrator.rollouts.probes import TokenProbe
 from orchestrator.rollouts.rollout import Rollout, TokenSequence
-from orchestrator.rollouts.tokens import TokenPayload
+from orchestrator.rollouts.tokens import TokenPayload, attach_images
 from orchestrator.servers.engine import Completion, Generator, Sampling, seed_for
 from orchestrator.workers.pool import Method, WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, as_number
 from shared.config import Config, EnvConfig
 from shared.errors import InputError
+from shared.runtime.logs import log
 from shared.runtime.teardown import together
 
 _FOR_RESET, _FOR_STEP = ("prompt", "seed"), ("reply", "messages", "finish_reason")
+_ANY_PROMPT = "Hello, this is a test."
 
 
 @dataclass(eq=False)
@@ -54,6 +56,10 @@ class Episode:
     failure: str | None = None
     num_turns: int = 0
     reward_parts: dict[str, float] = field(default_factory=dict)  # from the environment's steps
+
+    @classmethod
+    def blank(cls) -> Self:
+        return cls("", Conversation([]), "", TokenSequence.of_prompt([]))
 
     @property
     def last_reply(self) -> str:
@@ -85,7 +91,9 @@ class Episode:
 
     def to_rollout(self) -> Rollout:
         """Not scored yet."""
-        payload = TokenPayload(self.prompt_text, self.completion_text, (self.sequence,))
+        payload = TokenPayload(
+            self.prompt_text, self.completion_text, (self.sequence,), {}, attach_images(self.opening.images)
+        )
         return Rollout(
             payload, self.finish_reason, failure=self.failure, reward_parts=self.reward_parts, num_turns=self.num_turns
         )
@@ -116,8 +124,6 @@ class EpisodeRunner:
         except jinja2.TemplateError as error:
             raise InputError(f"env {config.name}: the chat template refuses its tools: {error}") from None
         users_class = await workers.load(config.environment, "environment", *limits) if config.environment else None
-        if not (config.reward or users_class or (tools and tools.gives_rewards)):
-            raise InputError(f"env {config.name}: needs a `reward`, or a class of tools with a method `reward`")
         return cls(config, prompts, chat, tools, users_class, workers.room_for_episodes(config))
 
     @property
@@ -125,7 +131,7 @@ class EpisodeRunner:
         return bool(self.tools or self.environment)
 
     def check_rows(self, problems: Problems, check_rewards: Callable[[Row], None]) -> None:
-        def check(row: Row) -> str | None:
+        def check(row: Row) -> str | int | None:
             text = self._prompt_to_measure(row)
             if self.environment:
                 for method, supplied in (("reset", _FOR_RESET), ("step", _FOR_STEP)):
@@ -135,36 +141,45 @@ class EpisodeRunner:
             check_rewards(row)
             return text
 
-        too_long = []
+        self.warn_of_unused_images(problems[0])
+        too_long: dict[int, int] = {}
         for batch in checked_batches(problems, self.config, check):
-            texts = {number: text for number, text in batch.items() if text}
-            for number, ids in zip(texts, self.chat.encode(list(texts.values())) if texts else [], strict=True):
-                if len(ids) >= self._seq_len:
-                    too_long.append(f"row {number} ({len(ids)} tokens)")
-        if too_long:
-            raise InputError(
-                f"{self.config.data}: model.seq_len = {self._seq_len} leaves no room for a reply to {len(too_long)} "
-                f"of the prompts: {', '.join(too_long[:10])}. Raise model.seq_len or remove them."
-            )
+            texts = {number: text for number, text in batch.items() if isinstance(text, str)}
+            encoded = zip(texts, self.chat.encode(list(texts.values())) if texts else [], strict=True)
+            lengths = batch | {number: len(ids) for number, ids in encoded}
+            too_long |= {row: each for row, each in lengths.items() if isinstance(each, int) and each >= self._seq_len}
+        fault = f"model.seq_len = {self._seq_len} leaves no room for a reply to {len(too_long)} of the prompts"
+        refuse_too_long(self.config, too_long, fault)
 
-    def _prompt_to_measure(self, row: Row) -> str | None:
-        """None if it is sure to fit: a token has at least one byte, so a short prompt need not be rendered."""
+    def warn_of_unused_images(self, row: Row) -> None:
+        if self.chat.tokenizer.sees and not self.config.image_column and (names := {"image", "images"} & set(row)):
+            log.warning(f"env {self.config.name}: the model does not see {min(names)!r}, unless that is image_column")
+
+    def _prompt_to_measure(self, row: Row) -> str | int | None:
+        """Its text, or with images its length. None if it is sure to fit, since a token has at least one byte."""
         if not (prompt := self.prompt_of(row)):
             return None
         conversation = self.opening(row, prompt)
-        for message in conversation.messages:
-            message["content"].encode()  # half of a surrogate pair raises
-        is_plain = not (conversation.tools or any(len(message) > 2 for message in conversation.messages))
-        return None if self.chat.check(conversation) < self._seq_len and is_plain else self.chat.render(conversation)
+        is_plain = conversation.is_plain
+        if self.chat.check(conversation) < self._seq_len and is_plain:
+            return None
+        return (
+            len(self._begin(prompt, conversation).sequence) if conversation.images else self.chat.render(conversation)
+        )
 
     def probe(self, row: Row, config: Config) -> TokenProbe:
-        episode = self.begin(row, self.prompt_of(row) or "Hello, this is a test.")
-        return TokenProbe(config, episode.sequence.token_ids.tolist())
+        opening = self.opening(row, self.prompt_of(row) or _ANY_PROMPT)
+        if opening.images:  # a probe is cut short, and only the language model's weights change
+            opening = Conversation(as_messages(_ANY_PROMPT))
+        return TokenProbe(config, self._begin("", opening).sequence.token_ids.tolist())
 
     async def generate(self, row: Row, server: Generator, sampling: Sampling) -> list[Episode]:
         if self.is_multi_turn:
             return await together(self.play(row, server, sampling, index) for index in range(sampling.n))
-        first = self.begin(row, self.prompts.of(row))
+        try:
+            first = await self._begin_off_the_loop(row, self.prompts.of(row))
+        except BadRow as error:  # its image has gone since the start
+            return [replace(Episode.blank(), failure=f"the row {error}") for _ in range(sampling.n)]
         episodes = [replace(first, turns=[]) for _ in range(sampling.n)]
         await self.reply(episodes, server, sampling)
         return episodes
@@ -174,8 +189,16 @@ class EpisodeRunner:
         return self.tools.introduce(conversation) if self.tools else conversation
 
     def begin(self, row: Row, prompt: Prompt) -> Episode:
-        text = self.chat.render(opening := self.opening(row, prompt)).encode(errors="replace").decode()
-        return Episode(prompt, opening, as_written(text), TokenSequence.of_prompt(self.chat.encode([text])[0]))
+        return self._begin(prompt, self.opening(row, prompt))
+
+    def _begin(self, prompt: Prompt, opening: Conversation) -> Episode:
+        text = self.chat.render(opening).encode(errors="replace").decode()
+        ids = self.chat.tokenizer.with_images(self.chat.encode([text])[0], opening.images)
+        return Episode(prompt, opening, as_written(text), TokenSequence.of_prompt(ids))
+
+    async def _begin_off_the_loop(self, row: Row, prompt: Prompt) -> Episode:
+        """Reading and decoding an image takes a while."""
+        return await asyncio.to_thread(self.begin, row, prompt) if self.chat.tokenizer.sees else self.begin(row, prompt)
 
     async def reply(self, episodes: list[Episode], server: Generator, sampling: Sampling) -> None:
         """One request for episodes that are the same so far."""
@@ -183,20 +206,21 @@ class EpisodeRunner:
         max_tokens = min(sampling.max_tokens, self._seq_len - len(ids))
         stop = self.chat.tokenizer.stop_token_ids
         replies = await server.generate(
-            ids, replace(sampling, n=len(episodes), max_tokens=max_tokens, stop_token_ids=stop)
+            self.chat.tokenizer.for_server(ids, episodes[0].opening.images),
+            replace(sampling, n=len(episodes), max_tokens=max_tokens, stop_token_ids=stop),
         )
         for episode, reply in zip(episodes, replies, strict=True):
             episode.add_reply(reply)
 
     async def play(self, row: Row, server: Generator, sampling: Sampling, index: int) -> Episode:
         """The group's `index`-th episode. Every `reset` of a group gets the same seed, to pose the same problem."""
-        episode = Episode("", Conversation([]), "", TokenSequence.of_prompt([]))
+        episode = Episode.blank()
         try:
             async with self.room, AsyncExitStack() as stack:
                 seed = sampling.seed % 2**32
                 call = await stack.enter_async_context(self.environment.episode()) if self.environment else None
                 box = await stack.enter_async_context(self.tools.episode(row, seed)) if self.tools else Toolbox()
-                episode = self.begin(row, await self._reset(call, row, seed))
+                episode = await self._begin_off_the_loop(row, await self._reset(call, row, seed))
                 self.chat.check(episode.opening)
                 episode.reward_parts = {"environment": 0.0} if call else {}
                 if len(episode.sequence) >= self._seq_len:

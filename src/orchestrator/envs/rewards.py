@@ -157,8 +157,10 @@ def _numbers_in(fields: dict[str, Any]) -> dict[str, float]:
     return {name: each.value for name, each in numbers.items() if not each.failure}
 
 
-async def score_group(rewards: list[Reward], row: Row, episodes: list[Unscored], progress: Progress) -> list[Rollout]:
-    """A rollout that any reward fails on gets no reward at all."""
+async def score_group(
+    rewards: list[Reward], row: Row, episodes: list[Unscored], progress: Progress, *, is_needed: bool = True
+) -> list[Rollout]:
+    """A rollout that any reward fails on gets no reward at all. Where none is needed and none is set, it gets 0."""
     whole = [episode for episode in episodes if not episode.failure]
     tables = await asyncio.gather(*(reward.score(row, whole, progress) for reward in rewards if whole))
     applying = [(reward, results) for reward, results in zip(rewards, tables, strict=False) if results]
@@ -172,9 +174,9 @@ async def score_group(rewards: list[Reward], row: Row, episodes: list[Unscored],
             parts[reward.name] = results[index].value
             metrics |= {printable(f"{reward.name}/{name}"): value for name, value in results[index].metrics.items()}
             total += reward.weight * results[index].value
-        if not parts:
+        if not parts and (is_needed or rewards):
             return replace(rollout, failure="every reward returned None")
-        return replace(rollout, reward=total, reward_parts=parts, metrics=metrics)
+        return replace(rollout, reward=float(total), reward_parts=parts, metrics=metrics)
 
     done = {episode: scored(index, episode.to_rollout()) for index, episode in enumerate(whole)}
     return [done.get(episode) or episode.to_rollout() for episode in episodes]

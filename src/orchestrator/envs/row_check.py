@@ -33,6 +33,13 @@ def checked_batches(problems: Problems, env: EnvConfig, check: Callable[[Row], T
         yield results
 
 
+def refuse_too_long(env: EnvConfig, lengths: dict[int, int], fault: str) -> None:
+    """`lengths` has the tokens of each such row, by its number."""
+    if lengths:
+        rows = ", ".join(f"row {number} ({length} tokens)" for number, length in islice(lengths.items(), 10))
+        raise InputError(f"{env.data}: {fault}: {rows}. Raise model.seq_len or remove them.")
+
+
 def _batches(problems: Problems, env: str) -> Iterator[list[tuple[int, Row]]]:
     """With a progress bar in a terminal, and a line now and then anywhere else."""
     console, rows, last_line = Console(stderr=True), enumerate(problems, 1), time.monotonic()

@@ -1,11 +1,18 @@
 """A step's groups as numbers."""
 
+import re
 from collections import Counter, defaultdict
 from statistics import fmean
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group, State
-from orchestrator.rollouts.rollout import Rollout
+from orchestrator.rollouts.rollout import TEACHER_KL, Rollout
+from shared.config import Config
+
+_OF_REWARDS = re.compile(r"reward/\w+|env/[^/]+/reward")
+_OF_SAMPLING = re.compile(
+    r"(staleness|logprob_gap|servers|sync|truncated)/\w+|time/(servers_\w+|sync)|tokens/generated|env/[^/]+/truncated"
+)
 
 
 def rollout_metrics(scored: list[Rollout]) -> dict[str, float]:
@@ -21,6 +28,8 @@ def rollout_metrics(scored: list[Rollout]) -> dict[str, float]:
             for name, value in values.items():
                 named[f"{kind}/{name}"].append(value)
     metrics |= {name: fmean(values) for name, values in named.items()}
+    if metrics.pop(f"metric/{TEACHER_KL}", None) is not None:  # a mean over tokens, and not over rollouts
+        metrics[TEACHER_KL] = fmean([each.metrics[TEACHER_KL] for each in scored], [each.size for each in scored])
     return metrics
 
 
@@ -42,6 +51,8 @@ def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
         "rollouts/trained": sum(len(group.trainable) for group in trained),
         "rollouts/failed": sum(rollout.failure is not None for group in groups for rollout in group.rollouts),
     }
+    if TEACHER_KL in means:
+        metrics[TEACHER_KL] = means[TEACHER_KL]
     for state in (State.TRAINED, State.FILTERED, State.FAILED, State.EXPIRED):
         metrics[f"groups/{state}"] = outcomes[state]
     for env in sorted({group.draw.env for group in trained}):
@@ -56,3 +67,10 @@ def buffer_metrics(buffer: Buffer) -> dict[str, float]:
     for env, pools in buffer.pools.items():
         metrics |= {f"env/{env}/pool/{name}": size for name, size in pools.sizes.items()}
     return metrics
+
+
+def meaningful(metrics: dict[str, float], config: Config) -> dict[str, float]:
+    """A step's metrics without those of rewards in a run that has none, or of sampling in a supervised one."""
+    has_rewards = not config.supervised and any(env.may_give_rewards or config.needs_rewards for env in config.env)
+    unused = [_OF_REWARDS] * bool(config.env and not has_rewards) + [_OF_SAMPLING] * config.supervised
+    return {key: value for key, value in metrics.items() if not any(each.fullmatch(key) for each in unused)}

@@ -14,6 +14,7 @@ import jinja2
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
+from orchestrator.monitor.lines import HEADLINES, headline
 from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
 from orchestrator.monitor.report_pictures import evaluation_grid, extremes
 from orchestrator.monitor.rollout_log import read_rollouts
@@ -29,6 +30,8 @@ _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 _PLOTS = {
     "Reward": ("reward/mean",),
     "Evaluation": ("eval/*/reward",),
+    "Loss": ("loss", "eval/*/loss"),
+    "KL to the teacher": ("teacher/kl", "eval/*/teacher/kl"),
     "Reward by environment": ("env/*/reward",),
     "Reward by part": ("env/*/reward/*",),
     "Length in tokens": ("length/mean",),
@@ -55,6 +58,15 @@ class _Run:
     @property
     def recoveries(self) -> list[dict[str, Any]]:
         return read_metrics(self.folder.recoveries)
+
+    @property
+    def headline(self) -> tuple[str, str] | None:
+        return next(filter(None, map(headline, self.steps)), None)
+
+    def shows(self, title: str) -> bool:
+        if title == "Loss":  # that of RL says nothing
+            return self.headline == ("loss", "loss")
+        return not (title in _ONLY_FOR_TEXT and self.folder.train_images.exists())
 
     def keys(self, patterns: tuple[str, ...]) -> list[str]:
         def fits(key: str, pattern: str) -> bool:
@@ -107,7 +119,7 @@ def _curves(runs: list[_Run], title: str) -> go.Figure:
     figure = _figure("step", hovermode="x unified", showlegend=title == "Evaluation" or len(runs) > 1 or None)
     marks = []
     for index, run in enumerate(runs):
-        keys = [] if title in _ONLY_FOR_TEXT and run.folder.train_images.exists() else run.keys(_PLOTS[title])
+        keys = run.keys(_PLOTS[title]) if run.shows(title) else []
         for number, key in enumerate(keys if len(keys) > (title in _ONLY_IF_SEVERAL) else []):
             points = [(line["step"], line[key]) for line in run.lines if line.get(key) is not None]
             size = math.ceil(len(points) / MAX_POINTS) or 1
@@ -136,13 +148,14 @@ def _time_spent(runs: list[_Run]) -> go.Figure:
             "sync or evaluation": "wait_sync",
         }
         servers = {"waiting for the other side": "servers_idle", "sync or evaluation": "servers_paused"}
-        for side, parts, rest in (("trainer", trainer, "other"), ("servers", servers, "working")):
+        sides = [("trainer", trainer, "other"), ("servers", servers, "working")]
+        for side, parts, rest in sides if "time/servers_idle" in total else sides[:1]:
             seconds = {part: total.get(f"time/{key}", 0) for part, key in parts.items()}
             for part, value in (seconds | {rest: max(0, total["time/step"] - sum(seconds.values()))}).items():
                 bars[part][_label(f"{run.name}: {side}" if len(runs) > 1 else side)] = value
     figure = _figure("seconds", barmode="stack", yaxis={"automargin": True, "autorange": "reversed"})
-    for (part, sides), colour in zip(bars.items(), ("#009e73", "#e69f00", "#56b4e9", "#999999"), strict=False):
-        figure.add_bar(y=list(sides), x=list(sides.values()), name=part, orientation="h", marker_color=colour)
+    for (part, times), colour in zip(bars.items(), ("#009e73", "#e69f00", "#56b4e9", "#999999"), strict=False):
+        figure.add_bar(y=list(times), x=list(times.values()), name=part, orientation="h", marker_color=colour)
     return figure
 
 
@@ -153,9 +166,13 @@ def _section(run: _Run, colour: str) -> dict[str, Any]:
         rows = sorted(
             (row for row in read_rollouts(files[step]) if row["reward"] is not None), key=lambda row: row["reward"]
         )
-        examples.append({"step": step, "best": rows[::-1][:NUM_EXAMPLES], "worst": rows[:NUM_EXAMPLES]})
+        ranked = {"Best rollouts": rows[::-1][:NUM_EXAMPLES], "Worst rollouts": rows[:NUM_EXAMPLES]}
+        has_rewards = not run.headline or run.headline[0] == "reward"
+        shown = ranked if has_rewards else {"Examples": rows[:NUM_EXAMPLES]}
+        examples.append({"step": step, "lists": shown, "has_rewards": has_rewards})
     evaluations = [line for line in run.lines if is_evaluation(line)]
-    ends = {"reward": (run.steps, "reward/mean")} | {key: (evaluations, key) for key in run.keys(("eval/*/reward",))}
+    ends = {name: (run.steps, key) for name, key in filter(None, [run.headline])}
+    ends |= {key: (evaluations, key) for key in run.keys(tuple(f"eval/*/{name}" for name in HEADLINES))}
     values = {name: [line[key] for line in lines if line.get(key) is not None] for name, (lines, key) in ends.items()}
     facts = [f"{len(run.steps)} steps in {sum(line['time/step'] for line in run.steps):,.0f} s"]
     facts += [f"{name} {each[0]:.3f} → {each[-1]:.3f}" for name, each in values.items() if each]

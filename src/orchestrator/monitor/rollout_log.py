@@ -1,5 +1,6 @@
 """A step's file in `rollouts/`, with a row for each rollout that ended in that step."""
 
+import base64
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from orchestrator.buffer.groups import Group, State
 from orchestrator.checkpoint.migrations import FORMAT, upgrade_step
 from orchestrator.monitor.conversations import conversations_of
 from orchestrator.rollouts.records import ROLLOUT_FIELDS, SUMMARY_FIELDS, to_record
-from orchestrator.rollouts.rollout import CALLS, Rollout
+from orchestrator.rollouts.rollout import CALLS, PROMPT_IMAGE, Rollout
 from shared.errors import InputError
 from shared.runtime.files import publishing
 
@@ -42,7 +43,7 @@ def write_rollouts(path: Path, step: int, groups: list[Group], *, max_staleness:
 
 
 def read_rollouts(path: Path) -> list[dict[str, Any]]:
-    """A step's rows in any format, without their payloads but with an agent's `conversations`."""
+    """A step's rows in any format, without their payloads but with `conversations` and base64 `prompt_images`."""
     try:
         with pq.ParquetFile(path) as file:
             names = [name for name in file.schema_arrow.names if name in _GROUP_FIELDS or name in SUMMARY_FIELDS]
@@ -54,6 +55,8 @@ def read_rollouts(path: Path) -> list[dict[str, Any]]:
     for row, attachments in zip(rows, attached, strict=True):
         calls = next((each["data"] for each in attachments or () if each["name"] == CALLS), b"[]")
         row["conversations"] = conversations_of(json.loads(calls))
+        images = [each["data"] for each in attachments or () if each["name"].startswith(PROMPT_IMAGE)]
+        row["prompt_images"] = [base64.b64encode(each).decode() for each in images]
     return rows
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections import deque
 from contextlib import suppress
 from datetime import timedelta
@@ -15,7 +16,7 @@ from rich.text import Text
 
 from orchestrator.buffer.groups import State
 from orchestrator.loop import Loop
-from orchestrator.monitor.lines import evaluation_line, progress_line
+from orchestrator.monitor.lines import evaluation_line, headline, progress_line
 from orchestrator.monitor.metrics_file import is_evaluation, is_step
 from orchestrator.servers.server import Server
 from orchestrator.training.schedule import last_step
@@ -33,7 +34,9 @@ class TerminalView:
     def __init__(self, loop: Loop, history: list[dict[str, float]], console: Console) -> None:
         self._loop, self._console = loop, console
         self._envs = [env.name for env in loop.config.eval.env]
-        self._rewards = [line["reward/mean"] for line in history if is_step(line)]
+        self._headline, self._trend = "reward", list[float]()
+        for line in filter(is_step, history):
+            self._note_step(int(line["step"]), line)
         self._recent: deque[dict[str, float]] = deque(maxlen=20)
         self._evaluation = ""
         if last := next(filter(is_evaluation, reversed(history)), None):
@@ -64,7 +67,7 @@ class TerminalView:
 
     def on_metrics(self, step: int, metrics: dict[str, float]) -> None:
         if is_step(metrics):
-            self._rewards[step - 1 :] = [metrics["reward/mean"]]  # a new trainer takes steps again
+            self._note_step(step, metrics)
             self._recent.append(metrics)
             line = progress_line(step, self._last_step, metrics)
             is_notable = metrics.get("update_skipped") or metrics["rollouts/failed"]
@@ -72,9 +75,14 @@ class TerminalView:
         else:
             log.info(self._note_evaluation(step, metrics))
 
+    def _note_step(self, step: int, metrics: dict[str, float]) -> None:
+        if (found := headline(metrics)) and math.isfinite(metrics[found[1]]):
+            self._headline = found[0]
+            self._trend[step - 1 :] = [metrics[found[1]]]  # a new trainer takes steps again
+
     def _note_evaluation(self, step: int, metrics: dict[str, float]) -> str:
         """Keep its line for the live view, and return it. An earlier start may have had other environments."""
-        envs = [env for env in self._envs if metrics.get(f"eval/{env}/reward") is not None]
+        envs = [env for env in self._envs if headline(metrics, f"eval/{env}/")]
         line = evaluation_line(step, envs, metrics)
         self._evaluation = line.removeprefix("eval ") if envs else ""
         return line
@@ -93,7 +101,7 @@ class TerminalView:
         counts, servers = loop.buffer.counts(), loop.fleet.servers
         generating = counts[State.RUNNING] + counts[State.WAITING]
         rows = [
-            ("Reward", f"{_trend(self._rewards)}  {self._rewards[-1]:.3f}" if self._rewards else ""),
+            (self._headline.capitalize(), f"{_trend(self._trend)}  {self._trend[-1]:.3f}" if self._trend else ""),
             ("Evaluation", self._evaluation),
             ("Staleness", self._staleness()),
             ("Buffer", f"{generating} groups generating, {counts[State.READY]} ready, {counts[State.SENT]} training"),
@@ -101,7 +109,7 @@ class TerminalView:
             ("", f"and {len(servers) - MAX_SERVERS_SHOWN} more" if len(servers) > MAX_SERVERS_SHOWN else ""),
             ("Now", self._who_waits()),
         ]
-        for title, text in rows:
+        for title, text in rows[:2] if loop.config.supervised else rows:  # the rest is about servers
             if text:
                 table.add_row(title, Text(printable(text).replace("\n", " ")))
         return table
@@ -114,8 +122,12 @@ class TerminalView:
         return f"{text}  {each:.1f} s a step, {timedelta(seconds=round(each * (self._last_step - step)))} left"
 
     def _staleness(self) -> str:
-        last, bound = self._recent[-1] if self._recent else None, self._loop.config.buffer.max_staleness
-        return f"mean {last['staleness/mean']:.1f}, max {last['staleness/max']:.0f}, bound {bound}" if last else ""
+        last, bound = self._recent[-1] if self._recent else {}, self._loop.config.buffer.max_staleness
+        return (
+            f"mean {last['staleness/mean']:.1f}, max {last['staleness/max']:.0f}, bound {bound}"
+            if "staleness/mean" in last
+            else ""
+        )
 
     def _who_waits(self) -> str:
         waits = self._loop.timer.waits

@@ -10,7 +10,7 @@ from statistics import fmean
 from orchestrator.envs.environment import Environment
 from orchestrator.envs.reward_styles import Progress
 from orchestrator.monitor.metrics import rollout_metrics
-from orchestrator.rollouts.rollout import Rollout
+from orchestrator.rollouts.rollout import TEACHER_KL, Rollout
 from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.engine import RequestRefused, Sampling, seed_for
@@ -48,6 +48,9 @@ class Evaluator:
                     task.add_done_callback(lease.release)  # it may be cancelled before it starts
             results[name] = [task.result() for task in groups]
             summary = summarise(name, results[name], self._config.eval)
+            if env.teacher:  # it has no reward
+                summary = {key: value for key, value in summary.items() if not key.startswith(("reward", "pass@"))}
+                summary.setdefault(TEACHER_KL, math.nan)
             metrics |= {f"eval/{name}/{key}": value for key, value in summary.items()}
         if self._keep:
             self._keep(progress.global_step, results)

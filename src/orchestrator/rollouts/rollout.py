@@ -18,6 +18,9 @@ from shared.rpc.samples import Floats, Ints, Sample
 IMAGE = "image"  # the attachment that a rollout made, if it made one
 CALLS = "calls"  # the attachment with an agent's calls, as JSON
 SEED = "seed"  # the array with the seed of that image's starting noise
+PROMPT_IMAGE = "prompt_image_"  # with a number from 0, the attachments with the images of a prompt
+TEACHER_LOGPROBS = "teacher_logprobs"  # the array with the teacher's, one for each sampled token
+TEACHER_KL = "teacher/kl"  # among a rollout's metrics: the mean of the sampler's log-probability minus the teacher's
 
 
 @dataclass(frozen=True, slots=True, eq=False)

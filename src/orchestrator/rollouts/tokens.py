@@ -1,8 +1,14 @@
 """The payload of a language model's rollout."""
 
-from orchestrator.rollouts.rollout import Payload
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from orchestrator.rollouts.rollout import PROMPT_IMAGE, TEACHER_LOGPROBS, Attachment, Payload
 from shared.config import Config
-from shared.rpc.samples import Floats, Sample
+from shared.modeling.vision.files import media_type_of, thumbnail
+from shared.rpc.samples import Floats, Sample, pack_images
 
 
 class TokenPayload(Payload):
@@ -18,14 +24,37 @@ class TokenPayload(Payload):
         return sum(len(sequence.positions) for sequence in self.sequences)
 
     def to_samples(self, advantages: Floats) -> list[Sample]:
-        samples, start = [], 0
+        samples, start, images = [], 0, pack_images(images_in(self))
         for each in self.sequences:
             end = start + len(each.positions)
             if end > start:
                 samples.append(Sample.of(each.token_ids, each.positions, each.logprobs, advantages[start:end]))
+                samples[-1].conditioning = images
             start = end
         return samples
 
     def why_untrainable(self, config: Config) -> str | None:
+        if config.teacher and TEACHER_LOGPROBS not in self.arrays:
+            return "no teacher has scored it"
         is_too_long = any(len(sequence) > config.model.seq_len for sequence in self.sequences)
         return "it is longer than model.seq_len" if is_too_long else None
+
+    def for_log(self) -> Self:
+        small = {
+            name: Attachment("image/jpeg", thumbnail(each.data)) if name.startswith(PROMPT_IMAGE) else each
+            for name, each in self.attachments.items()
+        }
+        return replace(self, attachments=small)
+
+
+def attach_images(images: tuple[bytes, ...]) -> dict[str, Attachment]:
+    return {f"{PROMPT_IMAGE}{number}": Attachment(media_type_of(each), each) for number, each in enumerate(images)}
+
+
+def images_in(payload: Payload) -> tuple[bytes, ...]:
+    """Those of its prompt, with which each of its sequences begins."""
+    return tuple(each.data for name, each in payload.attachments.items() if name.startswith(PROMPT_IMAGE))
+
+
+def sampler_logprobs(payload: Payload) -> Floats:
+    return np.concatenate([np.empty(0, np.float32), *(each.logprobs for each in payload.sequences)])

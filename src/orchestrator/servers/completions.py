@@ -1,4 +1,4 @@
-"""The body of a request to /v1/completions, and reading its reply."""
+"""The body of a request for completions, with images or without, and reading its reply."""
 
 import json
 import struct
@@ -7,13 +7,24 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from orchestrator.servers.engine import BAD_REPLY, CHECK, Completion, Sampling, ServerError
+from orchestrator.servers.engine import BAD_REPLY, CHECK, Completion, ImagePrompt, Sampling, ServerError
+from shared.errors import InputError
+from shared.modeling.vision.files import as_data_url
 
+IMAGE_ROUTE = "/inference/v1/generate"  # the one route of vLLM that takes token ids and images
 _NOT_SAMPLED = -9999  # vLLM's stand-in for minus infinity
+
+
+class _Entry(msgspec.Struct):
+    logprob: float | None
+
+
+_PromptLogprobs = list[dict[int, _Entry] | None]  # by token id, for each token of the prompt but the first
 
 
 class _Logprobs(msgspec.Struct):
     token_logprobs: list[float | None] | None = None
+    content: list[_Entry] = []  # in its place, on the route for images
 
 
 class _Choice(msgspec.Struct):
@@ -22,10 +33,13 @@ class _Choice(msgspec.Struct):
     finish_reason: str | None
     token_ids: list[int]
     logprobs: _Logprobs | None = None
+    prompt_logprobs: _PromptLogprobs | None = None
 
 
 class _Reply(msgspec.Struct):
     choices: list[_Choice]
+    prompt_token_ids: list[int] | None = None  # these two are on the route for images
+    prompt_logprobs: _PromptLogprobs | None = None
 
 
 _decode_strictly = msgspec.json.Decoder(_Reply).decode
@@ -35,14 +49,28 @@ def _decode_reply(raw: bytes) -> _Reply:
     try:
         return _decode_strictly(raw)
     except msgspec.DecodeError:  # a NaN is no JSON, but it should cost one rollout and not the server
-        return msgspec.convert(json.loads(raw), _Reply)
+        return msgspec.convert(json.loads(raw), _Reply, str_keys=True)
 
 
-def request_body(model: str, prompt: list[int], sampling: Sampling, salt: str) -> dict[str, Any]:
+def request_body(model: str, prompt: Any, sampling: Sampling, salt: str, **more: Any) -> dict[str, Any]:
+    """For an ImagePrompt it goes to IMAGE_ROUTE, and for token ids or a list of them to /v1/completions."""
+    settings = _sampling_params(sampling) | more
+    common = {
+        "model": model,
+        "priority": -1 if sampling.purpose == CHECK else 0,  # training may wait for a check, so it goes first
+        "return_token_ids": True,
+        "cache_salt": salt,  # vLLM's prefix cache survives a reload
+    }
+    if not isinstance(prompt, ImagePrompt):
+        return common | {"prompt": prompt, "user": sampling.purpose} | settings
+    parts = [{"type": "image_url", "url": as_data_url(image)} for image in prompt.images]
+    inputs = {"token_ids": prompt.with_placeholders, "content_parts": parts}
+    return common | inputs | {"output_mode": "text", "sampling_params": settings}
+
+
+def _sampling_params(sampling: Sampling) -> dict[str, Any]:
     """A field that is left out would be filled in from the model's generation_config.json."""
     return {
-        "model": model,
-        "prompt": prompt,
         "n": sampling.n,
         "seed": sampling.seed,
         "temperature": sampling.temperature,
@@ -57,26 +85,47 @@ def request_body(model: str, prompt: list[int], sampling: Sampling, salt: str) -
         "stop_token_ids": sampling.stop_token_ids,
         "skip_special_tokens": False,  # think tags can be special. The stop token is left out all the same.
         "spaces_between_special_tokens": False,
-        "user": sampling.purpose,
-        "priority": -1 if sampling.purpose == CHECK else 0,  # training may wait for a check, so it goes first
         "logprobs": 0,
-        "return_token_ids": True,
-        "cache_salt": salt,  # vLLM's prefix cache survives a reload
     }
 
 
-def read_reply(raw: bytes, sampling: Sampling, url: str) -> list[Completion]:
+def read_reply(raw: bytes, prompt: Any, sampling: Sampling, url: str) -> list[Completion]:
+    return [_completion(choice, sampling.max_tokens) for choice in _whole_reply(raw, prompt, sampling.n, url).choices]
+
+
+def read_scores(raw: bytes, prompt: ImagePrompt | list[list[int]], url: str) -> list[Completion]:
+    """For each prompt of a request with `prompt_logprobs`: its tokens from the second on, with those."""
+    prompts = [prompt.token_ids] if isinstance(prompt, ImagePrompt) else prompt
+    reply, scores = _whole_reply(raw, prompt, len(prompts), url), []
+    for ids, choice in zip(prompts, reply.choices, strict=True):
+        listed = choice.prompt_logprobs or reply.prompt_logprobs or []
+        if len(listed) != len(ids):
+            raise InputError(f"{url} does not answer with prompt_logprobs, so it cannot be a teacher")
+        entries = ((each or {}).get(token) for each, token in zip(listed[1:], ids[1:], strict=True))
+        logprobs = np.array([each and each.logprob for each in entries], np.float32)  # None becomes NaN
+        scores.append(Completion("", np.array(ids[1:], np.int32), logprobs, "stop", None))
+    return scores
+
+
+def _whole_reply(raw: bytes, prompt: Any, num_choices: int, url: str) -> _Reply:
     try:
-        choices = sorted(_decode_reply(raw).choices, key=lambda choice: choice.index)
+        reply = _decode_reply(raw)
     except (msgspec.DecodeError, ValueError) as error:
         raise ServerError(f"{url} sent a reply that is no completion with token ids: {error}") from None
-    if len(choices) != sampling.n or any(choice.finish_reason not in ("stop", "length") for choice in choices):
+    if len(reply.choices) != num_choices or any(each.finish_reason not in ("stop", "length") for each in reply.choices):
         raise ServerError(f"{url} broke off a request")  # a fragment is no answer
-    return [_completion(choice, sampling.max_tokens) for choice in choices]
+    if isinstance(prompt, ImagePrompt) and reply.prompt_token_ids != prompt.token_ids:
+        raise InputError(
+            f"{url} makes {len(reply.prompt_token_ids or ())} tokens of a prompt with images, and Tandem "
+            f"{len(prompt.token_ids)}, or others. Its --mm-processor-kwargs must agree with model.image_args."
+        )
+    reply.choices.sort(key=lambda choice: choice.index)
+    return reply
 
 
 def _completion(choice: _Choice, max_tokens: int) -> Completion:
-    listed = (choice.logprobs and choice.logprobs.token_logprobs) or []
+    given = choice.logprobs or _Logprobs()
+    listed = given.token_logprobs or [each.logprob for each in given.content]
     try:  # struct turns a list into an array four times as fast as numpy does
         ids = np.frombuffer(struct.pack(f"{len(choice.token_ids)}i", *choice.token_ids), np.int32)
         logprobs = np.frombuffer(struct.pack(f"{len(listed)}f", *listed), np.float32)

@@ -58,6 +58,18 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class ImagePrompt:
+    """Token ids with images. A server gets one placeholder for each image, and must expand them as we did."""
+
+    token_ids: list[int]
+    with_placeholders: list[int]
+    images: tuple[bytes, ...]  # PNG or JPEG files
+
+
+TokenPrompt = list[int] | ImagePrompt
+
+
+@dataclass(frozen=True)
 class Completion:
     """One sampled reply. If it has a `failure`, its tokens cannot be trained on."""
 
@@ -80,7 +92,7 @@ def seed_for(*parts: object) -> int:
 class Generator(Protocol):
     """All that an episode needs of a server."""
 
-    async def generate(self, prompt: list[int], sampling: Sampling) -> list[Completion]: ...
+    async def generate(self, prompt: TokenPrompt, sampling: Sampling) -> list[Completion]: ...
 
 
 class Engine(Protocol):
@@ -89,7 +101,7 @@ class Engine(Protocol):
     url: str
 
     async def generate(self, prompt: Any, sampling: Sampling, *, cache_salt: str, adapter: str | None) -> list[Any]:
-        """Completions of token ids, or a diffusion model's trajectories for a text. Each has a `size` in actions.
+        """Completions of token ids, a teacher's scores for them, or a text's trajectories. Each has a `size`.
 
         Only requests with the same salt share a cached prefix. Raises RequestRefused for a bad request.
         """

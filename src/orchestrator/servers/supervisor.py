@@ -43,7 +43,8 @@ class _Process:
 class ServerSupervisor:
     """Starts a server for each place in the placement, keeps them running, and stops them."""
 
-    def __init__(self, config: Config, placement: Placement, teardown: Teardown) -> None:
+    def __init__(self, config: Config, placement: Placement, teardown: Teardown, log_name: str = "inference") -> None:
+        self._log_name = log_name
         self._config, self._placement, self._teardown = config, placement, teardown
         self._processes: list[_Process] = []
         self._watching: list[asyncio.Task[None]] = []
@@ -73,7 +74,7 @@ class ServerSupervisor:
                 env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
             if gpus or not self._placement.ranks:  # otherwise it splits the CPU with the trainer by itself
                 env |= fixed_share(len(self._ports) + self._placement.ranks)
-            log_path = RunFolder(config.output_dir).log(f"inference_{index}" if index else "inference")
+            log_path = RunFolder(config.output_dir).log(self._log_name + (f"_{index}" if index else ""))
             await (process := _Process(env, log_path)).start()
             self._processes.append(process)
             self._watching.append(self._teardown.spawn(self._require(process)))

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from orchestrator.servers.completions import read_reply, request_body
+from orchestrator.servers.completions import IMAGE_ROUTE, read_reply, request_body
 from orchestrator.servers.engine import CHECK, Part, RequestRefused, Sampling, ServerError
 from orchestrator.servers.http import HttpClient
 from orchestrator.servers.upload import Upload
@@ -44,8 +44,18 @@ class VllmEngine:
             raise RequestRefused(str(error)) if error.status in (400, 413, 422) else error from None
 
     async def _request(self, model: str, prompt: Any, sampling: Sampling, cache_salt: str) -> list[Any]:
-        raw = await self._http.openai("/completions", request_body(model, prompt, sampling, cache_salt))
-        return read_reply(raw, sampling, self.url)
+        raw = await self._post(request_body(model, prompt, sampling, cache_salt))
+        return read_reply(raw, prompt, sampling, self.url)
+
+    async def _post(self, body: dict[str, Any]) -> bytes:
+        if "content_parts" not in body:
+            return await self._http.openai("/completions", body)
+        try:
+            return await self._http.control("POST", IMAGE_ROUTE, body)
+        except ServerError as error:
+            if error.status == 403:
+                raise InputError(f"{self.url} takes no images: start vLLM with --enable-scale-out.") from None
+            raise
 
     async def generate_anything(self) -> None:
         await self._request(self._served_name, self._any_prompt, Sampling(1, 1, 1, 0, purpose=CHECK), CHECK)
@@ -62,26 +72,12 @@ class VllmEngine:
 
     async def check_settings(self, *, will_reload: bool) -> str:
         model = self._config.model
-        listing = await self._require("GET", _MODELS, "inference.urls must name vLLM servers")
-        served = [card for card in listing.get("data", []) if not card.get("parent")]
-        card = next((card for card in served if _serves(card, model.name)), None)
-        if card is None:
-            names = ", ".join(str(each.get("root") or each.get("id")) for each in served)
-            raise InputError(
-                f"{self.url} serves {names}, not {model.name}: start it with that model, "
-                f"or with --served-model-name {model.name} if this is a copy of it."
-            )
-        if (context := card.get("max_model_len") or model.seq_len) < model.seq_len:
-            raise InputError(
-                f"{self.url} has a context of {context} tokens: start it with --max-model-len {model.seq_len}, "
-                "or lower model.seq_len."
-            )
+        card = await self._find_model(model.name, "inference.urls")
         if will_reload and card.get("owned_by") == "vllm" and load_architecture(model).model_type == "gpt_oss":
             raise InputError(
                 f"{self.url} is vLLM, which accepts new weights for gpt-oss but keeps its old experts. "
                 'Train an adapter, with [model.lora], or set inference.backend = "embedded".'
             )
-        self._served_name = str(card["id"])
         info = await self._require("GET", "/weight_info", "start vLLM with VLLM_SERVER_DEV_MODE=1")
         if model.lora:
             fix = "start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
@@ -89,6 +85,26 @@ class VllmEngine:
         if self._config.deterministic:
             await self._require_batch_invariance()
         return str(info.get("weight_version"))
+
+    async def _find_model(self, name: str | None, key: str) -> dict[str, Any]:
+        """The card of the model with this name, or of the first. Requests then go to that model."""
+        listing = await self._require("GET", _MODELS, f"{key} must name vLLM servers")
+        served: list[dict[str, Any]] = [card for card in listing.get("data", []) if not card.get("parent")]
+        card = next((card for card in served if name is None or _serves(card, name)), None)
+        if card is None:
+            names = ", ".join(str(each.get("root") or each.get("id")) for each in served)
+            raise InputError(
+                f"{self.url} serves {names}, not {name}: start it with that model, "
+                f"or with --served-model-name {name} if this is a copy of it."
+            )
+        seq_len = self._config.model.seq_len
+        if (context := card.get("max_model_len") or seq_len) < seq_len:
+            raise InputError(
+                f"{self.url} has a context of {context} tokens: start it with --max-model-len {seq_len}, "
+                "or lower model.seq_len."
+            )
+        self._served_name = str(card["id"])
+        return card
 
     async def _require_batch_invariance(self) -> None:
         fix = "start it with the `inference` command and this config, or vLLM on a GPU with VLLM_BATCH_INVARIANT=1"

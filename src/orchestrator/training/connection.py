@@ -102,7 +102,7 @@ class TrainerConnection:
         self.vocab_size = int(reply.metrics.get("vocab_size", 0))
 
     async def forward_backward(self, call: wire.ForwardBackward) -> None:
-        for part in _within_message_limit(call.samples):
+        for part in within_message_limit(call.samples):
             await self._request(wire.ForwardBackward(part, call.temperature, call.loss))
 
     async def optim_step(self, lr: float) -> wire.Metrics:
@@ -112,7 +112,7 @@ class TrainerConnection:
 
     async def measure_gap(self, samples: list[Sample], temperature: float) -> tuple[float, bool]:
         """The mean gap, and whether the trainer computes in float32."""
-        part = next(_within_message_limit(samples))
+        part = next(within_message_limit(samples))
         metrics = (await self._request(wire.MeasureGap(part, temperature))).metrics
         return metrics["logprob_gap/mean"], bool(metrics["is_float32"])
 
@@ -199,7 +199,7 @@ def _is_running(published: wire.PublishedAddress) -> bool:
         return False
 
 
-def _within_message_limit(samples: list[Sample]) -> Iterator[list[Sample]]:
+def within_message_limit(samples: list[Sample]) -> Iterator[list[Sample]]:
     """Each list ends with the sample that takes it past half of the limit, and no sample is as large as the rest."""
     part: list[Sample] = []
     size = 0

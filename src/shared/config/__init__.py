@@ -6,6 +6,7 @@ from shared.config.env import AdvantageConfig, EnvConfig, EvalConfig, RewardConf
 from shared.config.inference import InferenceConfig
 from shared.config.model import LoraConfig, ModelConfig
 from shared.config.root import Config
+from shared.config.teacher import TeacherConfig
 from shared.config.trainer import LossConfig, OptimConfig
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "OptimConfig",
     "PoolsConfig",
     "RewardConfig",
+    "TeacherConfig",
 ]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tomli_w
 
+from shared.config.adapters import with_adapters_merged
 from shared.config.keys import FIELDS, help_lines
 from shared.config.paths import missing_files
 from shared.config.root import Config
@@ -45,7 +46,7 @@ def read_config(program: str, summary: str, args: list[str] | None = None) -> Co
         for path in missing_files(config):
             print(printable(f"warning: {path} does not exist"), file=sys.stderr)
         raise SystemExit(0)
-    return config
+    return with_adapters_merged(config)
 
 
 def version_line() -> str:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 CLIP = 1e-3  # docs/performance.md has the measurements behind this and the other defaults
 
 _TEXT_KEYS = {
-    "model": ("seq_len", "overrides"),
+    "model": ("seq_len", "overrides", "image_args"),
     "sampling": ("temperature", "max_tokens"),
     "eval": ("temperature", "top_p", "top_k", "max_tokens"),
     "advantage": ("mask_truncated",),
@@ -24,7 +24,7 @@ _TEXT_KEYS = {
 _TEXT_ENV_KEYS = (
     *("system_prompt", "use_chat_template", "chat_template_args", "chat_template_args_column", "tools_column"),
     *("last_assistant_message", "environment", "tools", "max_turns", "turn_timeout"),
-    *("agent", "agent_command", "max_open_episodes"),
+    *("agent", "agent_command", "max_open_episodes", "image_column"),
 )
 _TEXT_LOSSES = ("masked_ratio", "gspo", "cross_entropy")
 
@@ -86,6 +86,8 @@ def _text_settings(config: "Config") -> Iterator[str]:
     yield from _reward_settings(config, TEXT_REWARDS)
     if config.trainer.loss.function in _TEXT_LOSSES:
         yield f'trainer.loss.function = "{config.trainer.loss.function}"'
+    if config.teacher:
+        yield "teacher"
     if config.inference.backend == "vllm":
         yield 'inference.backend = "vllm"'
 

@@ -87,6 +87,8 @@ class EnvConfig(Section):
     """The column with the prompt, as text or chat messages; failing that `messages` or `conversations`."""
     prompt_template: str | None = None
     """A Jinja template over the columns, as "Solve: {{ question }}", in place of prompt_column."""
+    image_column: str | None = Field(default=None, min_length=1)
+    """The column with a prompt's image, or a list of them: paths from the data's folder, bytes or datasets' Image."""
     system_prompt: str | None = None
     """Goes before each prompt that has no system message of its own."""
     use_chat_template: bool = True
@@ -100,7 +102,7 @@ class EnvConfig(Section):
     last_assistant_message: Literal["continue", "drop"] | None = None
     """For a prompt that ends with one. By default it is continued in the column `prompt`, and refused in others."""
     answer_column: str = "answer"
-    """The column that a reward receives as `answer`. Here and in the other keys, `a.b` is a field of a column."""
+    """The column that a reward gets as `answer`, and that `sft` teaches. In every key, `a.b` is a column's field."""
     reward: Annotated[list[RewardConfig], BeforeValidator(reward_tables)] = []
     """One reward or a list of them, each a table or just its `function`. They are summed."""
     environment: str | None = None
@@ -139,6 +141,10 @@ class EnvConfig(Section):
     def has_agent(self) -> bool:
         return bool(self.agent or self.agent_command)
 
+    @property
+    def may_give_rewards(self) -> bool:
+        return bool(self.reward or self.environment or self.agent or self.tools)
+
     @model_validator(mode="before")
     @classmethod
     def _with_implied_defaults(cls, table: Any) -> Any:
@@ -153,7 +159,7 @@ class EnvConfig(Section):
     def _check_keys_apply(self) -> Self:
         if self.agent and self.agent_command:
             raise ValueError("set agent or agent_command, and not both")
-        if self.has_agent and (key := self.first_changed("environment", "tools", "system_prompt")):
+        if self.has_agent and (key := self.first_changed("environment", "tools", "system_prompt", "image_column")):
             raise ValueError(f"{key} has no effect with an agent, which makes its own calls")
         if self.agent_error_reward is not None and not self.has_agent:
             raise ValueError("agent_error_reward has no effect without an agent")
@@ -163,8 +169,6 @@ class EnvConfig(Section):
 
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
-        if not (self.reward or self.environment or self.agent or self.tools):
-            raise ValueError(f'needs a `reward`: {", ".join(BUILT_IN_REWARDS)}, or a function as "rewards.py:correct"')
         labels = [reward.label for reward in self.reward] + ["environment"] * bool(self.environment)
         labels += ["agent"] * self.has_agent
         if len(set(labels)) < len(labels):

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import (
     Field,
+    JsonValue,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -37,13 +38,15 @@ class ModelConfig(Section):
     """[model]: the model to train."""
 
     name: str = Field(min_length=1)
-    """A hub id or a folder."""
+    """A hub id or a folder. A LoRA adapter stands for its base model with the adapter merged in."""
     seq_len: int = Field(default=DEFAULT_SEQ_LEN, ge=2)
     """The most tokens in a prompt and its completion together. Unless it is set, it shrinks to fit the model."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of compute: auto is bfloat16 on a GPU that has it, else float32. Trained weights are float32."""
     overrides: dict[str, Any] = {}
     """Fields of the model's own config to replace, in trainer and server alike. "None" stands for null."""
+    image_args: dict[str, JsonValue] = {}
+    """Settings of the image processor to replace, such as do_image_splitting = false or max_pixels = 200704."""
     lora: LoraConfig | None = None
 
     @property

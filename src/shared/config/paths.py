@@ -25,6 +25,7 @@ def anchor_paths(tree: dict[str, Any], folder: Path) -> None:
                 table[key] = f"{path.resolve()}{colon}{function}"
 
     anchor(tree.get("model"), "name", suffix_is_path=False)
+    anchor(tree.get("teacher"), "name", suffix_is_path=False)
     anchor(tree.get("advantage"), "function")
     anchor(_at(tree.get("trainer"), "loss"), "function")
     for env in (*_listed(tree, "env"), *_listed(tree.get("eval"), "env")):
@@ -47,10 +48,15 @@ def anchor_paths(tree: dict[str, Any], folder: Path) -> None:
 
 def missing_files(config: Config) -> list[str]:
     """The model's folder, data and code that a config names, and that are not there."""
-    names = [config.model.name, config.advantage.function, config.trainer.loss.function]
+    names = [
+        config.model.name,
+        config.teacher and config.teacher.name,
+        config.advantage.function,
+        config.trainer.loss.function,
+    ]
     for env in (*config.env, *config.eval.env):
         names += [env.data, env.environment, env.agent, *env.tools, *(reward.function for reward in env.reward)]
-    paths = (Path(name.rpartition(":")[0] if ".py:" in name else name) for name in names if name)
+    paths = (Path(name.rpartition(":")[0] if ".py:" in name else name) for name in names if isinstance(name, str))
     return list(dict.fromkeys(str(path) for path in paths if path.is_absolute() and not path.exists()))
 
 

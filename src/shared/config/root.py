@@ -13,12 +13,14 @@ from pydantic import (
 
 from shared.config.buffer import BufferConfig
 from shared.config.diffusion import DiffusionConfig, check_keys_fit_model
-from shared.config.env import MAX_GROUP_SIZE, AdvantageConfig, EnvConfig, EvalConfig
+from shared.config.env import BUILT_IN_REWARDS, MAX_GROUP_SIZE, AdvantageConfig, EnvConfig, EvalConfig
 from shared.config.inference import InferenceConfig
 from shared.config.model import ModelConfig, SamplingConfig
 from shared.config.outputs import CheckpointConfig, LogConfig
 from shared.config.plan import PlanConfig
 from shared.config.section import Section
+from shared.config.supervised import make_supervised
+from shared.config.teacher import TeacherConfig
 from shared.config.trainer import TrainerConfig
 
 
@@ -35,11 +37,13 @@ class Config(Section):
     """Decides the order of problems and every sample."""
     deterministic: bool = False
     """Give the same weights and rollouts, bit for bit, whatever the timing and however often the run is killed."""
+    supervised: bool = False
+    """Train on the data's own answers, with no server. The `sft` command is `rl` with this set."""
 
     groups_per_step: PositiveInt = 8
     """Problems in one optimizer step."""
-    group_size: int = Field(default=8, ge=2, le=MAX_GROUP_SIZE)
-    """Rollouts of each problem, up to 16,384."""
+    group_size: int = Field(default=8, ge=1, le=MAX_GROUP_SIZE)
+    """Rollouts of each problem, up to 16,384. Rewards need at least 2, to compare."""
     model: ModelConfig
     sampling: SamplingConfig = SamplingConfig()
     diffusion: DiffusionConfig | None = None
@@ -47,6 +51,7 @@ class Config(Section):
     """The data to train on, and its reward."""
     eval: EvalConfig = EvalConfig()
     advantage: AdvantageConfig = AdvantageConfig()
+    teacher: TeacherConfig | None = None
     buffer: BufferConfig = BufferConfig()
     inference: InferenceConfig = InferenceConfig()
     trainer: TrainerConfig = TrainerConfig()
@@ -68,6 +73,11 @@ class Config(Section):
         tables = {"env": self.env, "eval.env": self.eval.env}
         return [(f"{key}.{place}", env) for key, envs in tables.items() for place, env in enumerate(envs)]
 
+    @property
+    def needs_rewards(self) -> bool:
+        """Otherwise an environment may do without, and its rollouts then have a reward of 0."""
+        return not (self.supervised or self.teacher)
+
     def resuming(self, step: Literal["latest"] | None) -> Self:
         """A copy with the two keys that describe a single start set anew."""
         config = self.model_copy(deep=True)
@@ -80,7 +90,9 @@ class Config(Section):
 
     def without_secrets(self) -> dict[str, Any]:
         """As JSON for others to see. A server's address and arguments may hold a key."""
-        return self.model_dump(mode="json", exclude={"inference": {"urls", "vllm_args"}})
+        return self.model_dump(
+            mode="json", exclude={table: {"urls", "vllm_args"} for table in ("inference", "teacher")}
+        )
 
     @field_validator("output_dir")
     @classmethod
@@ -89,7 +101,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if self.supervised:
+            make_supervised(self)
         check_keys_fit_model(self)
+        self._check_rewards()
         is_greedy = not (self.eval.temperature or self.diffusion)
         if is_greedy and (key := self.eval.first_changed("group_size", "top_p", "top_k")):
             raise ValueError(f"eval: greedy rollouts are all the same, so eval.{key} needs an eval.temperature")
@@ -126,3 +141,17 @@ class Config(Section):
         if self.buffer.from_scratch and self.ckpt.resume_step is None:
             raise ValueError("buffer.from_scratch: only has a meaning with ckpt.resume_step")
         return self
+
+    def _check_rewards(self) -> None:
+        without = [key for key, env in self.named_envs if not env.may_give_rewards]
+        if without and self.needs_rewards:
+            raise ValueError(
+                f'{without[0]}: needs a `reward`: {", ".join(BUILT_IN_REWARDS)}, or a function as "rewards.py:correct"'
+            )
+        if self.group_size < 2 and (self.needs_rewards or any(env.reward for env in self.env)):
+            raise ValueError("group_size: must be at least 2, since a reward counts only beside those of its group")
+        by_reward = self.buffer.first_changed("filter_equal_rewards", "reward_band", "pools")
+        if by_reward and (key := next((key for key in without if key.startswith("env.")), None)):
+            raise ValueError(f"buffer.{by_reward}: chooses groups by their rewards, but {key} has no `reward`")
+        if self.teacher and (both := set(self.teacher.urls) & set(self.inference.urls)):
+            raise ValueError(f"teacher.urls: {min(both)} is in inference.urls too, and would get the student's weights")

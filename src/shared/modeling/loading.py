@@ -5,12 +5,21 @@ import os
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from shared.config import ModelConfig
 from shared.errors import InputError
+from shared.modeling.vision.layout import FAMILIES
 from shared.runtime.cores import CoreShare
 from shared.runtime.placement import DRIVER_ADVICE, visible_gpus
+
+TOWER_MODULES = ("visual", "vision_model", "connector")
 
 
 def choose_device(index: int = 0) -> torch.device:
@@ -29,16 +38,25 @@ def compute_dtype(model: ModelConfig, device: torch.device) -> torch.dtype:
 
 def empty_model(architecture: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """On the meta device, where it takes no memory."""
-    _require_causal(architecture)
     with torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(copy.deepcopy(architecture), dtype=dtype)
+        return _language_part(_loader_of(architecture).from_config(copy.deepcopy(architecture), dtype=dtype))
+
+
+def _loader_of(architecture: PreTrainedConfig) -> Any:
+    if type(architecture) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM
+    if architecture.model_type in FAMILIES:
+        return AutoModelForImageTextToText
+    raise InputError(f"model.name: transformers has no causal language model of the type {architecture.model_type}")
+
+
+def _language_part(model: PreTrainedModel) -> PreTrainedModel:
+    """`vision/encoder.py` loads the tower by itself."""
+    for name in TOWER_MODULES if model.config.model_type in FAMILIES else ():
+        if hasattr(model.base_model, name):
+            delattr(model.base_model, name)
     model.eval()
     return model
-
-
-def _require_causal(architecture: PreTrainedConfig) -> None:
-    if type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InputError(f"model.name: transformers has no causal language model of the type {architecture.model_type}")
 
 
 def blocks_of(model: PreTrainedModel) -> list[torch.nn.Module]:
@@ -48,10 +66,9 @@ def blocks_of(model: PreTrainedModel) -> list[torch.nn.Module]:
 
 def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """On the CPU and without dropout, which would set trainer and sampler apart. No weight is left random."""
-    _require_causal(architecture)
     # SDPA silently leaves out the soft cap on attention scores.
     soft_capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = _loader_of(architecture).from_pretrained(
         path,
         config=copy.deepcopy(architecture),
         dtype=dtype,
@@ -66,8 +83,7 @@ def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) ->
             f"{path} has no weights of the right shape for {unfit[0]} ({len(unfit)} tensors in all). "
             "Check model.name and model.overrides."
         )
-    model.eval()
-    return model
+    return _language_part(model)
 
 
 def attention_shapes(model: PreTrainedModel) -> list[tuple[int, int, int]]:

@@ -1,5 +1,6 @@
 """What the trainer gets of a rollout, and the checks that it makes sense."""
 
+from functools import lru_cache
 from itertools import pairwise
 from typing import Self
 
@@ -22,7 +23,7 @@ class Sample(msgspec.Struct, array_like=True):
     logprob_bytes: bytes
     advantage_bytes: bytes
     latent_bytes: bytes = b""  # float32: the latent before the first denoising step, and the one after each
-    conditioning: bytes | None = b""  # what its group shares. On the wire, None repeats that of the sample before.
+    conditioning: bytes | None = b""  # an embedded prompt, or a prompt's images. On the wire, None repeats the last.
 
     @classmethod
     def of(cls, tokens: ArrayLike, positions: ArrayLike, logprobs: ArrayLike, advantages: ArrayLike) -> Self:
@@ -58,6 +59,16 @@ class Sample(msgspec.Struct, array_like=True):
     @property
     def num_bytes(self) -> int:
         return sum(len(field) for field in msgspec.structs.astuple(self) if field)
+
+
+@lru_cache(maxsize=2)  # so a group's samples share one copy
+def pack_images(images: tuple[bytes, ...]) -> bytes:
+    """A prompt's image files, as a sample's `conditioning`."""
+    return msgspec.msgpack.encode(images) if images else b""
+
+
+def unpack_images(conditioning: bytes) -> tuple[bytes, ...]:
+    return msgspec.msgpack.decode(conditioning, type=tuple[bytes, ...])
 
 
 def elide_repeat(sample: Sample, before: Sample | None) -> Sample:

@@ -57,9 +57,22 @@ def weakest_gpu() -> Gpu | None:
     return Gpu(min(int(row[2]) << 20 if row[2].isdigit() else host for row in rows), min(float(row[3]) for row in rows))
 
 
+def teacher_gpus(config: Config, gpus: list[str]) -> list[str]:
+    """The last ones. They are the teacher's alone, but for a machine's only GPU."""
+    if not config.teacher or config.teacher.urls:
+        return []
+    if config.teacher.gpus > max(1, len(gpus) - 1):
+        raise InputError(
+            f"teacher.gpus = {config.teacher.gpus} leaves none of the {len(gpus)} visible GPUs for the student. "
+            "Lower it, or run the teacher elsewhere and set teacher.urls."
+        )
+    return gpus[-config.teacher.gpus :]
+
+
 def place(config: Config, gpus: list[str]) -> Placement:
     inference, ranks, width = config.inference, config.trainer.ranks, config.inference.tensor_parallel
-    if inference.urls:
+    gpus = gpus[: len(gpus) - len(teacher_gpus(config, gpus))] or gpus
+    if inference.urls or config.supervised:
         return Placement(ranks or len(gpus) or 1, [], bool(inference.colocate))
     if not gpus:
         if inference.gpus or width > 1:
@@ -75,7 +88,8 @@ def place(config: Config, gpus: list[str]) -> Placement:
         ranks = ranks or max(1, len(gpus) - num_serving)
     if (max(ranks, num_serving) if is_colocated else ranks + num_serving) > len(gpus):
         raise InputError(
-            f"trainer.ranks = {ranks} and inference.gpus = {num_serving} do not fit on the {len(gpus)} visible GPUs. "
+            f"trainer.ranks = {ranks} and inference.gpus = {num_serving} do not fit on the {len(gpus)} visible GPUs"
+            f"{' that the teacher leaves' * bool(config.teacher and not config.teacher.urls)}. "
             "Lower one of them, or set inference.colocate = true."
         )
     if num_serving % width:

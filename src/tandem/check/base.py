@@ -8,6 +8,7 @@ from pathlib import Path
 
 from orchestrator.envs.environment import Environment, open_environments
 from orchestrator.envs.rewards import Score
+from orchestrator.envs.teacher import Teacher
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config
 from shared.errors import InputError
@@ -33,6 +34,7 @@ class Check(ABC):
         with tempfile.TemporaryDirectory(prefix="tandem-check-") as scratch:
             log_path = Path(scratch) / "rewards.log"
             async with Teardown() as teardown:
+                await Teacher.open(self.config, teardown)  # for its checks
                 both = await open_environments(self.config, self.config.env, WorkerPools(log_path, teardown))
                 for table, envs in zip(("env", "eval.env"), both, strict=True):
                     for name, env in envs.items():

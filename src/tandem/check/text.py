@@ -16,7 +16,7 @@ from orchestrator.envs.environment import Environment
 from orchestrator.envs.episodes import Episode, EpisodeRunner
 from orchestrator.envs.reward_styles import Progress, ground_truth
 from orchestrator.envs.rewards import Reward, Score
-from orchestrator.servers.engine import Completion, Sampling
+from orchestrator.servers.engine import Completion, Sampling, TokenPrompt
 from tandem.check.base import Check, describe_score
 
 NUM_MEASURED = 1000  # prompts, evenly spread over the data
@@ -31,7 +31,7 @@ class _FixedReply:
     tokenizer: Tokenizer
     text: str
 
-    async def generate(self, prompt: list[int], sampling: Sampling) -> list[Completion]:
+    async def generate(self, prompt: TokenPrompt, sampling: Sampling) -> list[Completion]:
         ids = np.array([*self.tokenizer.encode([self.text])[0], *sampling.stop_token_ids[:1]], np.int32)
         return [Completion(self.text, ids, np.zeros(len(ids), np.float32), "stop", None)] * sampling.n
 
@@ -92,6 +92,8 @@ class TextCheck(Check):
                 length = len(episodes[0].sequence.prompt_ids)
                 self._quote(f"\n{title}, {length} of {self.config.model.seq_len} tokens:", episodes[0].prompt_text)
             scores[kind] = await _scores_of(env.rewards, row, episodes)
+            if not scores[kind] and not env.needs_reward:  # a teacher scores it
+                return
             shown = ", ".join(f"{name} {describe_score(score)}" for name, score in scores[kind].items())
             self._say(f"  {kind}{f' {text!r:.60}' if text else ''}: {shown}".replace("\n", " "))
         self._judge(title, env, scores)

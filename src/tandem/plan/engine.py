@@ -3,21 +3,19 @@
 import asyncio
 import itertools
 import math
-from pathlib import Path
 
-from orchestrator.servers.engine import Completion, Part, Sampling
-from orchestrator.servers.weights import UNTOUCHED_LABEL
+from orchestrator.servers.engine import Completion, Sampling
+from orchestrator.servers.null import NullEngine
 from shared.runtime.clock import now
 from tandem.plan.decoding import Decoder
 from tandem.plan.workload import Workload
 
 
-class ModelledEngine:
+class ModelledEngine(NullEngine):
     """An `Engine` that only takes time. A prompt is the number of one of the workload's groups."""
 
     def __init__(self, url: str, workload: Workload) -> None:
-        self.url = url
-        self.label = UNTOUCHED_LABEL
+        super().__init__(url)
         self.cancelled_tokens = 0.0
         self._is_paused = False
         self._workload = workload
@@ -53,35 +51,6 @@ class ModelledEngine:
 
     async def is_paused(self) -> bool:
         return self._is_paused
-
-    async def check_settings(self, *, will_reload: bool) -> str:
-        return self.label
-
-    async def read_label(self, timeout: float) -> str:
-        return self.label
-
-    async def write_label(self, label: str) -> None:
-        self.label = label
-
-    async def read_progress(self, timeout: float) -> float | None:
-        return now()
-
-    async def is_sleeping(self) -> bool:
-        return False
-
-    # It never fails, and has neither weights nor a device.
-    async def generate_anything(self) -> None: ...
-
-    async def check_health(self, timeout: float) -> None: ...
-    async def send_weights(self, upload: object, *, may_patch: bool) -> tuple[Path, int]:
-        return Path(), 0
-
-    async def load_weights(self, path: Path) -> None: ...
-    async def load_adapter(self, name: str, path: Path) -> None: ...
-    async def unload_adapter(self, name: str) -> None: ...
-    async def sleep(self) -> None: ...
-    async def wake(self, part: Part | None = None) -> None: ...
-    async def close(self) -> None: ...
 
     def _set_paused(self, is_paused: bool) -> None:
         self._catch_up()

@@ -2,20 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers import PreTrainedModel
 
-from shared.config import Config
+from shared.config import Config, ModelConfig
+from shared.modeling.architecture import load_architecture
 from shared.modeling.attention import TreeAttention, attention_modules, tiles_of
 from shared.modeling.fast_path import use_tree_attention
 from shared.modeling.loading import blocks_of, compute_dtype
 from shared.modeling.recurrence import recurrent_layers, segments_of
-from shared.rpc.samples import Sample, fault_in_tokens
+from shared.modeling.vision.encoder import EncodedPrompt, ImageEncoder, Run, showing_images
+from shared.modeling.vision.layout import FAMILIES
+from shared.rpc.samples import Sample, fault_in_tokens, unpack_images
 from shared.runtime.logs import log
 from trainer.blocks import BlockRunner
 from trainer.policy import Actions, Policy
@@ -44,6 +48,10 @@ class CausalLM(Policy):
         self.can_pack = self.uses_flex = False
         self._transform: LogitTransform | None = None
         self._windows: set[int | None] = set()
+        self._sees = load_architecture(config.model).model_type in FAMILIES
+        self._encoder = _encoder_for(
+            config.model.model_dump_json(), compute_dtype(config.model, world.device), world.device
+        )
 
     @classmethod
     def load(cls, config: Config, world: World, *, is_frozen: bool = False) -> Self:
@@ -74,6 +82,8 @@ class CausalLM(Policy):
         return {"vocab_size": self._text_config.vocab_size}
 
     def fault_in(self, sample: Sample) -> str | None:
+        if sample.conditioning and not self._sees:
+            return "has images, which this model cannot see"
         return fault_in_tokens(sample, self._config.model.seq_len, self._text_config.vocab_size)
 
     def pack(self, samples: list[Sample]) -> list[Tree]:
@@ -88,7 +98,8 @@ class CausalLM(Policy):
         tree = padded(batch, BLOCK) if self.uses_flex else batch
         tokens, depths = (torch.from_numpy(each)[None].to(self._world.device) for each in (tree.tokens, tree.depths))
         options = {"position_ids": depths, "tree": self._pattern(tree, batch.size)} if self.can_pack else {}
-        output = self.model.base_model(input_ids=tokens, use_cache=False, **options)
+        with showing_images(self.model, self._image_runs(tree)):
+            output = self.model.base_model(input_ids=tokens, use_cache=False, **options)
         wanted = torch.from_numpy(tree.predictors), torch.from_numpy(tree.targets), temperature
         if self._transform is None:
             return Actions(*own_head_logprobs(self.model, output, *wanted))
@@ -104,6 +115,19 @@ class CausalLM(Policy):
     @cached_property
     def _exporter(self) -> Exporter:
         return Exporter(self.model, self._config.model, self._world)
+
+    def _image_runs(self, tree: Tree) -> list[Run]:
+        if not any(sample.conditioning for sample in tree.samples):
+            return []
+        prompts: dict[tuple[bytes, bytes], EncodedPrompt] = {}
+        runs: list[Run] = []
+        *parts, padding = np.split(tree.depths, np.cumsum(tree.num_nodes))
+        for sample, depths in zip(tree.samples, parts, strict=True):
+            key = sample.conditioning or b"", sample.tokens[: sample.positions[0]].tobytes()
+            if sample.conditioning and key not in prompts:
+                prompts[key] = self._encoder.encode(sample.tokens, unpack_images(sample.conditioning))
+            runs.append((prompts.get(key), depths))
+        return [*runs, (None, padding)]
 
     def _pattern(self, tree: Tree, num_unpadded: int) -> Any:
         depths, ends, device = torch.from_numpy(tree.depths), torch.from_numpy(tree.subtree_end), self._world.device
@@ -128,6 +152,11 @@ class CausalLM(Policy):
         self.uses_flex = fault is None
         if fault:
             log.warning(f"Attention runs in SDPA tiles, which is exact but slower, since FlexAttention fails: {fault}")
+
+
+@lru_cache(maxsize=1)  # the reference model has the same tower
+def _encoder_for(model_json: str, dtype: torch.dtype, device: torch.device) -> ImageEncoder:
+    return ImageEncoder(ModelConfig.model_validate_json(model_json), dtype, device)
 
 
 def _pass_settings(config: Config, world: World, *, uses_flex: bool) -> memory.PassSettings:

@@ -15,16 +15,16 @@ from transformers import AutoTokenizer, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from shared.config import ModelConfig
-from shared.config.model_files import has_file, model_file, read_model_json
+from shared.config.model_files import PROCESSOR_FILES, has_file, model_file, read_model_json
 from shared.modeling.architecture import load_architecture
-from shared.modeling.loading import compute_dtype
+from shared.modeling.loading import TOWER_MODULES, compute_dtype
+from shared.modeling.vision.layout import FAMILIES
 from trainer.export import SAFETENSORS_TYPES, Source, TensorFile, sources_of
 from trainer.world import World
 
 WEIGHTS_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _NO_HEAD_IN_VLLM = ("gemma2", "gemma3n_text")  # it refuses a file that has one
-_PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
 class Exporter:
@@ -72,6 +72,7 @@ class Exporter:
         ignored = [
             *(self._model._keys_to_ignore_on_load_unexpected or ()),
             *["^(?!.*(language_model|lm_head))"] * self._is_part,
+            *[rf"(^|\.)({'|'.join(TOWER_MODULES)})\."] * (self._architecture.model_type in FAMILIES),
         ]
         if not ignored:
             return {}
@@ -102,7 +103,7 @@ class Exporter:
 
     @cached_property
     def _processor_files(self) -> dict[str, Any]:
-        names = _PROCESSOR_FILES if self._architecture.sub_configs else ()
+        names = PROCESSOR_FILES if self._architecture.sub_configs else ()
         return {name: read_model_json(self._config.name, name) for name in names if has_file(self._config.name, name)}
 
     def _finish_adapter(self, folder: Path) -> None:

@@ -5,11 +5,12 @@
                               subtree_end          5 5 3 5 5
 
 Node q attends to node k when k <= q < subtree_end[k]. A rollout's last token is only ever a target, so it is no node.
+Rollouts with different images share nothing, even where their tokens are the same.
 """
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -30,6 +31,7 @@ class Tree:
     subtree_end: Indices  # [T]
     predictors: Indices  # [P], the node whose output predicts each target, sample after sample
     targets: Indices  # [P]
+    num_nodes: tuple[int, ...] = field(kw_only=True)  # that each sample adds
 
     @property
     def size(self) -> int:
@@ -60,11 +62,12 @@ def pack(samples: list[Sample], *, share_prefixes: bool = True) -> Tree:
         subtree_end=subtree_end[:num_nodes],
         predictors=np.concatenate(predictors),
         targets=np.concatenate([sample.tokens[sample.positions] for sample in samples], dtype=np.int64),
+        num_nodes=tuple(map(len, tokens)),
     )
 
 
 # FSDP needs every rank in every pass. A rank with nothing to do computes this, and gives it no weight.
-FILLER = Tree([], *(np.array([value]) for value in (0, 0, 1, 0, 0)))
+FILLER = Tree([], *(np.array([value]) for value in (0, 0, 1, 0, 0)), num_nodes=())
 
 
 def padded(tree: Tree, multiple: int) -> Tree:
@@ -81,7 +84,7 @@ def split(
 
     A token costs 1, and 1 more for its attention at `even_depth`. Ranks move in step, so the dearest come first.
     """
-    samples = sorted(samples, key=lambda sample: _inputs(sample).tobytes())
+    samples = sorted(samples, key=lambda sample: (sample.conditioning, _inputs(sample).tobytes()))
     lengths = [len(_inputs(sample)) for sample in samples]
     shared = _shared_lengths(samples, share_prefixes)
 
@@ -116,6 +119,7 @@ def _shared_lengths(samples: list[Sample], share_prefixes: bool) -> list[int]:
     lengths = [0] * len(samples)
     if share_prefixes:
         for index, (before, after) in enumerate(pairwise(map(_inputs, samples)), 1):
-            size = min(len(before), len(after))
+            is_alike = samples[index - 1].conditioning == samples[index].conditioning
+            size = min(len(before), len(after)) if is_alike else 0
             lengths[index] = int(np.append(before[:size] != after[:size], True).argmax())
     return lengths

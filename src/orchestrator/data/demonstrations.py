@@ -1,0 +1,127 @@
+"""For supervised training: a row as a conversation, and that as tokens with loss on the assistant's alone.
+
+Each reply is trained in the context that the chat template gives it when it is asked for, as in RL. Replies share one
+sequence for as long as each context continues the one before. A template that drops earlier reasoning starts a new one.
+"""
+
+import json
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from orchestrator.data.chat import Chat
+from orchestrator.data.columns import MISSING, BadRow, Row, names_in, value_of
+from orchestrator.data.messages import Messages, as_messages
+from orchestrator.data.prompts import Conversation, read_if_messages
+from orchestrator.data.tokenizer import as_written
+from orchestrator.rollouts.rollout import TokenSequence
+from shared.config import EnvConfig
+
+TRL_ANSWER = "completion"
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """A conversation, and which of its messages are taught."""
+
+    conversation: Conversation
+    targets: list[int]
+    prefill: str = ""  # the first words of the first target, which the prompt gave
+
+    @classmethod
+    def of_answer(cls, opening: Conversation, answer: Messages) -> "Demonstration":
+        before, prefill = opening.messages, ""
+        if opening.is_prefilled:
+            before, prefill = before[:-1], before[-1]["content"]
+            answer = [answer[0] | {"content": prefill + answer[0]["content"]}, *answer[1:]]
+        whole = replace(opening, messages=before + answer, may_continue=False)
+        return cls(whole, _replies_in(whole.messages, len(before)), prefill)
+
+    @classmethod
+    def of_conversation(cls, conversation: Conversation) -> "Demonstration":
+        return cls(replace(conversation, may_continue=False), _replies_in(conversation.messages, 1))
+
+    def up_to(self, index: int) -> Conversation:
+        return replace(self.conversation, messages=self.conversation.messages[:index])
+
+    def render(self, chat: Chat) -> list[tuple[str, str]]:
+        """The context and the text of each target, which ends with a stop token."""
+        pairs = []
+        for index in self.targets:
+            context = chat.render(self.up_to(index))
+            reply = self._reply(chat, index, context)
+            stop = min(
+                (reply.index(each) + len(each) for each in chat.tokenizer.stop_texts if each in reply), default=0
+            )
+            pairs.append((context, reply[:stop] if stop else reply + chat.tokenizer.end_text))
+        if self.prefill and (start := pairs[0][1].find(given := self.prefill.strip())) >= 0:
+            context, reply = pairs[0]
+            pairs[0] = context + reply[: start + len(given)], reply[start + len(given) :]
+        return pairs
+
+    def _reply(self, chat: Chat, index: int, context: str) -> str:
+        message = self.conversation.messages[index]
+        if chat.has_template:
+            whole = chat.render(self.up_to(index + 1), for_reply=False)
+            if whole.startswith(context) or "tool_calls" in message:
+                return _beyond(whole, context)
+        # The template asks for a reply in other words than it shows one, as when it opens a block of reasoning.
+        text = str(chat.escape_answer(message["content"]))
+        return re.sub(r"^\s*<think>\s*", "", text) if re.search(r"<think>\s*$", context) else text
+
+
+def answer_in(row: Row, env: EnvConfig) -> Messages | None:
+    """None if the row has no such column. A text or a number is the assistant's message."""
+    names = [env.answer_column] + [TRL_ANSWER] * (not env.first_changed("answer_column"))
+    name = next((name for name in names if value_of(row, name) is not MISSING), None)
+    if name is None:
+        return None
+    answer: Any = read_if_messages(value_of(row, name))
+    if isinstance(answer, list) and answer and all(isinstance(each, dict) for each in answer):
+        return as_messages(answer)
+    if isinstance(answer, dict) and "role" in answer:
+        return as_messages([answer])
+    if not isinstance(answer, str | int | float) or answer != answer or not str(answer).strip():
+        raise BadRow(
+            f"has {json.dumps(answer)[:80]} in the column {name!r}, where the answer to teach is one text, a number or "
+            f"a list of messages. Its columns are {names_in(row)}"
+        )
+    return [{"role": "assistant", "content": answer if isinstance(answer, str) else json.dumps(answer)}]
+
+
+def tokenize(chat: Chat, pairs: list[tuple[str, str]], images: tuple[bytes, ...]) -> tuple[TokenSequence, ...]:
+    """A demonstration is certain, so its log-probabilities are 0."""
+    sequences: list[TokenSequence] = []
+    text = None
+    for context, reply in pairs:
+        if text is not None and context.startswith(text):
+            start = sequences.pop().with_context(chat.tokenizer.encode_rest(context[len(text) :]))
+        else:
+            start = TokenSequence.of_prompt(chat.tokenizer.with_images(chat.encode([context])[0], images))
+        ids = np.array(chat.tokenizer.encode_rest(reply), np.int32)
+        sequences.append(start.with_sampled(ids, np.zeros(len(ids), np.float32)))
+        text = context + reply
+    return tuple(sequences)
+
+
+def for_reading(pairs: list[tuple[str, str]]) -> tuple[str, str]:
+    """The first context, and all that follows it in the last sequence."""
+    first, last = pairs[0][0], "".join(pairs[-1])
+    return as_written(first), as_written(_beyond(last, first))
+
+
+def _beyond(text: str, other: str) -> str:
+    """From where the two first differ."""
+    return text[len(os.path.commonprefix([text, other])) :]  # noqa: RUF071
+
+
+def _replies_in(messages: Messages, start: int) -> list[int]:
+    """OpenAI's fine-tuning format marks a message that is not to be learned with a `weight` of 0."""
+    return [
+        index
+        for index, message in enumerate(messages[start:], start)
+        if message["role"] == "assistant" and message.get("weight", 1)
+    ]

@@ -1,0 +1,140 @@
+"""On-policy distillation: a teacher scores the student's tokens as their group is scored, and the buffer keeps that.
+
+`training/token_advantages.py` later turns the scores into advantages.
+"""
+
+import asyncio
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+from transformers import AutoTokenizer
+
+from orchestrator.data.tokenizer import Tokenizer
+from orchestrator.rollouts.rollout import TEACHER_KL, TEACHER_LOGPROBS, Rollout, TokenSequence
+from orchestrator.rollouts.tokens import images_in, sampler_logprobs
+from orchestrator.servers.attempts import Attempts
+from orchestrator.servers.engine import RequestRefused, Sampling
+from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.server import Server
+from orchestrator.servers.supervisor import ServerSupervisor
+from orchestrator.servers.teacher import TeacherEngine
+from orchestrator.servers.weights import WeightsId, WeightsKind
+from orchestrator.training.weight_files import SavedWeights
+from orchestrator.training.weight_sync import WeightSync
+from shared.config import Config, ModelConfig
+from shared.errors import InputError
+from shared.modeling.architecture import load_architecture
+from shared.rpc.samples import Floats
+from shared.runtime.logs import log
+from shared.runtime.placement import Placement, teacher_gpus, visible_gpus
+from shared.runtime.teardown import Teardown, together
+
+MIN_LOGPROB = -100.0  # vLLM sends -9999 for a token that the teacher rules out, which would swamp a whole step
+_SCORING = Sampling(n=1, temperature=0, max_tokens=1, seed=0, purpose="teacher")  # a request must generate something
+
+
+class Teacher:
+    """The teacher's servers. They are a fleet of their own, so one that fails is set aside or restarted as any is."""
+
+    _fleet: Fleet
+
+    def __init__(self, config: Config, teardown: Teardown) -> None:
+        assert config.teacher
+        self._config, self._own, self._teardown = config, config.teacher, teardown
+        self._tokenizer = Tokenizer(config.model)
+        if self._own.name:
+            self._check_vocabulary(self._own.name)
+        if not self._own.urls:
+            load_architecture(self._model())  # for its checks
+
+    @classmethod
+    async def open(cls, config: Config, teardown: Teardown) -> Self | None:
+        """Checked as far as that needs no server."""
+        return await asyncio.to_thread(cls, config, teardown) if config.teacher else None
+
+    async def start(self) -> None:
+        gpus = visible_gpus()
+        config = self._server_config(is_sharing=len(gpus) == 1)
+        placement = Placement(1, [] if self._own.urls else [teacher_gpus(self._config, gpus)], is_colocated=False)
+        supervisor = ServerSupervisor(config, placement, self._teardown, "teacher")
+        await supervisor.start()
+        urls = self._own.urls or supervisor.urls
+        self._fleet = Fleet(
+            [TeacherEngine(url, config, self._check_vocabulary) for url in urls], config, self._teardown
+        )
+        log.info(f"Waiting for the teacher at {', '.join(urls)}")
+        await self._fleet.start(wait_for_all=not self._own.urls)
+        supervisor.keep_running(self._fleet)
+        await WeightSync(self._fleet, SavedWeights()).sync(WeightsId("teacher", 0, 0, kind=WeightsKind.SIMULATED))
+
+    async def score(self, rollouts: list[Rollout], name: str) -> list[Rollout]:
+        """A group's rollouts, with the teacher's log-probabilities. `name` is that of their problem."""
+        if not (scored := [rollout for rollout in rollouts if rollout.reward is not None]):
+            return rollouts
+        sequences = [sequence for rollout in scored for sequence in rollout.payload.sequences]
+        images = images_in(scored[0].payload)
+        attempts = Attempts(f"{name}, at the teacher", self._config.deterministic)
+        try:
+            lease = await self._fleet.router.lease(len(sequences))
+            found = iter(await self._fleet.use_any(lease, lambda on: self._ask(on, sequences, images), attempts))
+        except RequestRefused as error:
+            return [replace(each, reward=None, failure=each.failure or f"the teacher: {error}") for each in rollouts]
+        done = {each: _with_scores(each, [next(found) for _ in each.payload.sequences]) for each in scored}
+        return [done.get(rollout, rollout) for rollout in rollouts]
+
+    async def _ask(self, server: Server, sequences: list[TokenSequence], images: tuple[bytes, ...]) -> list[Floats]:
+        """For each sequence, the teacher's log-probabilities of its sampled tokens. Equal ones are scored once."""
+        room = self._config.model.seq_len - 1
+        keys = [each.token_ids[: min(room, each.positions.max(initial=1) + 1)].tobytes() for each in sequences]
+        prompts = {key: np.frombuffer(key, np.int32).tolist() for key in keys}
+        requests = [self._tokenizer.for_server(ids, images) for ids in prompts.values() if images]
+        replies = await together(server.generate(each, _SCORING) for each in requests or [list(prompts.values())])
+        scores = dict(zip(prompts, (each.logprobs for reply in replies for each in reply), strict=True))
+        found = []
+        for sequence, key in zip(sequences, keys, strict=True):
+            own, is_scored = (
+                sequence.logprobs.copy(),
+                sequence.positions < room,
+            )  # a token that fills the context is not
+            own[is_scored] = scores[key][sequence.positions[is_scored] - 1]
+            found.append(own)
+        return found
+
+    def _model(self) -> ModelConfig:
+        student = self._config.model
+        name = self._own.name or student.name
+        return ModelConfig(name=name, seq_len=student.seq_len, dtype=self._own.dtype, image_args=student.image_args)
+
+    def _server_config(self, *, is_sharing: bool) -> Config:
+        """On a shared GPU the teacher runs in the embedded server, which takes only the memory that it needs."""
+        config = self._config.model_copy(deep=True)
+        config.model = self._model()
+        own = {"urls": [], "tensor_parallel": self._own.gpus, "vllm_args": self._own.vllm_args, "max_inflight": None}
+        own |= {"weight_transport": "files", "max_requests_per_second": None}
+        own |= {"backend": "embedded"} if is_sharing and not self._own.vllm_args else {}
+        config.inference = config.inference.model_copy(update=own)
+        return config
+
+    def _check_vocabulary(self, name: str) -> None:
+        try:
+            theirs = AutoTokenizer.from_pretrained(name).get_vocab()
+        except (OSError, ValueError) as error:
+            key = "teacher.name" if self._own.name else "teacher.urls"
+            raise InputError(f"{key}: cannot load the tokenizer of {name}, to compare vocabularies: {error}") from None
+        ours = self._tokenizer.own.get_vocab()
+        if different := [token for token in ours | theirs if ours.get(token) != theirs.get(token)]:
+            raise InputError(
+                f"teacher: the vocabulary of {name} differs from that of {self._config.model.name} in "
+                f"{len(different):,} tokens, such as {min(different)!r}. The teacher scores the student's token ids, "
+                "so choose one with the same tokenizer."
+            )
+
+
+def _with_scores(rollout: Rollout, parts: list[Floats]) -> Rollout:
+    logprobs = np.concatenate([np.empty(0, np.float32), *parts]).clip(MIN_LOGPROB)
+    if not (logprobs < 1e-3).all():
+        return replace(rollout, reward=None, failure="the teacher sent missing or invalid log-probabilities")
+    kl = float((sampler_logprobs(rollout.payload) - logprobs).sum()) / max(1, len(logprobs))
+    payload = replace(rollout.payload, arrays={**rollout.payload.arrays, TEACHER_LOGPROBS: logprobs})
+    return replace(rollout, payload=payload, metrics=rollout.metrics | {TEACHER_KL: kl})
