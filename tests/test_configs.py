@@ -21,6 +21,7 @@ from shared.errors import InputError
 from shared.modeling.diffusion.spec import check_pipeline
 from shared.runtime.teardown import Teardown
 from shared.runtime.usercode import load_callable
+from tandem.check import check_for
 from tests.support.scripted import ScriptedServer, save_scripted_model
 
 CONFIGS = Path(__file__).parent.parent / "configs"
@@ -61,7 +62,8 @@ ELSEWHERE = {
     "verifiers/config.toml",
     "verifiers/env.toml",
     "sentiment/config.toml",
-}  # these download
+    *("sft.toml", "distill.toml", "pictures/config.toml"),
+}  # these download, or have tests of their own
 TEXT_RECIPES = sorted({str(path.relative_to(CONFIGS)) for path in CONFIGS.rglob("*.toml")} - ELSEWHERE)
 
 
@@ -144,6 +146,15 @@ def test_the_example_agent_gives_each_rows_answer_when_the_model_calls_the_right
 
 def test_the_sentiment_recipe_has_its_data():
     assert all(len(read_problems(env)) for _, env in parse([f"@{CONFIGS}/sentiment/config.toml"], {}).named_envs)
+
+
+@pytest.mark.parametrize("recipe", ["sft.toml", "distill.toml", "pictures/config.toml"])
+def test_the_recipes_for_post_training_pass_the_check(recipe, vlm_of):
+    model = vlm_of("idefics3")
+    flags = {"sft.toml": ["--supervised"], "distill.toml": [f"--teacher.name={model}"]}.get(recipe, [])
+    config = parse([f"@{CONFIGS / recipe}", f"--model.name={model}", *flags], {})
+    asyncio.run((check := check_for(config)(config, None, 2, print)).run())
+    assert not check.faults and not check.warnings
 
 
 def test_the_verifiers_recipe_runs_its_script_in_its_own_folder():

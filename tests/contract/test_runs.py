@@ -88,7 +88,7 @@ def test_weights_reach_a_server_that_knows_nothing_of_the_run_folder(project, mo
     network = f"--inference.weight-transport network --inference.weights-dir {tmp_path}/received"
     with serving(project, f"{backend} {network} --output-dir /nowhere") as server:
         command("rl", f"{LONG} {network} {urls_flag(server)} {LARGE_UPDATES}").succeeds()
-        held = {path.read_bytes() for path in tmp_path.glob("received/*/*/model.safetensors")}
+        held = [path.read_bytes() for path in tmp_path.glob("received/*/*/model.safetensors")]
         assert (project.run.weights_at(4) / "model.safetensors").read_bytes() in held and len(held) == 2
         server.command.process.kill()
         server.command.assert_all_gone()

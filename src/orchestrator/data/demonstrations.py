@@ -66,9 +66,10 @@ class Demonstration:
         message = self.conversation.messages[index]
         if chat.has_template:
             whole = chat.render(self.up_to(index + 1), for_reply=False)
-            if whole.startswith(context) or "tool_calls" in message:
-                return _beyond(whole, context)
-        # The template asks for a reply in other words than it shows one, as when it opens a block of reasoning.
+            reply, has_reasoning = _beyond(whole, context), "</think>" in message["content"]
+            if "tool_calls" in message or (whole.startswith(context) and ("</think>" in reply or not has_reasoning)):
+                return reply
+        # The template shows a reply otherwise than it asks for one: it opens a block of reasoning, or drops that.
         text = str(chat.escape_answer(message["content"]))
         return re.sub(r"^\s*<think>\s*", "", text) if re.search(r"<think>\s*$", context) else text
 

@@ -12,6 +12,7 @@ from shared.runtime.logs import log
 from shared.runtime.teardown import first_of
 
 MAX_BACK_OFF_SECONDS = 30
+EXIT_SECONDS = 2  # from a killed process closing its sockets to its exit
 
 
 class ServerProcess(Protocol):
@@ -37,7 +38,10 @@ async def keep_running(fleet: Fleet, server: Server, process: ServerProcess, con
         server.restart = None
         fleet.changes.announce()
         await fleet.changes.until(lambda: server.needs_new_process)
-        return server.error or ServerError(f"{server.url} stopped answering")
+        error = server.error or ServerError(f"{server.url} stopped answering")
+        if not server.state.is_reachable:  # if its process is ending, that says more than a broken connection
+            await asyncio.sleep(EXIT_SECONDS)
+        return error
 
     num_restarts, num_groups = 0, server.num_groups
     server.is_restartable = True

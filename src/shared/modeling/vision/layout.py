@@ -52,8 +52,8 @@ class ImageLayout:
         if self._architecture.model_type not in _TILED:
             return [self.placeholder] * int(patches // self._processor.merge_size**2)
         _, num_rows, num_columns = patches
-        vision = self._architecture.vision_config
-        side = vision.image_size // vision.patch_size // self._architecture.scale_factor
+        pixels_in_a_token = self._architecture.vision_config.patch_size * self._architecture.scale_factor
+        side = self._processor.max_image_size["longest_edge"] // pixels_in_a_token
         tile = self._tokenizer.convert_ids_to_tokens(self.placeholder) * side**2
         rows = [
             "".join(f"{_AROUND}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(num_columns)) + "\n"
