@@ -9,12 +9,14 @@ os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 import vllm
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
 from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest, UnloadLoRAAdapterRequest
 from vllm.envs import environment_variables
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 MODELS = {
     "/v1/completions": CompletionRequest,
+    "/inference/v1/generate": GenerateRequest,
     "/v1/load_lora_adapter": LoadLoRAAdapterRequest,
     "/v1/unload_lora_adapter": UnloadLoRAAdapterRequest,
 }

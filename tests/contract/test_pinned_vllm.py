@@ -14,6 +14,8 @@ import tomli
 from packaging.requirements import Requirement
 
 from inference.stock_vllm import serve_arguments, serve_environment
+from orchestrator.servers.completions import IMAGE_ROUTE, request_body
+from orchestrator.servers.engine import ImagePrompt, Sampling
 from shared.runtime.placement import Gpu
 from tests.support.project import Project
 from tests.support.threads import ServerThread, orchestrate_here, trainer_thread, urls_flag
@@ -27,7 +29,7 @@ WRONG = [
 ]
 
 
-def test_the_pinned_vllm_takes_all_that_we_send(tmp_path, model_of):
+def test_the_pinned_vllm_takes_all_that_we_send(tmp_path, model_of, vlm_of):
     project, cases = Project(tmp_path, model_of("moe")), []
     flags = ["", "--model.lora.rank 20", "--inference.tensor-parallel 2 --model.overrides.rms-norm-eps 1e-5"]
     for each, gpu, is_colocated in product(flags, [None, Gpu(15 << 30, 7.5), Gpu(80 << 30, 9)], [False, True]):
@@ -42,7 +44,12 @@ def test_the_pinned_vllm_takes_all_that_we_send(tmp_path, model_of):
         orchestrate_here(config)
     server.stop()
     cases += [(route, body) for route, body, _ in server.calls if route.startswith("/v1/") and body]
-    assert len({kind for kind, _ in cases}) == 5
+    config = project.config(f"--model.name {vlm_of('idefics3')} --model.image-args.do-image-splitting false")
+    cases.append(("arguments", serve_arguments(config, None, is_colocated=False)[1:]))
+    sampling, with_image = Sampling(1, 1.0, 1, 0), ImagePrompt([3, 4, 4], [3, 4], (b"\x89PNG",))
+    for route, prompt in [("/v1/completions", [[3, 4], [3, 5]]), (IMAGE_ROUTE, with_image)]:
+        cases += [(route, request_body("m", prompt, sampling, "v1", **more)) for more in ({}, {"prompt_logprobs": 0})]
+    assert len({kind for kind, _ in cases}) == 6
 
     script = Path(__file__).with_name("pinned_vllm.py")
     output = subprocess.run([PYTHON, script], input=json.dumps(cases + WRONG), capture_output=True, text=True)
