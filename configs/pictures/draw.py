@@ -1,25 +1,26 @@
-"""Writes this example's data: pictures of red and blue dots, with the number of red ones as the answer."""
+"""Writes this example's data: pictures of one shape each, with its colour and its name."""
 
 import random
+from itertools import cycle, islice, product
 from pathlib import Path
 
 import datasets
 from PIL import Image, ImageDraw
+from rewards import COLOURS, SHAPES
 
-CELL, RADIUS = 32, 11
+SIZE = 96
 
 
-def row(num_red: int, rng: random.Random) -> dict:
-    image = Image.new("RGB", (3 * CELL, 3 * CELL), "white")
-    colours = ["red"] * num_red + ["blue"] * rng.randint(1, 3)
-    for colour, cell in zip(colours, rng.sample(range(9), len(colours)), strict=True):
-        centre = [CELL * place + CELL // 2 + rng.randint(-3, 3) for place in divmod(cell, 3)]
-        ImageDraw.Draw(image).circle(centre, RADIUS, colour)
-    return {"prompt": "How many red dots are there?", "image": image, "answer": num_red}
+def row(colour: str, shape: str, rng: random.Random) -> dict:
+    image, radius = Image.new("RGB", (SIZE, SIZE), "white"), rng.randint(18, 36)
+    centre = [rng.randint(radius, SIZE - radius) for _ in range(2)]
+    num_sides = {"circle": 90, "square": 4, "triangle": 3}[shape]
+    ImageDraw.Draw(image).regular_polygon((*centre, radius), num_sides, fill=colour)
+    return {"prompt": "What color and shape is the object?", "image": image, "colour": colour, "shape": shape}
 
 
 if __name__ == "__main__":
-    for split, size in (("train", 48), ("test", 32)):
+    for split, size in (("train", 24), ("test", 24)):
         rng = random.Random(split)
-        rows = [row(1 + number % 4, rng) for number in range(size)]
+        rows = [row(*each, rng) for each in islice(cycle(product(COLOURS, SHAPES)), size)]
         datasets.Dataset.from_list(rows).to_parquet(Path(__file__).with_name(f"{split}.parquet"))

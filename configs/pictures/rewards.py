@@ -1,9 +1,7 @@
-import re
-
-WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+COLOURS, SHAPES = ["red", "green", "blue", "yellow"], ["circle", "square", "triangle"]
 
 
-def counted(completion: str, answer: int) -> float:
-    """1 if the reply's first number, as a digit or a word, is the answer."""
-    found = re.search(rf"\d+|\b(?:{'|'.join(WORDS)})\b", completion.lower())
-    return float(bool(found) and found[0] in (str(answer), WORDS[answer]))
+def named(completion: str, colour: str, shape: str) -> float:
+    """Half for naming the colour and no other, and half for the shape. Guessing blindly earns 0.29."""
+    found = [[word for word in words if word in completion.lower()] for words in (COLOURS, SHAPES)]
+    return ((found[0] == [colour]) + (found[1] == [shape])) / 2

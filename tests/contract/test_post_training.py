@@ -1,10 +1,13 @@
 """A server as a teacher, and prompts with images."""
 
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
-from tests.contract.conftest import LONG, serving
+from tests.contract.conftest import LONG, VLLM, serving
 from tests.support import vision
 from tests.support.models import load_reference, reference_logprobs
 from tests.support.project import Project
@@ -26,8 +29,15 @@ def test_a_teachers_scores_are_the_models_own_at_temperature_1(project, model, b
         np.testing.assert_allclose(np.frombuffer(row["arrays"][0]["data"], np.float32), own, atol=1e-3)
 
 
+def has_torchvision():
+    finds_it = "import importlib.util; assert importlib.util.find_spec('torchvision')"
+    return subprocess.run([Path(VLLM).with_name("python"), "-c", finds_it], capture_output=True).returncode == 0
+
+
 @pytest.mark.parametrize("kind", ["idefics3", "qwen2_vl"])
 def test_with_images_the_gap_stays_small_through_large_updates(tmp_path, vlm_of, backend, kind):
+    if kind == "qwen2_vl" and "vllm" in backend and not has_torchvision():
+        pytest.skip("vLLM needs torchvision for this family, and its CPU build comes without")
     project = Project(tmp_path, vlm_of(kind))
     project.rows = vision.give_pictures(project)
     flags = "--buffer.max-staleness 0 --trainer.optim.lr 0.01 --groups-per-step 8 --max-steps 3 --eval.env []"
