@@ -92,8 +92,9 @@ def fault_of_flex(model: PreTrainedModel, dtype: torch.dtype, device: torch.devi
     shapes = attention_shapes(model)
     cap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
 
-    def block(pattern: Any, module: Any, *inputs: Tensor) -> Any:
-        return pattern.attend(module, *(each.transpose(1, 2) for each in inputs[:3]), Scoring(None, cap, *inputs[3:]))
+    def block(tree: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Any:
+        by_head = (each.transpose(1, 2) for each in (query, key, value))
+        return tree.attend(module, *by_head, Scoring(None, cap, sinks))
 
     def results(attend: Any, pattern: Any, module: Any, inputs: list[Tensor]) -> Tensor:
         output = attend(pattern, module, *inputs)
