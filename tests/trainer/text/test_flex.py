@@ -64,7 +64,7 @@ def test_compiled_blocks_with_flex_attention_give_the_tiles_log_probabilities(tm
         torch.testing.assert_close(flex(tree, 0.8)[:2], tiles(tree, 0.8)[:2], atol=1e-3, rtol=0)
     # Two kinds of block and the head; transformers' attention wrapper makes the first block compile twice.
     assert not counters["graph_break"] and 3 <= counters["stats"]["unique_graphs"] <= 4
-    # A C++ error about cur_qSplitSize is a bug in torch's CPU kernel, which depends on the names of `block`'s arguments.
+    # A C++ error about cur_qSplitSize is a bug in torch's CPU kernel, set off by the names of `block`'s arguments.
     assert fault_of_flex(flex.model, torch.float32, torch.device("cpu")) is None
 
 
