@@ -71,6 +71,8 @@ def random_config(seed):
 class Task:
     """A reward depends on the reply and on the progress, and so on the weights and the schedule."""
 
+    teacher = None
+
     def __init__(self, world, first_problem):
         self._world, self._first = world, first_problem
         self.config, self.problems = SimpleNamespace(name="env"), range(2)
