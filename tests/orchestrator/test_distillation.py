@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from aiohttp import web
 
+from orchestrator.checkpoint.rollout_settings import changed_settings
 from orchestrator.rollouts.records import from_record
 from orchestrator.training import token_advantages
 from shared.errors import InputError
@@ -80,6 +81,11 @@ def test_scores_are_kept_in_the_buffer_and_a_new_teacher_scores_anew(project, st
     assert "teacher.name changed" in caplog.text
 
 
+def test_teachers_from_the_same_step_of_two_runs_are_not_the_same(project):
+    first, second = (project.config(f"--teacher.name /runs/{run}/step_20").without_secrets() for run in "ab")
+    assert changed_settings(first, second) == {"letters": ["teacher.name"]}
+
+
 def test_a_token_that_fills_the_context_gets_no_score_and_the_others_do(project, train, teacher, model_of):
     project.write_data("train.jsonl", [{"prompt": "a" * 58}] * 4)
     train(f"{taught_by(teacher)} --max-steps 1")
@@ -127,6 +133,7 @@ def test_a_teacher_with_another_vocabulary_is_refused_before_any_rollout(project
         ("--teacher.weight 2", "needs the `name`"),
         ("--group-size 1", "group_size: must be at least 2"),
         ("--teacher.name x --group-size 1", "group_size: must be at least 2"),
+        ("--teacher.name x --group-size 1 --env.0.reward [] --env.0.environment rewards.py:G", "group_size: must be"),
         ("--env.0.reward []", "env.0: needs a `reward`"),
         ("--teacher.name x --env.0.reward [] --buffer.filter-equal-rewards", "env.0 has no `reward`"),
         ('--teacher.urls ["http://a"] --inference.urls ["http://a"]', "the student's weights"),

@@ -116,6 +116,7 @@ def test_any_file_becomes_an_upright_rgb_image(file, level):
         ({"image": "train.jsonl"}, "none of the formats"),
         ({"image": "wide.png"}, "more than the limit of 50,000,000 pixels"),
         ({"image": "heavy.png"}, "larger than the limit of 16 MB"),
+        ({"image": "depth.tif"}, "32-bit numbers"),
         ({"image": "thin.png"}, "aspect ratio"),
         ({"image": "https://example.invalid/a.png"}, "fetches no URLs"),
         ({"image": f"data:image/png;base64,{base64.b64encode(b'no').decode()}"}, "none of the formats"),
@@ -134,6 +135,7 @@ def test_a_bad_image_names_its_row_before_training(tmp_path, vlm_of, row, said):
         "cut.png": lambda: IMAGE[:200],
         "wide.png": lambda: saved(Image.new("1", (8000, 7000))),
         "heavy.png": lambda: IMAGE + bytes(16 << 20),
+        "depth.tif": lambda: saved(Image.new("F", (4, 4), 0.5), "TIFF"),
         "thin.png": lambda: picture(0, (900, 2)),
     }
     for name in [name for name in makers if name in ("0.png", row["image"])]:
@@ -144,8 +146,18 @@ def test_a_bad_image_names_its_row_before_training(tmp_path, vlm_of, row, said):
     assert said in str(error.value)
 
 
-def check(project):
-    config = project.config("--env.0.image-column image")
+@pytest.mark.parametrize(
+    ("row", "sign"), [({"prompt": "<image>a"}, "<image> in its prompt"), ({"img_path": "0.png"}, "a column 'img_path'")]
+)
+def test_images_that_the_model_would_not_see_get_a_warning(tmp_path, vlm_of, caplog, row, sign):
+    project = Project(tmp_path, vlm_of("qwen2_vl"))
+    project.write_data("train.jsonl", [{"prompt": "abc"}, *[{"prompt": "abc"} | row] * 2])
+    check(project, "")
+    assert caplog.text.count(f"a row has {sign}, but the model sees no image") == 1
+
+
+def check(project, flags="--env.0.image-column image"):
+    config = project.config(flags)
 
     async def main():
         async with Teardown() as teardown:

@@ -34,8 +34,9 @@ def first_sequences(project):
     """Of step 1, but those in which the model wrote an image's token, which transformers would refuse."""
     image_token = vision.AutoConfig.from_pretrained(project.config().model.name).image_token_id
     for row in project.rollouts("trained"):
-        if row["step"] == 1 and image_token not in row["completion_ids"]:
-            yield row, row["sequences"][0], vision.images_of(project, project.rows[row["problem_id"]])
+        sequence = row["sequences"][0]
+        if row["step"] == 1 and all(sequence["token_ids"][each] != image_token for each in sequence["positions"]):
+            yield row, sequence, vision.images_of(project, project.rows[row["problem_id"]])
 
 
 def test_every_family_that_is_shown_images_is_tested():
@@ -127,6 +128,11 @@ def test_an_adapter_and_further_turns_keep_the_gap_closed(project, train):
 
 @pytest.mark.parametrize("project", ["idefics3", "qwen2_5_vl"], indirect=True)
 def test_supervised_training_has_the_whole_models_own_loss(project):
+    for number, reply in enumerate(["b", "bca"]):  # these differ only after their first prompt
+        turns = zip(["user", "assistant"] * 2, ["<image>a", reply, "c<image>", "1"], strict=True)
+        messages = [{"role": role, "content": text} for role, text in turns]
+        project.rows[number] = {"messages": messages, "image": ["0.png", "tall.jpg"]}
+    project.write_data("train.jsonl", project.rows)
     with trainer_thread(config := project.config(f"--supervised {ON_POLICY}")):
         orchestrate_here(config)
 

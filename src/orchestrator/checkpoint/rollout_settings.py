@@ -39,7 +39,7 @@ def _by_environment(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
     common = {
         "group_size": config["group_size"],
         "supervised": config.get("supervised", False),
-        "teacher": config.get("teacher") and {"name": Path(config["teacher"].get("name") or "urls").name},
+        "teacher": config.get("teacher") and {"name": config["teacher"].get("name")},  # its urls are not saved
         "model": {"image_args": config["model"].get("image_args", {})},
         "sampling": SamplingConfig(**config["sampling"]).model_dump(),
         "advantage": AdvantageConfig(**config["advantage"]).model_dump(),

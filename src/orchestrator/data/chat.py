@@ -65,8 +65,10 @@ class Chat:
         """Control tokens that the messages spell are escaped, for `encode` or `as_written`."""
         messages, tools = conversation.messages, self._escape_data(conversation.tools)
         messages = [(self.escape_result if each["role"] == "tool" else self._escape_data)(each) for each in messages]
-        if conversation.images and not self.has_template:
-            raise BadRow("has images, which need the model's chat template")
+        if conversation.images:
+            self.tokenizer.require_sight()
+            if not self.has_template:
+                raise BadRow("has images, which need the model's chat template")
         if tools and not self.knows_tools:
             messages, tools = with_tool_guide(messages, tools), []
         if not self.has_template:

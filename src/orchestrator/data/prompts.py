@@ -123,6 +123,15 @@ class Prompts:
         wanted = {each.casefold() for name in names for each in (name, name.partition(".")[0])}
         return {key for key in row if key.casefold() in wanted}
 
+    def logged_chat_first(self, row: Row) -> Row:
+        """Without its `prompt`, if that only repeats the start of a whole conversation in another column."""
+        if self._template or self._env.first_changed("prompt_column", "answer_column"):
+            return row
+        for cell in (read_if_messages(value_of(row, name)) for name in _LOG_COLUMNS):
+            if isinstance(cell, list) and is_prompt(last := cell[-1:]) and as_messages(last)[0]["role"] == "assistant":
+                return {name: value for name, value in row.items() if name.casefold() != self._env.prompt_column}
+        return row
+
     def _has_prompt_cell(self, row: Row) -> bool:
         return value_of(row, self._column_in(row)) is not MISSING
 

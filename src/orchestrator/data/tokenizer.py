@@ -59,17 +59,20 @@ class Tokenizer:
         """Each image's placeholder becomes as many tokens as the model makes of that image."""
         if not images:
             return ids
-        if not self.sees:
-            raise BadRow(
-                f"has an image, but {self.model.name} is of the type {self._model_type}, and Tandem shows images only "
-                f"to {', '.join(FAMILIES)}"
-            )
+        self.require_sight()
         if (count := ids.count(self._layout.placeholder)) != len(images):
             raise BadRow(f"has {len(images)} images, but its text has {count} of the model's tokens for an image")
         try:
             return self._layout.expand(ids, images)
         except ValueError as error:
             raise BadRow(f"has an image that the model cannot take: {error}") from None
+
+    def require_sight(self) -> None:
+        if not self.sees:
+            raise BadRow(
+                f"has an image, but {self.model.name} is of the type {self._model_type}, and Tandem shows images only "
+                f"to {', '.join(FAMILIES)}"
+            )
 
     def for_server(self, ids: list[int], images: tuple[bytes, ...]) -> TokenPrompt:
         """`ids` begin with those from `with_images`."""

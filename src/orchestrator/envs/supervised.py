@@ -7,10 +7,12 @@ from typing import Any
 
 from orchestrator.data.columns import BadRow, Row, names_in
 from orchestrator.data.demonstrations import Demonstration, answer_in, for_reading, tokenize
+from orchestrator.data.messages import as_messages
 from orchestrator.data.problems import Problems
 from orchestrator.envs.episodes import EpisodeRunner
 from orchestrator.envs.reward_styles import text_style_of
 from orchestrator.envs.row_check import checked_batches, refuse_too_long
+from orchestrator.envs.tool_format import ToolFormat
 from orchestrator.rollouts.probes import Probe
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.rollouts.tokens import TokenPayload, attach_images
@@ -40,7 +42,6 @@ class SupervisedRunner:
 
     def check_rows(self, problems: Problems, check_rewards: Callable[[Row], None]) -> None:
         config, seq_len = self.episodes.config, self.episodes.chat.tokenizer.model.seq_len
-        self.episodes.warn_of_unused_images(problems[0])
         lengths = {
             number: length
             for batch in checked_batches(problems, config, self._check)
@@ -66,14 +67,15 @@ class SupervisedRunner:
         return self._payload(self._demonstration(row))
 
     def _payload(self, demonstration: Demonstration) -> TokenPayload:
-        chat, images = self.episodes.chat, demonstration.conversation.images
+        chat, shown = self.episodes.chat, [demonstration.up_to(index).images for index in demonstration.targets]
         pairs = demonstration.render(chat)
-        return TokenPayload(*for_reading(pairs), tokenize(chat, pairs, images), attachments=attach_images(images))
+        return TokenPayload(*for_reading(pairs), tokenize(chat, pairs, shown), attachments=attach_images(shown[-1]))
 
     def _check(self, row: Row) -> int:
         """The length of its longest sequence, or a bound on it if that fits: a token has at least one byte."""
         demonstration, chat = self._demonstration(row), self.episodes.chat
         bound = chat.check(conversation := demonstration.up_to(demonstration.targets[-1] + 1))
+        self.episodes.warn_of_unused_images(row, conversation)
         if conversation.is_plain and bound < chat.tokenizer.model.seq_len:
             return bound
         return max(map(len, self._payload(demonstration).sequences))
@@ -81,9 +83,10 @@ class SupervisedRunner:
     def _demonstration(self, row: Row) -> Demonstration:
         """A logged chat that ends with the assistant is taught whole. Otherwise any answer is the only target."""
         prompts, config = self.episodes.prompts, self.episodes.config
-        whole = self.episodes.opening(row, prompts.as_given(row))
+        row = prompts.logged_chat_first(row)
+        whole = self.episodes.opening(row, given := prompts.as_given(row))
         is_logged = whole.is_prefilled and prompts.last_message_action(row) is None
-        if not is_logged and (answer := answer_in(row, config)):
+        if not is_logged and (answer := answer_in(row, config, as_messages(given))):
             opening = self.episodes.opening(row, prompts.of(row)) if whole.is_prefilled else whole
             demonstration = Demonstration.of_answer(opening, answer)
         else:
@@ -93,4 +96,4 @@ class SupervisedRunner:
                 f"has nothing to teach: neither a column {config.answer_column!r} nor a message of the assistant's. "
                 f"Its columns are {names_in(row)}; choose among them with answer_column and prompt_column"
             )
-        return demonstration
+        return demonstration.rewritten(ToolFormat(self.episodes.chat).for_template(demonstration.conversation.messages))

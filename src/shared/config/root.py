@@ -148,7 +148,7 @@ class Config(Section):
             raise ValueError(
                 f'{without[0]}: needs a `reward`: {", ".join(BUILT_IN_REWARDS)}, or a function as "rewards.py:correct"'
             )
-        if self.group_size < 2 and (self.needs_rewards or any(env.reward for env in self.env)):
+        if self.group_size < 2 and (self.needs_rewards or any(env.reward or env.environment for env in self.env)):
             raise ValueError("group_size: must be at least 2, since a reward counts only beside those of its group")
         by_reward = self.buffer.first_changed("filter_equal_rewards", "reward_band", "pools")
         if by_reward and (key := next((key for key in without if key.startswith("env.")), None)):

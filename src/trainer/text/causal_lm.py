@@ -123,7 +123,8 @@ class CausalLM(Policy):
         runs: list[Run] = []
         *parts, padding = np.split(tree.depths, np.cumsum(tree.num_nodes))
         for sample, depths in zip(tree.samples, parts, strict=True):
-            key = sample.conditioning or b"", sample.tokens[: sample.positions[0]].tobytes()
+            last_reply = sample.positions[np.diff(sample.positions, prepend=-2) != 1][-1]  # no image comes after it
+            key = sample.conditioning or b"", sample.tokens[:last_reply].tobytes()
             if sample.conditioning and key not in prompts:
                 prompts[key] = self._encoder.encode(sample.tokens, unpack_images(sample.conditioning))
             runs.append((prompts.get(key), depths))

@@ -59,6 +59,10 @@ def taught(*args, **keys):
         {"prompt": chat("hi", "7")},
         {"messages": chat("hi", "7", "thanks")},
         {"messages": chat("hi", "7"), "answer": "a short form, for a reward"},
+        {"prompt": "hi", "messages": chat("hi", "7")},
+        {"prompt": "hi", "messages": chat("hi", "7"), "answer": "a short form"},
+        {"prompt": "hi", "answer": chat("hi", "7")},
+        {"messages": chat("hi", "7", "more?", "")},
         {"messages": json.dumps(chat("hi", "7"))},
         {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "7"}]},
     ],
@@ -74,6 +78,22 @@ def test_calls_carry_loss_and_their_results_do_not(tmp_path):
     assert text.startswith("<s>tools: ") and text.endswith(
         'assistant: «<call>{"name": "f", "arguments": {"x": 1}}</call></s>»\ntool: 7</s>\nassistant: «It is 7</s>»'
     )
+
+
+def test_a_template_that_knows_no_tools_is_taught_the_format_that_rl_reads(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    results = [{"role": "tool", "content": each} for each in "67"]
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant: {% endif %}"
+    assert taught(tmp_path, {"messages": [*chat("hi"), call, *results, *chat("", "13")[1:]]}, template) == [
+        'user: hi</s>assistant: «<tool_call>{"name": "f", "arguments": {}}</tool_call></s>»'
+        "user: <tool_response>6</tool_response>\n<tool_response>7</tool_response></s>assistant: «13</s>»"
+    ]
+
+
+def test_an_answer_that_is_other_json_is_text(tmp_path):
+    answer = '[{"name": "Ann", "role": "engineer"}]'
+    assert taught(tmp_path, {"prompt": "hi", "answer": answer})[0].endswith(f"«{answer}</s>»")
 
 
 def test_earlier_replies_are_only_context_in_a_prompt_or_with_a_weight_of_0(tmp_path):
@@ -98,6 +118,19 @@ def test_reasoning_is_taught_though_the_template_would_drop_it(tmp_path, lead):
     assert text.endswith(f"assistant: {lead}«{'<think>'.removeprefix(lead)}x</think>b</s>»")
 
 
+@pytest.mark.parametrize("reasoning", ["x", ""])
+def test_a_block_of_reasoning_that_the_template_opens_is_filled_and_closed(tmp_path, reasoning):
+    messages = chat("a", "b")
+    messages[1]["reasoning_content"] = reasoning
+    [text] = taught(tmp_path, {"messages": messages}, chat_template_args={"lead": "<think>"})
+    assert text.endswith(f"assistant: <think>«{reasoning}\n</think>\n\nb</s>»")
+
+
+def test_an_answer_column_that_is_named_must_be_there(tmp_path):
+    with pytest.raises(InputError, match="has no column 'anser'"):
+        payload_of(tmp_path, {"messages": chat("a", "b", "c"), "answer": "d"}, answer_column="anser")
+
+
 def test_a_prefill_a_system_prompt_and_plain_text(tmp_path):
     row = {"prompt": chat("hi", "It is"), "answer": " 7"}
     assert taught(tmp_path, row, system_prompt="s") == ["<s>system: s</s>\nuser: hi</s>\nassistant: It is« 7</s>»"]
@@ -113,6 +146,8 @@ def test_a_stop_token_that_an_answer_spells_stays_text(tmp_path):
     ("row", "said"),
     [
         ({"prompt": "hi", "output": "7"}, "row 1 has nothing to teach"),
+        ({"prompt": "hi", "answer": chat("hello", "7")}, "do not answer its prompt"),
+        ({"messages": [*chat("hi"), {"role": "assistant", "content": "7", "thinking": "x"}]}, "template drops"),
         ({"prompt": "hi", "answer": None}, "row 1 has null in the column 'answer'"),
         ({"prompt": "hi", "answer": " "}, "the answer to teach is one text"),
         ({"prompt": "hi", "answer": ["7", "seven"]}, "the answer to teach is one text"),

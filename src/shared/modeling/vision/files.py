@@ -21,6 +21,8 @@ def normalized(file: bytes) -> bytes:
     is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
     if image.format in ("PNG", "JPEG") and image.mode == "RGB" and is_upright and not image.has_transparency_data:
         return file
+    if image.mode in ("F", "I"):
+        raise ValueError("its pixels are 32-bit numbers, whose range is not known. Save it with 8 or 16 bits")
     is_photo = image.format in ("JPEG", "MPO", "AVIF")
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # converting would clip it to white
