@@ -24,7 +24,7 @@ RUNS = {  # arguments, and what the output has how often
     "bench_planner.py": (f"--steps 3 {TINY_MODEL} --trainer.simulate.step-seconds=0.2", "calibrated at bound", 2),
     "bench_quickstart.py": (f"--seeds 0 --max-steps=1 {TINY_MODEL}", "accuracy after", 2),
     "bench_recovery.py": ("--repeats 1", " s, from ", 4),
-    "bench_schedule.py": ("--steps 1 --large-steps 1", "for each planned hour", 1),
+    "bench_schedule.py": ("--steps 1 --caps 2 --large-steps 1", "for each planned hour", 1),
     "bench_sft.py": (f"--steps 3 --shapes system {TINY_MODEL} --model.seq-len=1024", "times as fast", 2),
     "bench_trl.py": (f"--shapes quickstart --steps 4 --tuned-steps 0 {TINY_MODEL}", "at step 4", 2),
     "chaos.py": ("--kills 3 --deterministic", "bit for bit", 1),

@@ -27,6 +27,7 @@ class Engine(Protocol):
     progress: LayerCounter
     waiting: deque[Any]
     running: list[Any]
+    num_actions: int  # tokens or denoising steps, since it started
 
     def step(self) -> Sequence[Job]:
         """One pass of the model. Returns the jobs that finished."""

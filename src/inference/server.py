@@ -147,7 +147,16 @@ class Server:
         return web.Response(text="Success")
 
     async def _metrics(self, http: web.Request) -> web.Response:
-        return web.Response(text=f"tandem:layers_total {self._engine.progress.count}\n")
+        """Under vLLM's names, but for the prefix and the count of layers."""
+        num_unfinished = sum(not finished.is_set() for finished in self._unfinished.values())
+        num_running = min(num_unfinished, len(self._engine.running))
+        values = {
+            "layers_total": self._engine.progress.count,
+            "generation_tokens_total": self._engine.num_actions,
+            "num_requests_running": num_running,
+            "num_requests_waiting": num_unfinished - num_running,
+        }
+        return web.Response(text="".join(f"tandem:{name} {value}\n" for name, value in values.items()))
 
     def _models(self) -> dict[str, Any]:
         name = self._model.name

@@ -11,6 +11,7 @@ from orchestrator.envs.reward_styles import Progress
 from orchestrator.monitor.metrics import buffer_metrics, group_metrics, meaningful
 from orchestrator.monitor.timing import StepTimer
 from orchestrator.rollouts.producer import RolloutProducer
+from orchestrator.servers.hold import HoldLost
 from orchestrator.training.client import Trainer
 from orchestrator.training.gradient_watch import GradientWatch
 from orchestrator.training.schedule import last_step, learning_rate
@@ -18,7 +19,8 @@ from orchestrator.training.token_advantages import TokenAdvantages, to_samples
 from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config
 from shared.runtime.clock import now
-from shared.runtime.teardown import uninterrupted
+from shared.runtime.logs import log
+from shared.runtime.teardown import first_of, uninterrupted
 
 BATCHING_WAIT = 0.05  # how long to hold a ready group back for others, as a share of the trainer's time for a step
 
@@ -67,6 +69,8 @@ class Loop:
         self.timer = StepTimer(self.fleet)
         self._gradients = GradientWatch()
         self._batching_seconds = 0.0
+        self._evaluating: asyncio.Task[None] | None = None  # beside training
+        self._evaluating_step = 0
 
     async def run(self, supervise: Callable[[Train], Awaitable[None]] = lambda train: train()) -> None:
         """`supervise` may call its argument again with a new trainer, after `rewind`. Generation goes on meanwhile."""
@@ -85,26 +89,28 @@ class Loop:
         await self.weight_sync.sync(self.trainer.weights)
         self.timer.restart()
         async with asyncio.TaskGroup() as tasks:
-            publishing = tasks.create_task(self._publish())
+            publishing = tasks.create_task(self._publish(tasks))
             while not self.buffer.is_finished:
                 while groups := await self.timer.wait("wait_rollouts", self.producer.take(self._batching_seconds)):
                     samples = to_samples(groups, self.token_advantages)
                     await self.trainer.forward_backward(samples, self.config.sampling.temperature)
                 if self.buffer.is_finished:  # the last groups of the data were all dropped
                     break
-                await self.timer.wait("wait_sync", publishing)  # a version is exported and evaluated before the next
+                await self.timer.wait("wait_sync", publishing)  # a version is on the servers before the next
                 await self.timer.wait("wait_rollouts", self.producer.finish_version())
                 await self.recorder.flush()
                 await self.trainer.finish_gradient()
                 await uninterrupted(self._update())  # trainer and buffer change step together, or not at all
                 if self._is_sync_due:  # the trainer works in order, so the export must go before the next gradient
                     self.weight_sync.transport.queue_export(self.trainer.weights)
-                publishing = tasks.create_task(self._publish())
+                publishing = tasks.create_task(self._publish(tasks))
                 if self.buffer.step % self.config.ckpt.interval == 0:
                     await self.checkpoints.begin()
             self.producer.cancel_running()
             await self.checkpoints.begin()
-        await self._evaluate()
+        if self.config.eval.env and self.buffer.step not in self.evaluated_steps:
+            await self.weight_sync.sync(self.trainer.weights)
+            await self._evaluate(self._progress)
         await self.trainer.keep_weights(is_final=True)
         await self.checkpoints.finish()
 
@@ -124,7 +130,7 @@ class Loop:
         self.recorder.write_step(step, groups, meaningful(metrics, self.config))
         self._gradients.check(metrics, groups)
 
-    async def _publish(self) -> None:
+    async def _publish(self, tasks: asyncio.TaskGroup) -> None:
         """Sync the new weights to the servers, and keep and evaluate them if due. Overlaps the next step."""
         step = self.buffer.step
         keep_every = self.config.ckpt.keep_weights_every
@@ -133,17 +139,36 @@ class Loop:
         await self.trainer.yield_device()
         if step and keep_every and step % keep_every == 0:
             await self.trainer.keep_weights()
-        if step % self.config.eval.interval == 0:
-            await self._evaluate()
-
-    async def _evaluate(self) -> None:
-        step = self.buffer.step
-        if self.config.eval.env and step not in self.evaluated_steps:
-            start = now()
+        if self._is_evaluation_due and self._evaluating:
+            await asyncio.wait([self._evaluating])
+        if self._is_evaluation_due:
             await self.weight_sync.sync(self.trainer.weights)
-            progress = Progress(step, last_step(self.config, self.buffer.contents, as_the_step_began=True))
-            metrics = await self.timer.wait("eval", self.evaluator.evaluate(progress))
-            assert self.fleet.target
-            metrics |= {"eval/version": self.fleet.target.version, "time/eval": now() - start}
-            self.recorder.write_evaluation(step, metrics)
-            self.evaluated_steps.add(step)
+            if not self.buffer.is_finished and self.fleet.hold.begin():
+                self._evaluating = tasks.create_task(self._evaluate_on_held_servers(self._progress))
+                self._evaluating.add_done_callback(lambda _: self.fleet.hold.end())
+                self._evaluating_step = step
+            else:
+                await self._evaluate(self._progress)
+
+    @property
+    def _is_evaluation_due(self) -> bool:
+        """If a failure has cut the last one short, the newest weights take its place."""
+        step, under_way = self.buffer.step, [self._evaluating_step] if self.fleet.hold.servers else []
+        last = max([*self.evaluated_steps, *under_way], default=-1)
+        return bool(self.config.eval.env) and last < step - step % self.config.eval.interval
+
+    @property
+    def _progress(self) -> Progress:
+        return Progress(self.buffer.step, last_step(self.config, self.buffer.contents, as_the_step_began=True))
+
+    async def _evaluate_on_held_servers(self, progress: Progress) -> None:
+        try:
+            await first_of(self._evaluate(progress), self.fleet.hold.watch())
+        except HoldLost:
+            log.warning(f"The servers that were evaluating step {progress.global_step} failed. A later one will be.")
+
+    async def _evaluate(self, progress: Progress) -> None:
+        start, step = now(), progress.global_step
+        metrics = await self.timer.wait("eval", self.evaluator.evaluate(progress))
+        self.recorder.write_evaluation(step, metrics | {"eval/version": step, "time/eval": now() - start})
+        self.evaluated_steps.add(step)

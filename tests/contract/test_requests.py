@@ -87,6 +87,19 @@ def test_a_repeated_prompt_uses_nothing_cached_from_the_old_weights(talk, export
     assert all(gaps(exports[1], reply, 1.0).max() < 1e-3 for reply in talk(across_an_update))
 
 
+def test_it_reports_the_rollouts_that_are_not_done_and_counts_their_tokens(talk):
+    async def watch(client):
+        before, seen = await client.engine.read_activity(5), set()
+        request = asyncio.create_task(client.generate(PROMPT, Sampling(16, 2.0, 200, 5, (EOS,), priority=7)))
+        while not request.done():
+            seen.add((await client.engine.read_activity(5)).unfinished)
+        return before, seen, await client.engine.read_activity(5), request.result()
+
+    before, seen, after, replies = talk(watch)
+    assert before.unfinished == after.unfinished == 0 and max(seen) <= 16 and seen - {0, 16}
+    assert after.tokens - before.tokens == sum(reply.size for reply in replies)
+
+
 def test_requests_outlast_a_sleep_with_a_reload_in_it(talk, exports):
     async def across_a_sleep(client):
         await client.sleep()

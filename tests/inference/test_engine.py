@@ -101,3 +101,13 @@ def test_samples_follow_the_distribution_at_the_temperature():
 )
 def test_top_k_and_top_p_keep_the_likeliest_tokens(limits, kept):
     assert set(draw(torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log(), 200, 1.0, **limits)[0]) == kept
+
+
+def test_when_not_all_fit_the_lowest_priority_starts_first(model_of):
+    engine = make_engine(model_of("llama"), seq_len=50, kv_cache_gb=1e-9)
+    sequences = make_sequences([10], stop=())
+    for sequence, priority in zip(sequences, [2, 1, -1, 1], strict=True):
+        sequence.priority = priority
+    engine.waiting.extend(sequences)
+    finished = [sequence for _ in range(4 * 30) for sequence in engine.step()]
+    assert [sequences.index(sequence) for sequence in finished] == [2, 1, 3, 0]

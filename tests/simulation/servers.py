@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from orchestrator.servers.calls import OpenCalls
-from orchestrator.servers.engine import Completion, RequestRefused, ServerError
+from orchestrator.servers.engine import Activity, Completion, RequestRefused, ServerError
 from shared.runtime.changes import Changes
 
 PUBLISHED = 1  # the stamp of version 0
@@ -22,6 +22,7 @@ class Machine:
         self.has_counter = self.faults.rng.random() < 0.7
         self.connections, self.changes = OpenCalls(), Changes()
         self.problems = []  # those that it is generating
+        self.num_unfinished = 0  # of their rollouts, of which all but one end after the first token
         self.life = 0
         self._boot(self.life)
 
@@ -95,11 +96,14 @@ class Machine:
         if adapter and adapter not in self.adapters:
             raise ServerError("no such model", 404)
         self.problems.append(problem)
+        self.num_unfinished += (num_left := sampling.n)
         try:
             for _ in range(60 if fault else 1 + problem * 7 % 5):
                 await self._compute(0.3)
                 stamps[self.adapters[adapter] if adapter else self.stamp] = None
+                self.num_unfinished, num_left = self.num_unfinished - num_left + 1, 1
         finally:
+            self.num_unfinished -= num_left
             self.problems.remove(problem)
         ids = np.array([sampling.seed % 2**31, *stamps], np.int32)
         return [Completion("", ids, np.zeros(len(ids), np.float32), "stop", None)] * sampling.n
@@ -159,11 +163,20 @@ class Connection:
         self.check_health = partial(self._read, "check_health", lambda: None)
 
     async def read_progress(self, timeout):
+        return await self._read_metric("read_progress", lambda: self._machine.progress, timeout)
+
+    async def read_activity(self, timeout):
+        machine = self._machine
+        return await self._read_metric(
+            "read_activity", lambda: Activity(machine.num_unfinished, 0, machine.progress), timeout
+        )
+
+    async def _read_metric(self, name, value, timeout):
         try:
-            progress = await self._read("read_progress", lambda: self._machine.progress, timeout)
+            found = await self._read(name, value, timeout)
         except ServerError:
             return None
-        return progress if self._machine.has_counter else None
+        return found if self._machine.has_counter else None
 
     async def close(self):
         pass
@@ -183,7 +196,7 @@ class Connection:
 
         try:
             async with asyncio.timeout(timeout):
-                if name in ("check_health", "read_label") and faults.rng.random() < 0.9:  # most calls are these
+                if name in ("check_health", "read_label", "read_activity") and faults.rng.random() < 0.9:  # most calls
                     return await on_the_machine()
                 result = await faults.around(f"{name} on {self.url}", on_the_machine)
         except TimeoutError:

@@ -10,6 +10,7 @@ import pytest
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import State
 from orchestrator.rollouts.producer import RolloutProducer
+from orchestrator.servers.fleet import Fleet
 from shared.errors import TandemError
 from tandem.plan.clock import run_virtually
 from tests.simulation.servers import Machine
@@ -47,24 +48,27 @@ async def no_wait(self):
     pass
 
 
+def failure_of(seed):
+    try:
+        play(seed)
+    except AssertionError as error:
+        return str(error)
+    return ""
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "broken", "message"),
     [
         (RolloutProducer, "_newest_version", 0, "never had"),
         (RolloutProducer, "_newest_version", 99, "could be kept"),
         (RolloutProducer, "finish_version", no_wait, "with no faults"),
+        (Fleet, "_target_of", lambda self, server: self.target, "other weights than it names"),
         (Buffer, "_num_places", lambda self, version: 99, "staleness bound"),
     ],
 )
 def test_the_simulation_finds_a_loop_that_is_broken(monkeypatch, kind, name, broken, message):
     monkeypatch.setattr(kind, name, broken)
-    failures = []
-    for seed in range(60):
-        try:
-            play(seed)
-        except AssertionError as error:
-            failures.append(str(error))
-    assert any(message in failure for failure in failures)
+    assert any(message in failure_of(seed) for seed in range(60))
 
 
 def calm_world(seed, *, are_ours, **inference):

@@ -79,14 +79,14 @@ class Task:
 
     async def generate(self, problem_id, server, sampling):
         assert sampling.seed % 2**31 not in self._world.kept, "a group that could be kept is generated again"
-        replies = await server.generate([self._first + problem_id], sampling)
-        if self._first == HELD_OUT:
-            assert replies[0].ids[1:].tolist() == [self._world.trainer.state.stamps[-1]]
-        return replies
+        return await server.generate([self._first + problem_id], sampling)
 
     async def score(self, problem_id, replies, progress):
         world, ids = self._world, replies[0].ids
         newest_version = world.newest_version
+        if self._first == HELD_OUT:
+            stamp = world.trainer.state.stamps[progress.global_step]
+            assert ids[1:].tolist() == [stamp], "an evaluation has other weights than it names"
         await world.faults.around("score", lambda: asyncio.sleep(world.faults.rng.uniform(0, 0.4)))
         if self._first != HELD_OUT:
             world.finished[int(ids[0])] = newest_version
@@ -233,10 +233,19 @@ class World:
         assert {group.draw.number for group in groups} == set(range(contents.next_draw))
         for group in [group for group in groups if group.state is State.FAILED]:
             assert group.draw.problem_id in {*self.poison, *self.blamable} or group.reason.startswith(TIMED_OUT)
-        due = sorted({*range(0, contents.step, config.eval.interval), contents.step}) if config.eval.env else []
-        assert [step for step, _ in self.evaluations] == due
-        assert all(server.usage.load == 0 for server in self.fleet.servers)
+        assert all(server.usage.load == server.capacity.occupancy == 0 for server in self.fleet.servers)
+        self._check_evaluations()
         return self
+
+    def _check_evaluations(self):
+        """Only a fault during an evaluation beside training may move it, and then to a later step of its interval."""
+        config, last, steps = self.config, self.buffer.step, [step for step, _ in self.evaluations]
+        due = sorted({*range(0, last, config.eval.interval), last}) if config.eval.env else []
+        if config.deterministic or len(self.machines) == 1 or not (self.faults.counts or self.poison) or not due:
+            assert steps == due
+        else:
+            intervals = [step // config.eval.interval for step in steps[:-1]]
+            assert steps == sorted(set(steps)) and steps[-1] == last and len(set(intervals)) == len(intervals)
 
     @property
     def result(self):

@@ -76,6 +76,7 @@ class Engine:
                 self.progress.watch(component)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
+        self.num_actions = 0
 
     def step(self) -> list[Job]:
         """Returns the jobs that finished. The oldest go first, so that groups reach the trainer one by one."""
@@ -88,6 +89,7 @@ class Engine:
             borrow_idle_cores(self._cores)
             with self.adapters.using(batch[0][0].request.adapter), torch.inference_mode():
                 self._denoise(batch)
+                self.num_actions += sum(map(len, batch))
                 self._finish([job for alike in batch for job in alike if job.step == job.request.num_steps])
         self.running = [job for job in jobs if not job.finish_reason]
         return [job for job in jobs if job.finish_reason]

@@ -83,7 +83,7 @@ class TextBackend:
             adapter=adapter,
             top_k=max(0, params.top_k),
             top_p=params.top_p,
-            is_urgent=request.priority < 0,
+            priority=request.priority,
             spells_a_stop=partial(self._spells_a_stop, params) if params.stop else None,
             images=images,
             prompt_logprobs=None if params.prompt_logprobs is None else [],

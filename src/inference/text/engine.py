@@ -46,6 +46,7 @@ class Engine:
         self._encoder.on_load = self.progress.watch
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self.num_actions = 0
 
     def step(self) -> list[Sequence]:
         """Returns the sequences that finished."""
@@ -66,6 +67,7 @@ class Engine:
                 drawn = sample(logits, rows, batch)
             for sequence, token, logprob in zip(batch, *drawn, strict=True):
                 sequence.append(token, logprob)
+            self.num_actions += len(batch)
         self.running = [sequence for sequence in running if not sequence.finish_reason]
         return [sequence for sequence in running if sequence.finish_reason]
 
@@ -102,7 +104,7 @@ class Engine:
     def _admit(self) -> None:
         """Reserve room for each sequence's longest reply, so that none ever has to be set aside."""
         arrived = [self.waiting.popleft() for _ in range(len(self.waiting))]
-        self.waiting.extendleft(sorted(arrived, key=lambda sequence: not sequence.is_urgent)[::-1])
+        self.waiting.extendleft(sorted(arrived, key=lambda sequence: sequence.priority)[::-1])
         prompts = {id(sequence.prompt): len(sequence.prompt) for sequence in self.running}  # one for each request
         reserved = sum(prompts.values()) + sum(sequence.max_tokens for sequence in self.running)
         while self.waiting and len(self.running) < MAX_RUNNING:

@@ -21,7 +21,7 @@ class Sequence:
     adapter: str | None = None  # its key in Adapters
     top_k: int = 0  # 0 for all
     top_p: float = 1.0
-    is_urgent: bool = False
+    priority: int = 0  # the lowest is admitted first
     spells_a_stop: Callable[[list[int]], bool] | None = None
     images: tuple[bytes, ...] = ()
     encoded: EncodedPrompt | None = None  # those images, once it runs
@@ -32,6 +32,10 @@ class Sequence:
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.completion)
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.priority < 0
 
     @property
     def needs_scores(self) -> bool:

@@ -23,6 +23,8 @@ from itertools import islice
 from statistics import fmean
 from typing import Self
 
+import numpy as np
+
 from orchestrator.buffer.groups import PENDING, Draw, Group, State
 from orchestrator.buffer.pools import DifficultyPools
 from orchestrator.buffer.sampler import ProblemSampler, weighted_round_robin
@@ -74,6 +76,8 @@ class Buffer:
         self._in_state: dict[State, dict[int, Group]] = {state: {} for state in PENDING}  # an index of the line
         for group in self._pending.values():
             self._in_state[group.state][group.id] = group
+        # The longest rollout of each problem's last group, or 0. It is only a hint, so no checkpoint keeps it.
+        self._lengths = {env: np.zeros(len(each.order), np.int32) for env, each in contents.samplers.items()}
         self.undo = UndoLog(contents.step, config.ckpt.interval)
         pools = config.buffer.pools
         self.pools = (
@@ -109,16 +113,19 @@ class Buffer:
         return {state: len(groups) for state, groups in self._in_state.items()}
 
     def admit(self, version: int) -> Group | None:
-        """The next group for a server that holds `version`, if the bound leaves room for one."""
-        num_places = self._num_places(version)
-        line = islice(self._pending.values(), num_places if self._in_state[State.WAITING] else 0)
-        group = next((group for group in line if group.state is State.WAITING), None)
-        if group is None:
-            if len(self._pending) >= num_places or not self._can_draw():
-                return None
-            group = Group(self.contents.next_group, self._draw(), State.WAITING)
-            self._pending[group.id] = group
-            self.contents.next_group += 1
+        """The next group for a server that holds `version`, if the bound leaves room for one.
+
+        The oldest batch goes first, and within it the problem that ran longest before. No group changes its batch.
+        """
+        num_places, waiting = self._num_places(version), self._in_state[State.WAITING]
+        if not waiting:
+            self._draw_groups(num_places)
+        line = list(islice(self._pending, num_places if waiting else 0))
+        if not (line and (first := min(waiting)) <= line[-1]):
+            return None
+        place = line.index(first)
+        batch = line[place : place - place % self._batch_size + self._batch_size]
+        group = max((waiting[number] for number in batch if number in waiting), key=self._length_before)
         self._move(group, State.RUNNING)
         group.version = version
         return group
@@ -137,6 +144,7 @@ class Buffer:
             reasons = (rollout.failure for rollout in rollouts if rollout.failure)
             self._drop(group, State.FAILED, next(reasons, "fewer than two rollouts were scored"))
             return
+        self._lengths[group.draw.env][group.draw.problem_id] = max(rollout.size for rollout in rollouts)
         self.contents.samplers[group.draw.env].record(group.draw.problem_id, mean := fmean(rewards))
         if self.pools:
             self.pools[group.draw.env].update(group.draw.problem_id)
@@ -263,6 +271,18 @@ class Buffer:
             self._in_state[state][group.id] = group
         else:
             del self._pending[group.id]
+
+    def _length_before(self, group: Group) -> int:
+        return int(self._lengths[group.draw.env][group.draw.problem_id])
+
+    def _draw_groups(self, num_places: int) -> None:
+        """One more, or the rest of a batch for as long as its problems have lengths to be ordered by."""
+        while len(self._pending) < num_places and self._can_draw():
+            group = Group(self.contents.next_group, self._draw(), State.WAITING)
+            self._pending[group.id] = self._in_state[State.WAITING][group.id] = group
+            self.contents.next_group += 1
+            if not (self._length_before(group) and len(self._pending) % self._batch_size):
+                return
 
     def _open_envs(self) -> dict[str, float]:
         epochs, samplers = self._config.max_epochs, self.contents.samplers

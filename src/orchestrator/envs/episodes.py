@@ -33,12 +33,12 @@ from orchestrator.rollouts.probes import TokenProbe
 from orchestrator.rollouts.rollout import Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload, attach_images
 from orchestrator.servers.engine import Completion, Generator, Sampling, seed_for
+from orchestrator.servers.routing import play_episodes
 from orchestrator.workers.pool import Method, WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, as_number
 from shared.config import Config, EnvConfig
 from shared.errors import InputError
 from shared.runtime.logs import log
-from shared.runtime.teardown import together
 
 _FOR_RESET, _FOR_STEP = ("prompt", "seed"), ("reply", "messages", "finish_reason")
 _IMAGE_COLUMN = re.compile(r"(image|img|picture|photo)s?(_?(path|file|url|name)s?)?", re.IGNORECASE)
@@ -185,7 +185,7 @@ class EpisodeRunner:
 
     async def generate(self, row: Row, server: Generator, sampling: Sampling) -> list[Episode]:
         if self.is_multi_turn:
-            return await together(self.play(row, server, sampling, index) for index in range(sampling.n))
+            return await play_episodes(self.play(row, server, sampling, index) for index in range(sampling.n))
         try:
             first = await self._begin_off_the_loop(row, self.prompts.of(row))
         except BadRow as error:  # its image has gone since the start

@@ -134,7 +134,8 @@ class TerminalView:
         if self._loop.buffer.is_finished:
             return "evaluating" if "eval" in waits else "training is over"
         if "wait_sync" in waits:
-            return f"the trainer waits for {'the evaluation' if 'eval' in waits else 'the servers to load weights'}"
+            is_evaluating = "eval" in waits and "sync" not in waits
+            return f"the trainer waits for {'the evaluation' if is_evaluating else 'the servers to load weights'}"
         if "wait_rollouts" in waits or not self._loop.fleet.target:
             return "the trainer waits for the servers"
         is_generating = any(server.usage.load for server in self._loop.fleet.servers)

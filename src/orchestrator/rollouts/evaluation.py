@@ -36,17 +36,18 @@ class Evaluator:
         self._config, self._fleet, self._envs, self._keep = config, fleet, envs, keep
 
     async def evaluate(self, progress: Progress) -> dict[str, float]:
-        """The caller keeps the weights still until this returns."""
-        metrics: dict[str, float] = {}
-        results: Results = {}
-        for name, env in self._envs.items():
-            async with asyncio.TaskGroup() as tasks:
-                groups = []
+        """On the servers that the fleet holds back. If there are none, the caller keeps all weights still."""
+        router = self._fleet.hold.router if self._fleet.hold.servers else self._fleet.router
+        groups: dict[str, list[asyncio.Task[list[Rollout]]]] = {name: [] for name in self._envs}
+        async with asyncio.TaskGroup() as tasks:
+            for name, env in self._envs.items():
                 for problem_id in range(len(env.problems)):
-                    lease = await self._fleet.router.lease(self._config.eval.group_size)
-                    groups.append(task := tasks.create_task(self._group(env, problem_id, lease, progress)))
+                    lease = await router.lease(self._config.eval.group_size)
+                    groups[name].append(task := tasks.create_task(self._group(env, problem_id, lease, progress)))
                     task.add_done_callback(lease.release)  # it may be cancelled before it starts
-            results[name] = [task.result() for task in groups]
+        results = {name: [task.result() for task in own] for name, own in groups.items()}
+        metrics: dict[str, float] = {}
+        for name, env in self._envs.items():
             summary = summarise(name, results[name], self._config.eval)
             if env.teacher:  # it has no reward
                 summary = {key: value for key, value in summary.items() if not key.startswith(("reward", "pass@"))}

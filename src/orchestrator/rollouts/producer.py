@@ -119,7 +119,7 @@ class RolloutProducer:
         server = self._fleet.router.least_loaded(self._config.group_size) if self._fleet.target else None
         if not (server and server.weights and (group := self._buffer.admit(server.weights.version))):
             return False
-        lease = Lease(server, self._config.group_size, self._changes)
+        lease = Lease(self._fleet.router, server, self._config.group_size)
         task = self._running[group.id] = tasks.create_task(self._roll_out(group, lease))
 
         def forget(task: asyncio.Task[None]) -> None:  # also for a task that is cancelled before it starts
@@ -136,6 +136,7 @@ class RolloutProducer:
         env, problem_id = self._envs[group.draw.env], group.draw.problem_id
         seed = seed_for(config.seed, group.id)
         sampling = Sampling(config.group_size, config.sampling.temperature, config.sampling.max_tokens, seed)
+        sampling = replace(sampling, priority=1 + group.id // config.groups_per_step)  # the oldest batch goes first
         name = f"problem {problem_id} of {group.draw.env}"
         attempts = self._attempts.setdefault(group.id, Attempts(name, config.deterministic))
 

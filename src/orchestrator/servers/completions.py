@@ -57,7 +57,7 @@ def request_body(model: str, prompt: Any, sampling: Sampling, salt: str, **more:
     settings = _sampling_params(sampling) | more
     common = {
         "model": model,
-        "priority": -1 if sampling.purpose == CHECK else 0,  # training may wait for a check, so it goes first
+        "priority": -1 if sampling.purpose == CHECK else sampling.priority,  # training may wait for a check
         "return_token_ids": True,
         "cache_salt": salt,  # vLLM's prefix cache survives a reload
     }

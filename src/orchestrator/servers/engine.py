@@ -55,6 +55,7 @@ class Sampling:
     top_p: float = 1.0  # these two are for evaluation alone, since the trainer does not apply them
     top_k: int = 0
     stop: tuple[str, ...] = ()  # a reply ends with the token that completes one of these, and its text before it
+    priority: int = 0  # a server that cannot run all requests at once starts with the lowest
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,15 @@ class Completion:
         return len(self.ids)
 
 
+@dataclass(frozen=True)
+class Activity:
+    """What a server reports of its own work, for all of its clients."""
+
+    unfinished: int  # rollouts that are running or waiting
+    waiting: int
+    tokens: float  # generated since it started
+
+
 def seed_for(*parts: object) -> int:
     """A request's n samples use the seeds from this one up, so related requests need seeds that lie far apart."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 2
@@ -111,6 +121,9 @@ class Engine(Protocol):
 
     async def read_progress(self, timeout: float) -> float | None:
         """A number that changes for as long as it computes, if it has one."""
+
+    async def read_activity(self, timeout: float) -> Activity | None:
+        """None if it does not report that, or does not answer."""
 
     async def check_health(self, timeout: float) -> None: ...
 

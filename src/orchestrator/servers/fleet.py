@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import TypeVar
 
 from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.engine import Engine, Part, RequestFailed, ServerError
+from orchestrator.servers.hold import Hold
 from orchestrator.servers.rate_limit import RateLimiter
 from orchestrator.servers.routing import Lease, Router
 from orchestrator.servers.server import Deliver, Server
@@ -32,7 +32,7 @@ MAX_FAILURES = 6  # after this many with no group finished, a server's return no
 
 
 class Fleet:
-    """All servers of a run. Three tasks tend each: for its health, its progress and the weights that it holds."""
+    """All servers of a run. Four tasks tend each: for its health, its progress, its capacity and its weights."""
 
     def __init__(self, engines: Sequence[Engine], config: Config, teardown: Teardown) -> None:
         rate_limiter = RateLimiter(config.inference.max_requests_per_second)
@@ -42,15 +42,17 @@ class Fleet:
         self.target: WeightsId | None = None  # what every server should hold
         self._deliver: Deliver | None = None
         self._config, self._teardown = config.inference, teardown
-        self.router = Router(self.servers, config, self.changes)
+        self.router = Router(self.servers, config, self.changes, lambda server: not server.is_held)
         self._new_target = Changes()
+        self.hold = Hold(self.servers, config, self.changes, self._new_target.announce)
+        self._group_size = config.group_size
         self._outage_start: float | None = None
         self._has_started = self.is_asleep = False
         self._num_targets = 0
 
     async def start(self, *, wait_for_all: bool) -> None:
         """Returns when a server answers, or all do. The others join as they come up."""
-        duties = (self._ping, self._watch, self._supply)
+        duties = (self._ping, self._watch, self._measure, self._supply)
         tasks = [self._teardown.spawn(tend(each)) for each in self.servers for tend in duties]
         self._teardown.push("unpausing the servers", lambda: self._stop(tasks))
         enough = all if wait_for_all else any
@@ -82,11 +84,11 @@ class Fleet:
     async def settle(self) -> None:
         """Returns when every server that works holds the target, and none is reading other weights.
 
-        At least one must, unless the fleet is asleep: then no server can join.
+        At least one must, unless the fleet is asleep: then no server can join. Those of `hold` do not count.
         """
 
         def is_settled() -> bool:
-            held = {server.weights for server in self.servers} - {None}
+            held = {server.weights for server in self.servers if server not in self.hold.servers} - {None}
             return self._is_none_loading() and (held == {self.target} or (not held and self.is_asleep))
 
         await self.changes.until(is_settled)
@@ -129,17 +131,19 @@ class Fleet:
 
     async def use(self, lease: Lease, work: Callable[[Server], Awaitable[T]], attempts: Attempts) -> T | None:
         """Make one attempt at generating a group. None asks for another, and RequestRefused ends them."""
+        router = lease.router
         try:
             if attempts.must_run_alone or lease.server in attempts.failed_on:
                 lease.release()
-                among = partial(attempts.choices, self.servers)
-                lease = await self.router.lease(lease.size, among=among, alone=attempts.must_run_alone)
+                is_alone = attempts.must_run_alone
+                lease = await router.lease(lease.size, among=lambda: attempts.choices(router.servers), alone=is_alone)
             async with lease.server.usage.timeout(self._config.group_timeout):
-                result = await work(lease.server)
+                with lease.in_use():
+                    result = await work(lease.server)
         except TimeoutError:
             attempts.charge(f"{TIMED_OUT} = {self._config.group_timeout:g} s", is_worth_another=False)
         except RequestFailed as error:
-            attempts.note_failed_request(lease.server, error, self.servers)
+            attempts.note_failed_request(lease.server, error, router.servers)
         except Setback as error:
             attempts.charge(str(error))
         except ServerError as error:
@@ -156,7 +160,7 @@ class Fleet:
     async def use_any(self, lease: Lease, work: Callable[[Server], Awaitable[T]], attempts: Attempts) -> T:
         """Like `use`, but it makes the further attempts itself."""
         while (result := await self.use(lease, work, attempts)) is None:
-            lease = await self.router.lease(lease.size)
+            lease = await lease.router.lease(lease.size)
         return result
 
     def _note_success(self, server: Server, attempts: Attempts) -> None:
@@ -190,15 +194,24 @@ class Fleet:
             except ServerError as error:
                 self.lose(server, error)
 
+    async def _measure(self, server: Server) -> None:
+        await server.capacity.track(lambda: not self.router.has_room(server, self._group_size), self.changes.announce)
+
     async def _supply(self, server: Server) -> None:
         while True:
-            target = self.target
+            target = self._target_of(server)
             if target and server.state.is_reachable and (server.weights or not (self.is_asleep or server.restart)):
                 await (self._try_again(server) if server.is_stuck else self._bring_up_to_date(server, target))
-            if target is self.target:
+            if server.is_held and server not in self.hold.servers and server.weights in (None, self.target):
+                server.is_held = False
+                self.changes.announce()
+            if target == self._target_of(server):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self.check_seconds):
                         await self._new_target.next()
+
+    def _target_of(self, server: Server) -> WeightsId | None:
+        return server.weights if server in self.hold.servers else self.target
 
     async def _try_again(self, server: Server) -> None:
         """Ever more rarely, since a server that passes and then hangs again holds up the groups that it gets."""

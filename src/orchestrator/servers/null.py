@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from orchestrator.servers.engine import Part, Sampling
+from orchestrator.servers.engine import Activity, Part, Sampling
 from orchestrator.servers.weights import UNTOUCHED_LABEL
 from shared.runtime.clock import now
 
@@ -29,6 +29,9 @@ class NullEngine:
 
     async def read_progress(self, timeout: float) -> float | None:
         return now()
+
+    async def read_activity(self, timeout: float) -> Activity | None:
+        return None
 
     async def is_paused(self) -> bool:
         return False

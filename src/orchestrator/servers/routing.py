@@ -1,60 +1,110 @@
-"""Which server gets the next rollouts, and how many may be in flight."""
+"""Which server gets the next rollouts, and when there is room for them."""
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from orchestrator.servers.server import Server
 from orchestrator.servers.state import ServerState
 from shared.config import Config
 from shared.runtime.changes import Changes
+from shared.runtime.teardown import together
 
-ROLLOUTS_FOR_A_SERVER = 256
+T = TypeVar("T")
 
+STRAGGLER_WEIGHT = 2  # how many times a rollout counts on a server that has a group of the oldest batch
 
-def max_inflight(config: Config, num_servers: int) -> int:
-    return config.inference.max_inflight or ROLLOUTS_FOR_A_SERVER * num_servers
+_lease_in_use: ContextVar["Lease | None"] = ContextVar("lease_in_use", default=None)
 
 
 class Lease:
     """Room for `size` rollouts on one server."""
 
-    def __init__(self, server: Server, size: int, changes: Changes, *, is_alone: bool = False) -> None:
-        self.server, self.size, self._changes = server, size, changes
-        self._is_held = True
+    def __init__(self, router: "Router", server: Server, size: int, *, is_alone: bool = False) -> None:
+        self.router, self.server, self.size = router, server, size
+        self._num_left = size
         server.is_reserved = is_alone
         server.usage.add_load(size)
+        router.num_leases[server] += 1
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Inside the block, `play_episodes` frees its places one by one."""
+        token = _lease_in_use.set(self)
+        try:
+            yield
+        finally:
+            _lease_in_use.reset(token)
+
+    def free_one(self) -> None:
+        """The last place stays until `release`."""
+        if self._num_left > 1:
+            self._free(1)
 
     def release(self, _: object = None) -> None:
-        if self._is_held:
-            self.server.usage.add_load(-self.size)
-            self._is_held = self.server.is_reserved = False
-            self._changes.announce()
+        if self._num_left:
+            self.server.is_reserved = False
+            self.router.num_leases[self.server] -= 1
+            self._free(self._num_left)
+
+    def _free(self, count: int) -> None:
+        self._num_left -= count
+        self.server.usage.add_load(-count)
+        self.router.changes.announce()
+
+
+async def play_episodes(episodes: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run a group's episodes side by side. Each that ends makes room for another rollout."""
+
+    async def play(episode: Coroutine[Any, Any, T]) -> T:
+        result = await episode
+        if lease := _lease_in_use.get():
+            lease.free_one()
+        return result
+
+    return await together(map(play, episodes))
 
 
 class Router:
-    """Picks the least loaded server among those with the newest weights."""
+    """Picks the least loaded of its servers among those with the newest weights."""
 
-    def __init__(self, servers: list[Server], config: Config, changes: Changes) -> None:
-        self._servers, self._changes = servers, changes
-        self._max_inflight = max_inflight(config, len(servers))
+    def __init__(self, fleet: list[Server], config: Config, changes: Changes, is_own: Callable[[Server], bool]) -> None:
+        self.changes = changes
+        self.num_leases: Counter[Server] = Counter()
+        self._fleet, self._is_own = fleet, is_own
+        self._max_inflight = config.inference.max_inflight
         groups_for_a_version = config.groups_per_step * config.inference.sync_interval
-        self._fair_share = math.ceil(groups_for_a_version / len(servers)) * config.group_size
+        self._fair_share = math.ceil(groups_for_a_version / len(fleet)) * config.group_size
         self._queue = asyncio.Lock()
+
+    @property
+    def servers(self) -> list[Server]:
+        return list(filter(self._is_own, self._fleet))
+
+    @property
+    def has_waiters(self) -> bool:
+        return self._queue.locked()
+
+    def has_room(self, server: Server, size: int) -> bool:
+        return self._is_within_its_limit(server, size) and self._is_within_the_cap(size)
 
     def least_loaded(self, size: int) -> Server | None:
         """The server for `size` more rollouts, if there is room. Those who wait in `lease` go first."""
-        return None if self._queue.locked() else self._pick(size)
+        return None if self.has_waiters else self._pick(size)
 
     async def lease(self, size: int, *, among: Callable[[], list[Server]] | None = None, alone: bool = False) -> Lease:
         """With `alone`, it waits for one `among` those that has no other work, and keeps all other work off it."""
         try:
             async with self._queue:
                 while not (server := self._pick_among(among(), alone) if among else self._pick(size)):
-                    await self._changes.next()
+                    await self.changes.next()
         finally:
-            self._changes.announce()
-        return Lease(server, size, self._changes, is_alone=alone)
+            self.changes.announce()
+        return Lease(self, server, size, is_alone=alone)
 
     def _pick_among(self, servers: list[Server], alone: bool) -> Server | None:
         """For a group that is admitted already, so not one that is still on its way to the group's version."""
@@ -63,14 +113,38 @@ class Router:
         return None if best and alone and best.usage.load else best
 
     def _pick(self, size: int) -> Server | None:
-        inflight = sum(server.usage.load for server in self._servers)
-        if inflight and inflight + size > self._max_inflight:
-            return None
-        versions = {each: each.weights.version for each in self._servers if each.weights and not each.is_reserved}
-        if not versions:
+        versions = {each: each.weights.version for each in self.servers if each.weights and not each.is_reserved}
+        if not (versions and self._is_within_the_cap(size)):
             return None
         # A server that is still on older weights must not keep work from one that is ahead.
-        best = min(versions, key=lambda server: (-versions[server], server.usage.load))
+        newest = max(versions.values())
+        choices = [each for each in versions if versions[each] == newest and self._is_within_its_limit(each, size)]
+        if not choices:
+            return None
+        best = _least_loaded(choices)
         # Nor may the first one to end its reload take all the work that the new version opens up.
-        reloading = [each.usage.load for each in versions if each.state.is_loading and versions[each] < versions[best]]
-        return None if reloading and best.usage.load >= min(reloading) + self._fair_share else best
+        reloading = [each.capacity.occupancy for each in versions if each.state.is_loading and versions[each] < newest]
+        return None if reloading and best.capacity.occupancy >= min(reloading) + self._fair_share else best
+
+    def _is_within_its_limit(self, server: Server, size: int) -> bool:
+        return bool(self._max_inflight) or _fits([server], size, server.capacity.limit)
+
+    def _is_within_the_cap(self, size: int) -> bool:
+        """`inference.max_inflight` is for the whole fleet, and a router gets its servers' share of it."""
+        if not (cap := self._max_inflight):
+            return True
+        return _fits(self._fleet, size, cap) and _fits(own := self.servers, size, cap * len(own) / len(self._fleet))
+
+
+def _fits(servers: list[Server], size: int, limit: float) -> bool:
+    occupancy = sum(server.capacity.occupancy for server in servers)
+    return not occupancy or occupancy + size <= limit
+
+
+def _least_loaded(servers: list[Server]) -> Server:
+    """Those with the groups that the trainer waits for are kept lighter, since every rollout slows the others."""
+    oldest = min(server.capacity.oldest_batch for server in servers)
+    return min(
+        servers,
+        key=lambda each: each.capacity.occupancy * (STRAGGLER_WEIGHT if each.capacity.oldest_batch == oldest else 1),
+    )

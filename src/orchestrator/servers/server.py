@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from orchestrator.servers import preflight
 from orchestrator.servers.calls import OpenCalls
+from orchestrator.servers.capacity import Capacity
 from orchestrator.servers.engine import Engine, Part, RequestFailed, Sampling, ServerError
 from orchestrator.servers.progress import ProgressWatch
 from orchestrator.servers.rate_limit import RateLimiter
@@ -39,9 +40,11 @@ class Server:
         self.error: ServerError | None = None  # why it is out of service
         self.joined_at: float | None = None  # when it last came into service
         self.usage = Usage()
+        self.capacity = Capacity(engine, self.usage, config.group_size)
         self.progress = ProgressWatch(engine, self.usage, config.inference.stall_timeout)
         self.is_stuck = False  # it stopped generating, and must generate something before it rejoins
         self.is_reserved = False  # for one group that runs alone
+        self.is_held = False  # it was kept on its weights for an evaluation, and has not caught up since
         self.num_groups = 0  # that it has finished
         self.num_failures = 0  # times that it left service or hung as it joined, since the last of them
         self.num_handed_on = 0  # groups since then that it failed and another server did not
@@ -142,7 +145,7 @@ class Server:
 
     async def _generate_with(self, weights: WeightsId, prompt: Any, sampling: Sampling) -> list[Any]:
         adapter = weights.label if weights in self.adapters else None
-        with self.progress.request():
+        with self.progress.request(), self.capacity.request(sampling):
             replies = await self.engine.generate(prompt, sampling, cache_salt=weights.label, adapter=adapter)
         self.progress.note_reply()
         return replies

@@ -1,6 +1,7 @@
 """The engine behind vLLM's routes, which the embedded server has too."""
 
 import asyncio
+import math
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -11,7 +12,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from orchestrator.servers.completions import IMAGE_ROUTE, read_reply, request_body
-from orchestrator.servers.engine import CHECK, Part, RequestRefused, Sampling, ServerError
+from orchestrator.servers.engine import CHECK, Activity, Part, RequestRefused, Sampling, ServerError
 from orchestrator.servers.http import HttpClient
 from orchestrator.servers.upload import Upload
 from shared.config import Config
@@ -20,7 +21,9 @@ from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
 
 _MODELS = "/v1/models"
-_PROGRESS = re.compile(rb"^(?:vllm:(?:generation|prompt)_tokens|tandem:layers)_total(?:{.*})? (\S+)", re.MULTILINE)
+_METRIC = re.compile(r"^(?:vllm|tandem):(\w+)(?:{.*})? (\S+)", re.MULTILINE)  # a line in Prometheus' format
+_PROGRESS = ("generation_tokens_total", "prompt_tokens_total", "layers_total")
+_ACTIVITY = ("num_requests_running", "num_requests_waiting", "generation_tokens_total")
 _BUSY_SECONDS = (0.2, 1.0, 3.0)  # before each further try of a load that was turned away
 _SEE_THE_FOLDER = 'see that it has the run folder at the same path, or set inference.weight_transport = "network"'
 _FIT_THE_ADAPTER = "see that it has the LoRA flags which the `inference` command gives vLLM"
@@ -61,11 +64,23 @@ class VllmEngine:
         await self._request(self._served_name, self._any_prompt, Sampling(1, 1, 1, 0, purpose=CHECK), CHECK)
 
     async def read_progress(self, timeout: float) -> float | None:
+        counters = await self._read_metrics(_PROGRESS, timeout)
+        return sum(counters.values()) if counters else None
+
+    async def read_activity(self, timeout: float) -> Activity | None:
+        if len(found := await self._read_metrics(_ACTIVITY, timeout)) < len(_ACTIVITY):
+            return None
+        running, waiting, tokens = (found[name] for name in _ACTIVITY)
+        return Activity(int(running + waiting), int(waiting), tokens)
+
+    async def _read_metrics(self, names: tuple[str, ...], timeout: float) -> dict[str, float]:
+        """Those that it has, each summed over the engines behind it."""
         with suppress(ServerError, TimeoutError, ValueError):
             async with asyncio.timeout(timeout):
-                if counters := _PROGRESS.findall(await self._http.control("GET", "/metrics")):
-                    return sum(map(float, counters))
-        return None
+                lines = _METRIC.findall((await self._http.control("GET", "/metrics")).decode())
+            values = {name: [float(value) for each, value in lines if each == name] for name in names}
+            return {name: sum(each) for name, each in values.items() if each and math.isfinite(sum(each))}
+        return {}
 
     async def check_health(self, timeout: float) -> None:
         await self._call("GET", "/health", timeout=timeout)

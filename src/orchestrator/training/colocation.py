@@ -46,6 +46,7 @@ class Colocation(Devices):
 
     def __init__(self, trainer: TrainerConnection, fleet: Fleet) -> None:
         super().__init__(trainer, fleet)
+        fleet.hold.is_allowed = False  # the trainer's turn would stop an evaluation all the same
         self._batch: list[ForwardBackward] = []  # what waits for the trainer's turn
         self._is_trainers_turn = self._is_ready_to_update = False
 

@@ -62,15 +62,15 @@ class LogprobCheck:
         log.warning("A server had missed an update. Its last rollouts may be staler than their recorded version.")
 
     def _is_due(self, server: Server) -> bool:
+        if server.weights != self._fleet.target:
+            return False
         joined_at, sync = self._last_checks.get(server, (None, 0))
-        if server.weights and self._num_syncs - sync == SYNCS_BEFORE_WARNING:
+        if self._num_syncs - sync == SYNCS_BEFORE_WARNING:
             log.warning(
                 f"{server.url} has been too busy for {SYNCS_BEFORE_WARNING} syncs to show that it takes the updates. "
                 "Start vLLM with --scheduling-policy priority."
             )
-        return bool(server.weights) and (
-            joined_at != server.joined_at or self._num_syncs - sync >= SYNCS_BETWEEN_CHECKS
-        )
+        return joined_at != server.joined_at or self._num_syncs - sync >= SYNCS_BETWEEN_CHECKS
 
     async def _faults(self, servers: list[Server], patience: float | None) -> dict[Server, str]:
         if not servers:

@@ -45,7 +45,7 @@ class InferenceConfig(Section):
     max_requests_per_second: PositiveFloat | None = None
     """A cap over all servers together."""
     max_inflight: PositiveInt | None = None
-    """Rollouts generated at once. By default all that the staleness bound allows, up to 256 a server."""
+    """A cap on the rollouts generated at once. By default each server gets as many as keep it at full throughput."""
     kv_cache_gb: PositiveFloat = 2
     """The most memory for the KV cache of the embedded server, or of vLLM on a CPU."""
     group_timeout: PositiveFloat = 3600

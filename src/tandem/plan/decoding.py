@@ -25,9 +25,12 @@ class Decoder:
 
     def __init__(self, speed: Speed) -> None:
         self._speed = speed
-        self._num_steps = 0.0
+        self.num_tokens = self._num_steps = 0.0
         self._ends: list[tuple[float, bool, int]] = []  # a rollout's last step, whether it ends its request, and that
         self._starts: dict[int, tuple[float, Sequence[int]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._ends)
 
     def add(self, request: int, lengths: Sequence[int]) -> None:
         self._starts[request] = self._num_steps, lengths
@@ -54,10 +57,12 @@ class Decoder:
         """Returns the requests that finished."""
         finished, num_ended = [], 0
         for end, ends_request, request in self._ends:
-            each = self._speed.step_seconds(len(self._ends) - num_ended)
+            each = self._speed.step_seconds(batch := len(self._ends) - num_ended)
             if (end - self._num_steps) * each > seconds + 1e-5:
                 self._num_steps += max(0.0, seconds) / each
+                self.num_tokens += batch * max(0.0, seconds) / each
                 break
+            self.num_tokens += batch * (end - self._num_steps)
             seconds -= (end - self._num_steps) * each
             self._num_steps, num_ended = end, num_ended + 1
             if ends_request:

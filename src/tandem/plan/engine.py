@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 
-from orchestrator.servers.engine import Completion, Sampling
+from orchestrator.servers.engine import Activity, Completion, Sampling
 from orchestrator.servers.null import NullEngine
 from shared.runtime.clock import now
 from tandem.plan.decoding import Decoder
@@ -42,6 +42,10 @@ class ModelledEngine(NullEngine):
             self._set_timer()
             raise
         return group.completions
+
+    async def read_activity(self, timeout: float) -> Activity:
+        self._catch_up()
+        return Activity(len(self._decoder), 0, self._decoder.num_tokens)
 
     async def pause(self) -> None:
         self._set_paused(True)

@@ -12,7 +12,6 @@ from orchestrator.monitor.throughput import Throughput
 from orchestrator.rollouts.evaluation import Evaluator
 from orchestrator.rollouts.producer import RolloutProducer
 from orchestrator.servers.fleet import Fleet
-from orchestrator.servers.routing import max_inflight
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training import token_advantages
 from orchestrator.training.simulated import SimulatedTrainer, SimulatedTransport
@@ -134,6 +133,6 @@ def sweep(config: Config) -> Iterator[str]:
             cells = [f"{num_servers}", f"{bound}", f"{found.step_seconds:.2f}", f"{found.trained:,.0f}"]
             cells += [f"{found.trainer_idle:.0%}", f"{found.servers_idle + found.servers_paused:.0%}"]
             cells += [f"{found.mean_staleness:.2f}", f"{found.max_staleness:.0f}", f"{found.wasted:.0%}"]
-            cap = max_inflight(config, num_servers)
-            note = f"  at inference.max_inflight = {cap}" if found.load * num_servers > 0.9 * cap else ""
+            cap = config.inference.max_inflight
+            note = f"  at inference.max_inflight = {cap}" if cap and found.load * num_servers > 0.9 * cap else ""
             yield "".join(f" {cell}".rjust(width) for cell, width in zip(cells, widths, strict=True)) + note

@@ -27,9 +27,9 @@ def make_buffer(config, size=7):
     )
 
 
-def rollouts(*rewards):
-    payload = TokenPayload(sequences=(TokenSequence.of_prompt([0]).with_sampled(np.int32([0]), np.float32([0])),))
-    return [Rollout(payload, "stop", reward) for reward in rewards]
+def rollouts(*rewards, length=1):
+    sequence = TokenSequence.of_prompt([0]).with_sampled(np.zeros(length, np.int32), np.zeros(length, np.float32))
+    return [Rollout(TokenPayload(sequences=(sequence,)), "stop", reward) for reward in rewards]
 
 
 def admit_all(buffer, version):
@@ -64,7 +64,8 @@ def simulate(config, rng, drop_rate=0.0, sync_every=1, resume_as=None, size=7):
                 elif fate < drop_rate / 8:
                     buffer.fail(subject, "unlucky")
                 else:
-                    buffer.finish(subject, rollouts(0, 0) if fate < drop_rate else rollouts(0, 1, None))
+                    rewards = (0, 0) if fate < drop_rate else (0, 1, None)
+                    buffer.finish(subject, rollouts(*rewards, length=rng.randint(1, 9)))
             elif action == "step":
                 steps.append(buffer.commit_step())
                 running = [group for group in running if group.state is State.RUNNING]
@@ -79,7 +80,8 @@ def simulate(config, rng, drop_rate=0.0, sync_every=1, resume_as=None, size=7):
             buffer, running, versions = Buffer(config, buffer.snapshot()), [], [buffer.step] * 2
         contents = buffer.contents
         known = [*(group for step in steps for group in step), *contents.pending.values(), *contents.dropped]
-        assert sorted(group.id for group in known) == sorted(admitted) == list(range(contents.next_group))
+        drawn = admitted | {group.id for group in known if group.state is State.WAITING}
+        assert sorted(group.id for group in known) == sorted(drawn) == list(range(contents.next_group))
     return steps, buffer
 
 
@@ -128,6 +130,21 @@ def test_oldest_first_batches_do_not_depend_on_timing(bound, batch, drop_rate, s
 def test_admission_stops_at_the_bound_and_at_the_last_step():
     assert len(admit_all(make_buffer(make_config(bound=2, max_steps=9)), 0)) == 6
     assert len(admit_all(make_buffer(make_config(bound=2, max_steps=2)), 0)) == 4
+
+
+def test_within_each_batch_the_problems_that_ran_longest_start_first():
+    buffer = make_buffer(make_config(batch=4, max_steps=4), size=8)
+    first_epoch = admit_all(buffer, 0)
+    assert [group.id for group in first_epoch] == list(range(8))
+    for group in first_epoch:
+        buffer.finish(group, rollouts(0, 1, length=1 + group.draw.problem_id))
+    for _ in range(2):
+        buffer.take()
+        buffer.commit_step()
+    again = admit_all(buffer, 2)
+    assert [group.id // 4 for group in again] == [2] * 4 + [3] * 4
+    assert again == sorted(again, key=lambda group: (group.id // 4, -group.draw.problem_id))
+    assert [group.id for group in again] != list(range(8, 16))
 
 
 def test_oldest_first_hands_over_a_ready_group_early_but_lets_none_overtake():

@@ -25,12 +25,13 @@ from orchestrator.rollouts.probes import TokenProbe
 from orchestrator.rollouts.rollout import CALLS, Attachment, Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.engine import Generator, Sampling, seed_for
+from orchestrator.servers.routing import play_episodes
 from orchestrator.workers.agents import START_SECONDS, AgentProcesses
 from orchestrator.workers.pool import WorkerPools
 from orchestrator.workers.results import Result, as_number
 from shared.config import Config, EnvConfig
 from shared.errors import Setback
-from shared.runtime.teardown import first_of, together
+from shared.runtime.teardown import first_of
 
 _SUPPLIED = ("base_url", "api_key", "model", "prompt", "seed")
 _ERRORS = ("raised", "exited with")  # how the failures begin that the model's replies can cause
@@ -96,7 +97,7 @@ class AgentRunner:
         return TokenProbe(config, self.format.chat.encode([_PROBE])[0][: config.model.seq_len - 1])
 
     async def generate(self, row: Row, server: Generator, sampling: Sampling) -> list[AgentEpisode]:
-        return await together(self._play(row, server, sampling, index) for index in range(sampling.n))
+        return await play_episodes(self._play(row, server, sampling, index) for index in range(sampling.n))
 
     async def _play(self, row: Row, server: Generator, sampling: Sampling, index: int) -> AgentEpisode:
         config, prompt = self.config, self.prompt_of(row)
