@@ -1,33 +1,54 @@
-"""Run the quickstart with several seeds, and report accuracy, time a step, log-probability gap and memory.
+"""The quickstart from command to exit, with several seeds: time, accuracy, log-probability gap and memory.
 
-usage: uv run scripts/bench_quickstart.py [--seeds 0 1 2] [any flag of rl]
+usage: uv run scripts/bench_quickstart.py [--seeds 0 1 2] [--against COMMIT] [--config FILE] [any flag of rl]
+
+With --against, that commit of Tandem runs after each seed, with the same libraries and config.
 """
 
 import argparse
+import compileall
+import os
+import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 from measure import read_metrics, run_and_measure
 
-CONFIG = Path(__file__).parent.parent / "configs" / "quickstart.toml"
+ROOT = Path(__file__).parent.parent
 
 
-def run_seed(seed, flags):
+def run_seed(seed, args, source):
+    os.environ["PYTHONPATH"] = str(source)
     with tempfile.TemporaryDirectory() as scratch:
-        command = [Path(sys.executable).with_name("rl"), f"@{CONFIG}", f"--output-dir={scratch}/run", f"--seed={seed}"]
-        memory = run_and_measure([*command, *flags], f"{scratch}/log")
-        lines = read_metrics(f"{scratch}/run")
-    accuracy = [line["eval/addition/reward"] for line in lines if "eval/addition/reward" in line]
+        command = [Path(sys.executable).with_name("rl"), f"@{args.config}", f"--output-dir={scratch}/run"]
+        start = time.monotonic()
+        memory = run_and_measure([*command, f"--seed={seed}", *args.flags], f"{scratch}/log")
+        seconds, lines = time.monotonic() - start, read_metrics(f"{scratch}/run")
     steps = [line for line in lines if "time/step" in line]
-    return {
-        **({"accuracy before": accuracy[0], "accuracy after": accuracy[-1]} if accuracy else {}),
+    accuracy = {
+        f"accuracy at step {line['step']}": value
+        for line in lines
+        for name, value in line.items()
+        if name.startswith("eval/") and name.endswith("/reward")
+    }
+    return accuracy | {
+        "reward in the last 10 steps": fmean(line["reward/mean"] for line in steps[-10:]),
+        "seconds in all": seconds,
+        "outside the steps": seconds - sum(line["time/step"] for line in steps),
         "seconds a step": fmean(line["time/step"] for line in steps),  # with evaluations and checkpoints
-        "median": median(line["time/step"] for line in steps),
         "largest gap": max(line["logprob_gap/mean"] for line in steps),
         "peak GB": memory,
     }
+
+
+def source_of(commit, folder):
+    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    compileall.compile_dir(folder, quiet=1)
+    return Path(folder) / "src"
 
 
 def show(title, figures):
@@ -37,9 +58,16 @@ def show(title, figures):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--against", metavar="COMMIT")
+    parser.add_argument("--config", default=ROOT / "configs" / "quickstart.toml")
     args, flags = parser.parse_known_args()
-    results = []
-    for seed in args.seeds:
-        results.append(run_seed(seed, flags))
-        show(f"seed {seed}", results[-1])
-    show("mean", {name: fmean(result[name] for result in results) for name in results[0]})
+    args.flags = flags
+    with tempfile.TemporaryDirectory() as folder:
+        sources = {"now": ROOT / "src"} | ({args.against: source_of(args.against, folder)} if args.against else {})
+        results = {name: [] for name in sources}
+        for seed in args.seeds:
+            for name, source in sources.items():
+                results[name].append(run_seed(seed, args, source))
+                show(f"{name}, seed {seed}", results[name][-1])
+    for name, own in results.items():
+        show(f"{name}, mean", {key: fmean(result[key] for result in own) for key in own[0]})

@@ -74,9 +74,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=200)
     caps = "values of max_inflight to try, as multiples of what saturates the fleet"
     parser.add_argument("--caps", type=float, nargs="+", default=[1.1, 1.25, 1.5, 2, 8], help=caps)
-    parser.add_argument(
-        "--max-inflight", dest="own_caps", type=int, nargs=2, help="one value for each fleet, in their place"
-    )
+    parser.add_argument("--max-inflight", type=int, nargs=2, help="one value for each fleet, in place of those")
     parser.add_argument("--large-steps", type=int, default=80, help="of the run on 64 servers")
     args = parser.parse_args()
     for index, saturation in enumerate((32, 256)):

@@ -1,23 +1,42 @@
 """TRL's side of bench_trl.py: GRPOTrainer on a Tandem config, leaving metrics.jsonl and weights/ as Tandem does."""
 
 import argparse
+import functools
 import inspect
 import json
+import os
 import time
 from statistics import fmean
 
+from inference.stock_vllm import serve_environment
 from shared.config.cli import parse
 from shared.runtime.cores import keep_freed_memory
 from shared.runtime.layout import RunFolder
 from shared.runtime.usercode import load_callable
 
+GENERATION = {
+    "plain": {},
+    "continuous": {
+        "use_transformers_continuous_batching": True,
+        "transformers_continuous_batching_config": {"num_blocks": 512, "page_size": 16, "max_batch_tokens": 512},
+    },
+    "vllm": {"use_vllm": True, "vllm_mode": "colocate"},
+}
 
-def train(config, keep_every, passes):
+
+def train(config, options):
     import datasets  # after the allocator is tuned
     import transformers
     import trl
 
-    run, [env], lengths = RunFolder(config.output_dir), config.env, []
+    if options.generation == "vllm":  # TRL has no option for these, and its default of bfloat16 is slow on a CPU
+        from trl.generation import vllm_generation
+
+        own = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
+        vllm_generation.LLM = functools.partial(vllm_generation.LLM, **own)
+
+    run, [env], lengths, rewards = RunFolder(config.output_dir), config.env, [], []
+    passes = config.groups_per_step if options.passes == "group" else 1
     function, tokenizer = (
         load_callable(env.reward[0].function),
         transformers.AutoTokenizer.from_pretrained(config.model.name),
@@ -30,7 +49,8 @@ def train(config, keep_every, passes):
         lengths[:] = map(len, completion_ids)
         columns["completion"] = [messages[0]["content"] for messages in completions]
         columns["finish_reason"] = ["stop" if ids[-1] == tokenizer.eos_token_id else "length" for ids in completion_ids]
-        return list(map(function, *(columns[name] for name in inspect.signature(function).parameters)))
+        rewards[:] = map(function, *(columns[name] for name in inspect.signature(function).parameters))
+        return list(rewards)
 
     class Clock(transformers.TrainerCallback):
         def on_train_begin(self, *args, **kwargs):
@@ -39,12 +59,23 @@ def train(config, keep_every, passes):
         def on_step_end(self, args, state, control, model, **kwargs):
             line = {"time/step": time.perf_counter() - self.start, "length/mean": fmean(lengths)}
             with run.metrics.open("a") as file:
-                print(json.dumps(line), file=file)
-            if state.global_step % keep_every == 0:
+                print(json.dumps(line | {"reward/mean": fmean(rewards)}), file=file)
+            if (every := config.ckpt.keep_weights_every) and state.global_step % every == 0:
                 model.save_pretrained(run.weights_at(state.global_step))
             self.start = time.perf_counter()
 
+    class SkippingTrainer(trl.GRPOTrainer):
+        """The same gradient, since the loss's divisor is counted beforehand."""
+
+        def _compute_loss(self, model, inputs):
+            rows = inputs["advantages"].nonzero()[:, 0].tolist() or [0]
+            inputs = {name: each[rows] if getattr(each, "ndim", 0) else each for name, each in inputs.items()}
+            return super()._compute_loss(model, inputs)
+
     settings = trl.GRPOConfig(
+        **GENERATION[options.generation],
+        seed=config.seed,
+        vllm_max_model_length=config.model.seq_len,
         output_dir=str(run.root),
         max_steps=config.max_steps,
         per_device_train_batch_size=config.groups_per_step * config.group_size // passes,
@@ -63,16 +94,20 @@ def train(config, keep_every, passes):
         report_to="none",
         disable_tqdm=True,
     )
-    trl.GRPOTrainer(config.model.name, reward, settings, data, callbacks=[Clock()]).train()
+    trainer = SkippingTrainer if options.equal_groups == "skip" else trl.GRPOTrainer
+    trainer(config.model.name, reward, settings, data, callbacks=[Clock()]).train()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--keep-every", type=int, required=True)
-    parser.add_argument("--tune-allocator", action="store_true")
-    parser.add_argument("--by-group", action="store_true", help="a pass for each group, not one for the batch")
+    parser.add_argument("--passes", choices=["batch", "group"], required=True, help="one for each")
+    parser.add_argument("--allocator", choices=["plain", "tuned"], required=True, help="tuned is as in Tandem")
+    parser.add_argument("--generation", choices=GENERATION, required=True)
+    parser.add_argument("--equal-groups", choices=["train", "skip"], default="train", help="TRL itself skips none")
     args, flags = parser.parse_known_args()
-    if args.tune_allocator:
+    if args.allocator == "tuned":
         keep_freed_memory()
     config = parse(flags, {})
-    train(config, args.keep_every, config.groups_per_step if args.by_group else 1)
+    if args.generation == "vllm":
+        os.environ.update(serve_environment(config, has_gpu=False))
+    train(config, args)

@@ -22,11 +22,16 @@ RUNS = {  # arguments, and what the output has how often
     "bench_orchestrator.py": ("--steps 3 --model {model}", "tokens a CPU-second", 1),
     "bench_parts.py": (TINY_MODEL, "trainer, 640 rollouts", 1),
     "bench_planner.py": (f"--steps 3 {TINY_MODEL} --trainer.simulate.step-seconds=0.2", "calibrated at bound", 2),
-    "bench_quickstart.py": (f"--seeds 0 --max-steps=1 {TINY_MODEL}", "accuracy after", 2),
+    "bench_quickstart.py": (f"--seeds 0 --max-steps=1 {TINY_MODEL}", "accuracy at step 1", 2),
     "bench_recovery.py": ("--repeats 1", " s, from ", 4),
     "bench_schedule.py": ("--steps 1 --caps 2 --large-steps 1", "for each planned hour", 1),
     "bench_sft.py": (f"--steps 3 --shapes system {TINY_MODEL} --model.seq-len=1024", "times as fast", 2),
-    "bench_trl.py": (f"--shapes quickstart --steps 4 --tuned-steps 0 {TINY_MODEL}", "at step 4", 2),
+    "bench_trl.py": (
+        f"speed --shapes quickstart --tuned-steps 0 --trl-steps 1 --steps 1 {TINY_MODEL}",
+        "times Tandem",
+        2,
+    ),
+    "bench_trl.py accuracy": (f"--seeds 0 --systems TRL --max-steps=10 {TINY_MODEL}", "at step 10", 1),
     "chaos.py": ("--kills 3 --deterministic", "bit for bit", 1),
     "simulate_faults.py": ("--replay 1", "It passes", 1),
 }
@@ -39,7 +44,7 @@ def test_every_benchmark_is_listed():
 @pytest.mark.slow
 @pytest.mark.parametrize("script", RUNS)
 def test_it_runs_to_its_end(tmp_path, pipeline_of, script):
-    if script in ("bench_sft.py", "bench_trl.py") and not importlib.util.find_spec("trl"):
+    if script.startswith(("bench_sft.py", "bench_trl.py")) and not importlib.util.find_spec("trl"):
         pytest.skip("needs `uv sync --group bench`")
     arguments, text, count = RUNS[script]
     model = make_model(tmp_path / "model", max_position_embeddings=2048)

@@ -1,6 +1,7 @@
 """The `orchestrator` command."""
 
 import asyncio
+import importlib
 from functools import partial
 
 from orchestrator.checkpoint.history import claim, newest_attempt
@@ -10,6 +11,7 @@ from shared.config.cli import read_config
 from shared.errors import InputError, describe
 from shared.modeling.diffusion.spec import check_pipeline
 from shared.runtime.cores import keep_freed_memory
+from shared.runtime.layout import RunFolder
 from shared.runtime.logs import capture_libraries, log, log_to_file
 from shared.runtime.processes import collect_rarely, large_imports, run_program, without_torch
 from shared.runtime.teardown import Teardown
@@ -30,23 +32,29 @@ def orchestrate() -> None:
         log.info("Checking the data and the rewards")
         without_torch()
         keep_freed_memory()
-        with large_imports():
-            from orchestrator.monitor.closing import write_closing
-            from orchestrator.run import orchestrate
-        capture_libraries()
-        collect_rarely()
-
-        async def protected() -> None:
-            async with Teardown() as teardown:
-                teardown.handle_signals()
-                teardown.push("writing the report", partial(write_closing, config, run, teardown, newest_attempt(run)))
-                await orchestrate(config, run, teardown)
-
         try:
-            asyncio.new_event_loop().run_until_complete(protected())  # `asyncio.run` would wait for idle threads
+            loop = asyncio.new_event_loop()  # `asyncio.run` would wait for idle threads
+            loop.run_until_complete(_protected(config, run))
         except Exception as error:
             log.debug(describe(error))
             raise
+
+
+async def _protected(config: Config, run: RunFolder) -> None:
+    from orchestrator.monitor.closing import write_closing
+    from orchestrator.servers.supervisor import start_servers
+
+    async with Teardown() as teardown:
+        teardown.handle_signals()
+        teardown.push("writing the report", partial(write_closing, config, run, teardown, newest_attempt(run)))
+        servers = await start_servers(config, teardown)  # first, since they take the longest to start
+        with large_imports():  # on a thread, which keeps Ctrl-C prompt
+            await asyncio.to_thread(importlib.import_module, "orchestrator.run")
+        from orchestrator.run import orchestrate
+
+        capture_libraries()
+        collect_rarely()
+        await orchestrate(config, run, teardown, servers)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from orchestrator.rollouts.probes import Probe
 from orchestrator.servers.diffusion import DiffusionEngine
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.null import NullEngine
-from orchestrator.servers.supervisor import ServerSupervisor
+from orchestrator.servers.supervisor import ServerSupervisor, start_servers
 from orchestrator.servers.vllm import VllmEngine
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.client import TrainerClient
@@ -20,20 +20,23 @@ from orchestrator.training.weight_network import as_configured, check_transport
 from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config
 from shared.runtime.logs import log
-from shared.runtime.placement import place, place_servers_alone, visible_gpus
+from shared.runtime.placement import place_servers_alone, visible_gpus
 from shared.runtime.teardown import Teardown
 
 
 async def connect(
-    config: Config, teardown: Teardown, identity: Identity, probe: Probe, state: Path | None = None
+    config: Config,
+    teardown: Teardown,
+    identity: Identity,
+    probe: Probe,
+    state: Path | None = None,
+    supervisor: ServerSupervisor | None = None,
 ) -> tuple[TrainerClient, WeightSync]:
-    """The servers get no weights yet."""
+    """The servers get no weights yet. `supervisor` is from `start_servers`, if the caller has been quicker."""
     check_transport(config)
-    placement = place(config, visible_gpus())
-    supervisor = ServerSupervisor(config, placement, teardown)
+    supervisor = supervisor or await start_servers(config, teardown)
+    placement = supervisor.placement
     connection = TrainerConnection(config, teardown)
-    if not placement.is_colocated:
-        await supervisor.start()
     await connection.connect()
     if state:
         await connection.load_state(state)
@@ -44,9 +47,9 @@ async def connect(
     devices = (Colocation if placement.is_colocated else Devices)(connection, fleet)
     trainer = TrainerClient(config, identity, connection, devices)
     check = LogprobCheck(config, connection, fleet, devices, probe)
-    return trainer, WeightSync(
-        fleet, as_configured(config, FileTransport(config, trainer)), devices.handover, check.after_sync
-    )
+    files = FileTransport(config, trainer, reuses_files=placement.server_gpus == [[]])  # our own, on this CPU
+    teardown.push("removing the spare export", files.close)
+    return trainer, WeightSync(fleet, as_configured(config, files), devices.handover, check.after_sync)
 
 
 async def connect_supervised(
@@ -62,13 +65,14 @@ async def connect_supervised(
 
 
 async def connect_simulated(
-    config: Config, teardown: Teardown, identity: Identity, version: int
+    config: Config, teardown: Teardown, identity: Identity, version: int, supervisor: ServerSupervisor
 ) -> tuple[SimulatedTrainer, WeightSync]:
     simulate = config.trainer.simulate
     assert simulate
     weights = WeightsId(identity.run, identity.attempt, version, kind=WeightsKind.SIMULATED)
     trainer = SimulatedTrainer(config, simulate.step_seconds, weights, min_step_seconds=simulate.step_seconds)
-    return trainer, WeightSync(await connect_servers(config, teardown), SimulatedTransport(simulate.sync_seconds))
+    fleet = await _start_fleet(config, supervisor, teardown)
+    return trainer, WeightSync(fleet, SimulatedTransport(simulate.sync_seconds))
 
 
 async def connect_servers(config: Config, teardown: Teardown) -> Fleet:

@@ -22,6 +22,7 @@ from orchestrator.rollouts.evaluation import Evaluator
 from orchestrator.rollouts.held_out_loss import HeldOutLoss
 from orchestrator.rollouts.producer import RolloutProducer
 from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.supervisor import ServerSupervisor, start_servers
 from orchestrator.training import token_advantages
 from orchestrator.training.client import Trainer, TrainerClient
 from orchestrator.training.recovery import TrainerRecovery
@@ -36,8 +37,14 @@ from shared.runtime.restarts import num_restarts_left
 from shared.runtime.teardown import Teardown
 
 
-async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> None:
-    """Call inside `history.claim` and `teardown`. Nothing in the folder moves until the checkpoint has loaded."""
+async def orchestrate(
+    config: Config, run: RunFolder, teardown: Teardown, servers: ServerSupervisor | None = None
+) -> None:
+    """Call inside `history.claim` and `teardown`. Nothing in the folder moves until the checkpoint has loaded.
+
+    The data is checked while the models load. `servers` is from `start_servers`, if the caller has been quicker.
+    """
+    servers = servers or await start_servers(config, teardown)
     recoveries = RecoveryLog(run.recoveries, teardown)
     checkpoint = history.choose_checkpoint(run, config.ckpt.resume_step)
     workers = WorkerPools(run.log("rewards"), teardown, is_deterministic=config.deterministic)
@@ -53,7 +60,7 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
     async with asyncio.TaskGroup() as tasks:
         if teacher:
             tasks.create_task(teacher.start())
-        trainer, weight_sync = await _connect(config, teardown, identity, checkpoint, next(iter(envs.values())))
+        trainer, weight_sync = await _connect(config, teardown, identity, checkpoint, envs, servers)
     fleet = weight_sync.fleet
 
     history.write_identity(run, identity)
@@ -102,14 +109,20 @@ async def orchestrate(config: Config, run: RunFolder, teardown: Teardown) -> Non
 
 
 async def _connect(
-    config: Config, teardown: Teardown, identity: history.Identity, checkpoint: Manifest | None, env: Environment
+    config: Config,
+    teardown: Teardown,
+    identity: history.Identity,
+    checkpoint: Manifest | None,
+    envs: dict[str, Environment],
+    servers: ServerSupervisor,
 ) -> tuple[Trainer, WeightSync]:
     if config.trainer.simulate:
-        return await connect_simulated(config, teardown, identity, checkpoint.step if checkpoint else 0)
+        return await connect_simulated(config, teardown, identity, checkpoint.step if checkpoint else 0, servers)
     state = RunFolder(config.output_dir).checkpoint_at(checkpoint.step) / "trainer" if checkpoint else None
     if config.supervised:
         return await connect_supervised(config, teardown, identity, state)
-    return await connect(config, teardown, identity, env.runner.probe(env.problems[0], config), state)
+    env = next(iter(envs.values()))
+    return await connect(config, teardown, identity, env.runner.probe(env.problems[0], config), state, servers)
 
 
 def _summarise_at_the_end(run_log: RunLog, fleet: Fleet, teardown: Teardown) -> None:

@@ -50,12 +50,6 @@ class Endpoint:
     def has_client(self) -> bool:
         return self._client is not None
 
-    def wait_for_client(self) -> None:
-        while not self.has_client:
-            if not self._inbox.empty() and not self.has_client:
-                self.receive()  # raises
-            time.sleep(0.02)
-
     def receive(self) -> tuple[wire.Request, bytes]:
         """The next request, also as it came. Raises if the client is gone or never came."""
         while True:

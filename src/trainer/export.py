@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shared.errors import TandemError
-from shared.runtime.files import PARTIAL, partial_of, publish, remove
+from shared.runtime.files import PARTIAL, partial_of, publish, remove, take_if_unused
+from shared.runtime.layout import SPARE_EXPORT
 from trainer.sharding import rows_of
 from trainer.world import World
 
@@ -85,7 +86,7 @@ class TensorFile:
         partial = path.with_name(path.name + PARTIAL)
         try:
             if world.rank == 0:
-                self._try(lambda: self._create(partial_of(path) / self.name))
+                self._try(lambda: self._create(partial_of(path) / self.name, path.with_name(SPARE_EXPORT) / self.name))
             self._agree(world, path)
             self._fill(partial / self.name, world)
             self._agree(world, path)
@@ -98,10 +99,13 @@ class TensorFile:
             if world.rank == 0:
                 remove(partial)
 
-    def _create(self, path: Path) -> None:
+    def _create(self, path: Path, spare: Path) -> None:
         path.parent.mkdir(parents=True)
-        path.write_bytes(self._header)
-        os.truncate(path, len(self._header) + self._size)
+        take_if_unused(spare, path)
+        path.touch()
+        with path.open("r+b") as file:
+            file.write(self._header)
+            file.truncate(len(self._header) + self._size)
 
     def _fill(self, path: Path, world: World) -> None:
         for source in self._sources.values():

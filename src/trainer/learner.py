@@ -18,7 +18,7 @@ from trainer.text.causal_lm import CausalLM
 from trainer.world import World
 
 MIN_SCORED = 2  # rollouts computed in each step even without a gradient, to keep the log-probability gap in view
-_SUMS = ("loss", "gap", "entropy", "kl", "scored", "sampled", "computed")
+_SUMS = ("loss", "gap", "entropy", "kl", "clipped", "clippable", "scored", "sampled", "computed")
 
 
 class Learner:
@@ -97,7 +97,7 @@ class Learner:
         if batch.samples:
             scores = Scores.of(batch.samples, actions, reference)
             total = total + (loss.total(scores) if loss else 0)
-            for name, value in _measure(batch, scores, total, actions.entropy).items():
+            for name, value in _measure(batch, scores, loss, total, actions.entropy).items():
                 sums[name] += value
         if total.requires_grad:
             total.backward()
@@ -136,6 +136,8 @@ class Learner:
             "tokens/computed": sums["computed"],
             "time/trainer": self._busy_seconds + time.perf_counter() - start,
         }
+        if sums["clippable"]:
+            metrics["clipped/share"] = sums["clipped"] / sums["clippable"]
         if self._reference:
             metrics["kl/mean"] = sums["kl"] / max(1, sums["scored"])
         self.discard_gradient()
@@ -152,12 +154,16 @@ def _policy_class(config: Config) -> type[Policy]:
 
 
 @torch.no_grad()
-def _measure(batch: MicroBatch, scores: Scores, loss: torch.Tensor, entropy: torch.Tensor) -> Metrics:
+def _measure(
+    batch: MicroBatch, scores: Scores, loss: Loss | None, total: torch.Tensor, entropy: torch.Tensor
+) -> Metrics:
     """One pass's part of each of _SUMS."""
     is_sampled = np.repeat([len(sample.logprobs) > 0 for sample in batch.samples], scores.lengths)
-    tensors = {"loss": loss, "gap": scores.log_ratio.abs() * entropy.new_tensor(is_sampled), "entropy": entropy}
+    tensors = {"loss": total, "gap": scores.log_ratio.abs() * entropy.new_tensor(is_sampled), "entropy": entropy}
     if scores.reference_logprobs is not None:
         tensors["kl"] = scores.kl
+    if loss and (clipped := loss.clipped(scores)) is not None:
+        tensors |= {"clipped": clipped.float(), "clippable": (scores.advantages != 0).float()}
     totals = torch.stack([tensor.sum() for tensor in tensors.values()]).tolist()  # one wait for the device
     counts = {"scored": len(is_sampled), "sampled": int(is_sampled.sum()), "computed": batch.size}
     return dict(zip(tensors, totals, strict=True)) | counts

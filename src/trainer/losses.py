@@ -61,6 +61,12 @@ class Scores:
     def log_ratio(self) -> Tensor:
         return self.logprobs - self.sampler_logprobs
 
+    @cached_property
+    def rollout_log_ratio(self) -> Tensor:
+        """For each action, the mean `log_ratio` of its rollout, with no gradient."""
+        means = self.rollout_means(self.log_ratio.detach())
+        return means.repeat_interleave(torch.tensor(self.lengths, device=means.device), output_size=sum(self.lengths))
+
     def rollout_means(self, values: Tensor) -> Tensor:
         return torch.stack([part.mean() for part in values.split(self.lengths)])
 
@@ -72,9 +78,7 @@ def masked_ratio(scores: Scores, config: LossConfig) -> Tensor:
     importance sampling.
     """
     with torch.no_grad():
-        shift = scores.logprobs.exp() - scores.sampler_logprobs.exp()
-        keep = shift * scores.advantages.sign() <= config.max_shift
-        ratio = scores.log_ratio.exp().clamp(max=config.max_ratio)
+        keep, ratio = ~_is_masked(scores, config), scores.log_ratio.exp().clamp(max=config.max_ratio)
     # The last factor is 1, with the gradient of log p: a capped token still learns, at the capped weight.
     return -(keep * scores.advantages * ratio * (scores.logprobs - scores.logprobs.detach()).exp())
 
@@ -89,11 +93,8 @@ def gspo(scores: Scores, config: LossConfig) -> Tensor:
 
     This is the paper's token-level form. It allows A to differ by token, and is the plain form where A does not.
     """
-    log_s = scores.rollout_means(scores.log_ratio.detach())
-    log_s = log_s.repeat_interleave(torch.tensor(scores.lengths, device=log_s.device), output_size=sum(scores.lengths))
-    return scores.rollout_means(
-        _clipped(log_s + (scores.logprobs - scores.logprobs.detach()), scores.advantages, config)
-    )
+    log_s = scores.rollout_log_ratio + (scores.logprobs - scores.logprobs.detach())
+    return scores.rollout_means(_clipped(log_s, scores.advantages, config))
 
 
 def cispo(scores: Scores, config: LossConfig) -> Tensor:
@@ -111,6 +112,22 @@ def _clipped(log_ratio: Tensor, advantages: Tensor, config: LossConfig) -> Tenso
     return -torch.minimum(ratio * advantages, ratio.clamp(*config.ratio_bounds) * advantages)
 
 
+def _is_masked(scores: Scores, config: LossConfig) -> Tensor:
+    return (scores.logprobs.exp() - scores.sampler_logprobs.exp()) * scores.advantages.sign() > config.max_shift
+
+
+def _is_clipped(log_ratio: Tensor, pushes: Tensor, config: LossConfig) -> Tensor:
+    """Past a bound, on the side that the sign of `pushes` points to."""
+    low, high = config.ratio_bounds
+    return ((log_ratio.exp() > high) & (pushes > 0)) | ((log_ratio.exp() < low) & (pushes < 0))
+
+
+_CLIPPED: dict[str, Callable[[Scores, LossConfig], Tensor]] = {
+    "masked_ratio": _is_masked,
+    "ppo": lambda scores, config: _is_clipped(scores.log_ratio, scores.advantages, config),
+    "gspo": lambda scores, config: _is_clipped(scores.rollout_log_ratio, scores.advantages, config),
+    "cispo": lambda scores, config: _is_clipped(scores.log_ratio, scores.log_ratio * scores.advantages.abs(), config),
+}
 _BUILT_IN = {each.__name__: each for each in (masked_ratio, ppo, gspo, cispo, cross_entropy)}
 _SUPPLIED = ("logprobs", "sampler_logprobs", "advantages", "reference_logprobs")
 
@@ -130,6 +147,11 @@ class Loss:
             penalty = scores.rollout_means(scores.kl) if self._is_by_rollout else scores.kl
             total = total + self.config.kl_weight * penalty.sum()
         return total
+
+    def clipped(self, scores: Scores) -> Tensor | None:
+        """Which of the actions that have an advantage it masks or clips. None for a loss that has no such rule."""
+        rule = _CLIPPED.get(self.config.function)
+        return rule(scores, self.config) if rule else None
 
     def count(self, sample: Sample) -> int:
         """What this rollout adds to the divisor, whether or not it is computed."""

@@ -30,9 +30,6 @@ class Service:
             use_deterministic_kernels()
         self._world = join_world()
         self._heartbeat = Heartbeat(config) if self._world.size > 1 else None
-        if endpoint:  # the orchestrator checks the data first, so that no model loads for a run that cannot start
-            endpoint.wait_for_client()
-        self._world.broadcast(b"-")
         self._learner = Learner(config, self._world)
         if self._world.size == 1 and self._world.device.type == "cpu":
             for block in self._learner.policy.blocks:
@@ -45,6 +42,7 @@ class Service:
         self._placed = wire.Place(model=True, optimizer=True)
         self._exports: list[Future[None]] = []
         self._saves: list[Future[None]] = []
+        self._snapshot: state.Snapshot | None = None
 
     def serve(self) -> wire.Close:
         """Answer requests until the client closes. A failure in the middle of a verb ends the trainer."""
@@ -53,6 +51,8 @@ class Service:
         while True:
             request = self._next_request()
             metrics: wire.Metrics = {}
+            if self._snapshot and isinstance(request.verb, wire.OptimStep | wire.Place):
+                self._snapshot.copy_unwritten()
             match request.verb:
                 case wire.Hello():
                     metrics = learner.policy.limits()
@@ -76,8 +76,8 @@ class Service:
                     continue
                 case wire.SaveState(path):
                     wait(self._saves)  # one copy of the state in memory is enough
-                    write = state.snapshot(learner, Path(path))
-                    self._saves = [self._answer_after(self._save_thread, write, request.id)]
+                    self._snapshot = state.Snapshot(learner, Path(path))
+                    self._saves = [self._answer_after(self._save_thread, self._snapshot.write, request.id)]
                     continue
                 case wire.LoadState(path):
                     wait(self._exports + self._saves)

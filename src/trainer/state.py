@@ -1,38 +1,66 @@
 """Saving and loading model and optimizer, in a form that does not depend on the number of ranks."""
 
-from collections.abc import Callable
+import threading
 from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.planner import WriteItem
+from torch.distributed.tensor import DTensor
 
 from shared.errors import TandemError
 from trainer.learner import Learner
 from trainer.state_index import SafeReader
 
 
-def snapshot(learner: Learner, path: Path) -> Callable[[], None]:
-    """Copy the state now, and give the function that writes the copy. Every rank runs both."""
-    copy = {name: _to_host(tensor) for name, tensor in _state(learner).items()}
+class Snapshot(dcp.DefaultSavePlanner):
+    """The state at one step, copied on write. Every rank makes one, and calls `write` on a thread of its own.
 
-    def write() -> None:
+    The tensors stay as they are until the next update, so the writer takes them one at a time from where they live.
+    `copy_unwritten` must come before anything changes or moves them.
+    """
+
+    def __init__(self, learner: Learner, path: Path) -> None:
+        super().__init__()
+        state = _state(learner)
+        self._path, self._group = path, learner.world.background
+        self._shapes = {name: torch.empty_like(each, device="meta") for name, each in state.items()}
+        self._live = {name: each.to_local() if isinstance(each, DTensor) else each for name, each in state.items()}
+        self._copies: dict[str, Tensor] = {}
+        self._being_written = torch.empty(0)
+        self._lock = threading.Lock()
+
+    def copy_unwritten(self) -> None:
+        """Never waits for the disk."""
+        with self._lock:
+            self._copies |= {name: _to_host(each) for name, each in self._live.items()}
+            self._live.clear()
+
+    def write(self) -> None:
         try:
-            writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)  # copying ahead would use the GPU
-            dcp.save(copy, storage_writer=writer, process_group=learner.world.background)
+            # With no copying ahead, torch writes each tensor before it asks for the next.
+            writer = dcp.FileSystemWriter(self._path, per_thread_copy_ahead=0)
+            dcp.save(self._shapes, storage_writer=writer, planner=self, process_group=self._group)
         except dcp.CheckpointException as error:
             cause: BaseException = next(iter(error.failures.values()))[0]
             while cause.__context__ and not isinstance(cause, OSError):  # torch's own error hides a full disk
                 cause = cause.__context__
-            raise TandemError(f"cannot write {path}: {cause}") from None
+            raise TandemError(f"cannot write {self._path}: {cause}") from None
         finally:
-            copy.clear()
+            with self._lock:
+                self._live, self._copies, self._being_written = {}, {}, torch.empty(0)
 
-    return write
+    def resolve_data(self, write_item: WriteItem) -> Tensor:
+        name = write_item.index.fqn
+        self._being_written.untyped_storage().resize_(0)  # torch keeps all that it has written until the file is whole
+        with self._lock:
+            self._being_written = _to_host(self._live.pop(name)) if name in self._live else self._copies.pop(name)
+        return self._being_written
 
 
 def _to_host(tensor: Tensor) -> Tensor:
-    """Always a copy: on a CPU the tensor itself would change during the write.
+    """Always a copy: on a CPU the tensor itself could change during the write.
 
     With non_blocking it would be pinned, in blocks that torch rounds up to powers of two and never gives back.
     """

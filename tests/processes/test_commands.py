@@ -7,7 +7,6 @@ from statistics import fmean
 import psutil
 import pytest
 
-from shared.runtime.layout import steps_in
 from tandem.audit import audit
 from tests.support.models import load_reference
 from tests.support.threads import free_port, urls_flag, wait_until
@@ -32,7 +31,8 @@ def test_rl_raises_the_reward(project, command, ranks):
     before, after = (line["eval/letters/reward"] for line in project.evals())
     assert after > before + 0.3
     assert rl.output.count(" reward ") == 30 and "weights/step_30" in rl.output
-    assert list(steps_in(project.run.weights)) == [30] and load_reference(project.run.weights_at(30))
+    assert [each.name for each in project.run.weights.iterdir()] == ["step_30"]
+    assert load_reference(project.run.weights_at(30))
     reloads = [line for line in project.run.log("inference").read_text().splitlines() if "Loaded" in line]
     assert len(reloads) == 30 and reloads[0].endswith("step_1")  # none for version 0, which the server started with
     assert not audit(project.run.root).breaches
@@ -45,6 +45,16 @@ def test_trainer_and_orchestrator_start_in_either_order(project, server, command
     command("orchestrator" if first == "trainer" else "trainer", urls_flag(server)).succeeds()
     one.succeeds()
     assert project.checkpoints() == [2, 4]
+
+
+def test_the_models_load_while_the_data_is_checked_and_end_with_a_refusal(project, command):
+    project.set_reward(f"import os, time\nwhile not os.path.exists('{project.folder}/go'): time.sleep(0.1)\n")
+    rl = command("rl", "--env.0.reward-timeout 200")
+    for name, ready in (("trainer", "is ready on"), ("inference", "Serving")):
+        wait_until(lambda log=project.run.log(name), ready=ready: log.exists() and ready in log.read_text())  # noqa: B008
+    (project.folder / "go").touch()
+    assert rl.wait() == 2 and "many_a" in rl.output
+    rl.assert_all_gone()
 
 
 @pytest.mark.slow

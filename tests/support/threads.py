@@ -102,7 +102,7 @@ class ServerThread:
 
 @contextmanager
 def trainer_thread(config, delay=0):
-    """Yields a dict that gets `endpoint`, `service` once a client has come, and `close` once the client has closed."""
+    """Yields a dict that gets `endpoint`, `service` once that has loaded, and `close` once a client has closed."""
     outcome, endpoints = {}, []
 
     def serve():

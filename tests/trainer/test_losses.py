@@ -55,6 +55,24 @@ def test_gspo_gives_each_token_its_own_advantage():
     assert found == [-1.1, -1.65, 0.55]
 
 
+@pytest.mark.parametrize("function", ["masked_ratio", "ppo", "gspo", "cispo"])
+def test_the_tokens_that_count_as_clipped_are_those_whose_gradient_the_rule_changes(function):
+    seeded = torch.Generator().manual_seed(0)
+    logprobs, sampler = (torch.rand(2, 300, generator=seeded) * 0.8 + 0.1).log()
+    scores = Scores(logprobs.requires_grad_(), sampler, torch.randint(-1, 2, (300,), generator=seeded) * 1.0, [3] * 100)
+    loss = Loss(LossConfig(function=function, **({"max_ratio": 99} if function == "masked_ratio" else {})))
+    loss.total(scores).backward()
+    weights = scores.rollout_log_ratio.exp() / 3 if function == "gspo" else scores.log_ratio.exp()
+    is_changed = ~torch.isclose(logprobs.grad, -scores.advantages * weights)
+    assert is_changed.any() and torch.equal(loss.clipped(scores), is_changed)
+
+
+def test_the_clipped_share_is_of_the_tokens_that_have_an_advantage(model_of):
+    learner = make_learner(single_world(), model_of("llama"))
+    learner.forward_backward([Sample.of([3, 4, 5, 6], [1, 2, 3], [0, -3, 0], [-1, -1, 0]), IDLE], 1.0)
+    assert learner.optim_step(0)["clipped/share"] == 0.5
+
+
 def test_cross_entropy_ignores_sampler_and_advantage():
     assert work_out([0.5, 0.25], [0.1, 0.1], [0.0, -3.0], function="cross_entropy") == [math.log(8), -1, -1]
 

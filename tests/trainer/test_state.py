@@ -1,3 +1,4 @@
+import os
 import threading
 import time
 from pathlib import Path
@@ -8,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from shared.errors import InputError
+from shared.runtime.layout import SPARE_EXPORT
 from tests.support.models import ARCHITECTURES, load_reference
 from tests.support.ranks import on_ranks, whole
 from tests.support.threads import single_world
@@ -31,9 +33,10 @@ def save_slowly_at_every_step(world, model, folder):
         weights[step] = update(learner)
         if writer:
             writer.join()
-        write = state.snapshot(learner, Path(folder) / f"step_{step}")
+        snapshot = state.Snapshot(learner, Path(folder) / f"step_{step}")
+        snapshot.copy_unwritten()
 
-        def write_late(step=step, write=write):
+        def write_late(step=step, write=snapshot.write):
             while learner.version == step < 3:
                 time.sleep(0.01)
             write()
@@ -76,6 +79,31 @@ def test_state_saved_on_two_ranks_gives_the_same_next_update_and_a_tied_export(s
     torch.testing.assert_close(dict(exported.named_parameters()), updated, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("num_written", [0, 7, None])
+def test_a_snapshot_copies_only_what_an_update_would_change_before_it_is_written(
+    model_of, tmp_path, monkeypatch, num_written
+):
+    learner = make_learner(single_world(), model_of("llama"), optim=OPTIM)
+    update(learner)
+    before = {name: each.clone() for name, each in state._state(learner).items()}
+    copies, held, to_host, save = [], [], state._to_host, torch.save
+
+    def update_under_the_write(*args):
+        if len(held) == num_written:
+            snapshot.copy_unwritten()
+            update(learner)
+        held.append(sum(each.untyped_storage().size() > 0 for each in copies))
+        save(*args)
+
+    monkeypatch.setattr(state, "_to_host", lambda tensor: copies.append(to_host(tensor)) or copies[-1])
+    monkeypatch.setattr(torch, "save", update_under_the_write)
+    (snapshot := state.Snapshot(learner, tmp_path / "state")).write()
+    num_alone = len(before) if num_written is None else num_written
+    assert held == [1] * num_alone + list(range(len(before) - num_alone, 0, -1))
+    state.load(learner, tmp_path / "state")
+    torch.testing.assert_close(state._state(learner), before, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_an_export_has_the_trainers_weights_under_the_published_names(model_of, tmp_path, kind):
     learner = make_learner(single_world(), model_of(kind))
@@ -86,6 +114,21 @@ def test_an_export_has_the_trainers_weights_under_the_published_names(model_of, 
         set(safe_open(folder / "model.safetensors", "pt").keys()) for folder in (tmp_path / "export", model_of(kind))
     ]
     assert names[0] == names[1] | (set() if kind == "softcap" else {"lm_head.weight"})
+
+
+@pytest.mark.parametrize("is_in_use", [False, True])
+def test_an_export_is_written_over_the_spare_one_unless_a_model_still_maps_that(model_of, tmp_path, is_in_use):
+    learner, spare = make_learner(single_world(), model_of("llama")), tmp_path / SPARE_EXPORT
+    old = {name: each.clone() for name, each in update(learner).items()}
+    learner.policy.export(spare)()
+    os.setxattr(spare / "model.safetensors", "user.mark", b"")
+    in_use = load_reference(spare) if is_in_use else None
+    new = update(learner)
+    learner.policy.export(tmp_path / "new")()
+    torch.testing.assert_close(dict(load_reference(tmp_path / "new").named_parameters()), new, atol=0, rtol=0)
+    assert ("user.mark" in os.listxattr(tmp_path / "new" / "model.safetensors")) != is_in_use
+    if in_use:
+        torch.testing.assert_close(dict(in_use.named_parameters()), old, atol=0, rtol=0)
 
 
 def train_an_adapter(world, model, folder):

@@ -75,10 +75,11 @@ class KVCache:
 
     def store(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._layers:  # memory is only taken up as slots are written
-            keys, values = (new.new_empty(1, new.shape[1], self.capacity, new.shape[3]) for new in (key, value))
+            keys, values = (new.new_empty(self.capacity, new.shape[1], new.shape[3]) for new in (key, value))
             self._layers[layer] = keys, values
         keys, values = self._layers[layer]
-        return keys.index_copy_(2, slots, key), values.index_copy_(2, slots, value)
+        keys[slots], values[slots] = key[0].transpose(0, 1), value[0].transpose(0, 1)
+        return keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
 
     def _evict(self) -> None:
         is_used = np.zeros(self.capacity, bool)

@@ -104,7 +104,7 @@ async def open_environments(
         else partial(
             _open_text_runner,
             config,
-            await asyncio.to_thread(Tokenizer, config.model),
+            teacher.tokenizer if teacher else await asyncio.to_thread(Tokenizer, config.model),
             Gateway(config.model.name, workers.teardown),
         )
     )

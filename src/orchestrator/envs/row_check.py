@@ -1,4 +1,4 @@
-"""Before a model loads: refusing the data if any row could not be generated from or scored."""
+"""Before any rollout: refusing the data if any row could not be generated from or scored."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -42,7 +42,7 @@ class Teacher:
     def __init__(self, config: Config, teardown: Teardown) -> None:
         assert config.teacher
         self._config, self._own, self._teardown = config, config.teacher, teardown
-        self._tokenizer = Tokenizer(config.model)
+        self.tokenizer = Tokenizer(config.model)  # the student's
         if self._own.name:
             self._check_vocabulary(self._own.name)
         if not self._own.urls:
@@ -88,7 +88,7 @@ class Teacher:
         room = self._config.model.seq_len - 1
         keys = [each.token_ids[: min(room, each.positions.max(initial=1) + 1)].tobytes() for each in sequences]
         prompts = {key: np.frombuffer(key, np.int32).tolist() for key in keys}
-        requests = [self._tokenizer.for_server(ids, images) for ids in prompts.values() if images]
+        requests = [self.tokenizer.for_server(ids, images) for ids in prompts.values() if images]
         replies = await together(server.generate(each, _SCORING) for each in requests or [list(prompts.values())])
         scores = dict(zip(prompts, (each.logprobs for reply in replies for each in reply), strict=True))
         found = []
@@ -122,7 +122,7 @@ class Teacher:
         except (OSError, ValueError) as error:
             key = "teacher.name" if self._own.name else "teacher.urls"
             raise InputError(f"{key}: cannot load the tokenizer of {name}, to compare vocabularies: {error}") from None
-        ours = self._tokenizer.own.get_vocab()
+        ours = self.tokenizer.own.get_vocab()
         if different := [token for token in ours | theirs if ours.get(token) != theirs.get(token)]:
             raise InputError(
                 f"teacher: the vocabulary of {name} differs from that of {self._config.model.name} in "

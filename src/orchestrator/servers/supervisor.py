@@ -16,7 +16,7 @@ from shared.errors import InputError, TandemError, describe_exit
 from shared.runtime.cores import fixed_share
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log, tail
-from shared.runtime.placement import Placement
+from shared.runtime.placement import Placement, place, place_servers_alone, visible_gpus
 from shared.runtime.processes import kill, spawn
 from shared.runtime.teardown import Teardown
 
@@ -45,7 +45,7 @@ class ServerSupervisor:
 
     def __init__(self, config: Config, placement: Placement, teardown: Teardown, log_name: str = "inference") -> None:
         self._log_name = log_name
-        self._config, self._placement, self._teardown = config, placement, teardown
+        self._config, self.placement, self._teardown = config, placement, teardown
         self._processes: list[_Process] = []
         self._watching: list[asyncio.Task[None]] = []
         with ExitStack() as stack:
@@ -63,17 +63,17 @@ class ServerSupervisor:
             and not self._config.inference.weights_dir
         ):
             self._scratch = Path(tempfile.mkdtemp(prefix="tandem-servers-"))
-        for index, (port, gpus) in enumerate(zip(self._ports, self._placement.server_gpus, strict=True)):
+        for index, (port, gpus) in enumerate(zip(self._ports, self.placement.server_gpus, strict=True)):
             config = self._config.model_copy(deep=True)
             config.inference.host, config.inference.port = "127.0.0.1", port
-            config.inference.colocate = self._placement.is_colocated
+            config.inference.colocate = self.placement.is_colocated
             config.inference.weights_dir = self._scratch or config.inference.weights_dir
             config.trainer.simulate = None
             env = {CONFIG_VARIABLE: config.for_child(), "VLLM_API_KEY": ""}  # only our own key counts
             if gpus:
                 env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-            if gpus or not self._placement.ranks:  # otherwise it splits the CPU with the trainer by itself
-                env |= fixed_share(len(self._ports) + self._placement.ranks)
+            if gpus or not self.placement.ranks:  # otherwise it splits the CPU with the trainer by itself
+                env |= fixed_share(len(self._ports) + self.placement.ranks)
             log_path = RunFolder(config.output_dir).log(self._log_name + (f"_{index}" if index else ""))
             await (process := _Process(env, log_path)).start()
             self._processes.append(process)
@@ -106,3 +106,12 @@ class ServerSupervisor:
             await process.kill()
         if self._scratch:
             await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
+
+
+async def start_servers(config: Config, teardown: Teardown) -> ServerSupervisor:
+    """Those of a training run. Servers that share the trainer's device are left for the caller to start."""
+    placement = (place_servers_alone if config.trainer.simulate else place)(config, visible_gpus())
+    supervisor = ServerSupervisor(config, placement, teardown)
+    if not placement.is_colocated:
+        await supervisor.start()
+    return supervisor

@@ -10,7 +10,7 @@ from orchestrator.training.client import TrainerClient
 from orchestrator.training.weight_sync import WeightUpdate
 from shared.config import Config
 from shared.rpc.weight_patches import files_in
-from shared.runtime.files import discard
+from shared.runtime.files import discard, remove
 from shared.runtime.layout import RunFolder, is_kept, steps_in
 
 
@@ -42,6 +42,7 @@ class FileTransport:
 
     config: Config
     trainer: TrainerClient
+    reuses_files: bool = False  # only where no other machine reads them
 
     def queue_export(self, weights: WeightsId) -> None:
         self.trainer.queue_export()
@@ -57,12 +58,18 @@ class FileTransport:
 
     async def prune(self, in_use: set[WeightsId]) -> None:
         def discard_the_rest() -> None:
-            for version, path in steps_in(RunFolder(self.config.output_dir).weights).items():
+            for version, path in steps_in(run.weights).items():
                 if version not in versions and not is_kept(path):
+                    if self.reuses_files:
+                        remove(run.spare_export)
+                        path.rename(run.spare_export)
                     discard(path)
 
-        versions = {weights.version for weights in in_use}
+        run, versions = RunFolder(self.config.output_dir), {weights.version for weights in in_use}
         await asyncio.to_thread(discard_the_rest)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(remove, RunFolder(self.config.output_dir).spare_export)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,16 @@ def _published(model: ModelConfig) -> PreTrainedConfig:
     if Path(model.name).is_absolute() and not Path(model.name).exists():
         raise InputError(f"model.name: the folder {model.name} does not exist")
     try:
-        published: PreTrainedConfig = AutoConfig.from_pretrained(model.name)
+        read = AutoConfig.from_pretrained if Path(model.name).exists() else _from_hub
+        published: PreTrainedConfig = copy.deepcopy(read(model.name))
     except (OSError, ValueError) as error:
         raise InputError(f"model.name: cannot load {model.name}: {error}") from None
     return published
+
+
+@functools.cache  # each call would ask the hub whether the file has changed
+def _from_hub(name: str) -> Any:
+    return AutoConfig.from_pretrained(name)
 
 
 def _overridden(published: PreTrainedConfig, model: ModelConfig) -> PreTrainedConfig:

@@ -18,6 +18,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from shared.modeling.recurrence import Segments
 
 TILE_SIZE = 256
+FEW_QUERIES = 16  # in a tile, as when decoding
 TREE_ATTENTION = "tandem_tree"
 
 
@@ -61,7 +62,7 @@ class TreeAttention:
         queries = query.split([len(tile.query_depths) for tile in self._tiles], dim=2)
         attend = _attend if scoring.cap is None and scoring.sinks is None else _attend_by_hand
         outputs = [
-            attend(part, key.index_select(2, tile.keys), value.index_select(2, tile.keys), mask, scoring)
+            attend(part, _gather(key, tile.keys), _gather(value, tile.keys), mask, scoring)
             for part, tile, mask in zip(queries, self._tiles, self._masks[window], strict=True)
         ]
         return torch.cat(outputs, dim=1)
@@ -79,9 +80,20 @@ def tiles_of(depths: Tensor, subtree_end: Tensor, device: torch.device) -> list[
     return tiles
 
 
+def _gather(states: Tensor, indices: Tensor) -> Tensor:
+    """`states[:, :, indices]`. A token's heads lie together in memory, so this copies whole rows."""
+    return states.squeeze(0).transpose(0, 1).index_select(0, indices).transpose(0, 1).unsqueeze(0)
+
+
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    _, num_heads, num_queries, _ = query.shape
+    group = num_heads // key.shape[1]
     if query.is_cuda:  # there, the kernel that takes a mask and keeps no scores takes no grouped heads
-        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+        key, value = (each.repeat_interleave(group, dim=1) for each in (key, value))
+    elif num_queries <= FEW_QUERIES:  # heads that share their keys go in as more queries, which reads each key once
+        folded = query.unflatten(1, (-1, group)).flatten(2, 3)
+        output = scaled_dot_product_attention(folded, key, value, mask.repeat(group, 1), scale=scoring.scale)
+        return output.unflatten(2, (group, num_queries)).flatten(1, 2).transpose(1, 2)
     output = scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale, enable_gqa=not query.is_cuda)
     return output.transpose(1, 2)
 

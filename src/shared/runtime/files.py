@@ -1,7 +1,10 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
+import fcntl
 import os
 import shutil
+import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,6 +48,25 @@ def discard(path: Path) -> None:
     """Remove a published folder without ever leaving half of it under its own name."""
     if path.exists():
         remove(path.rename(partial_of(path)))
+
+
+def take_if_unused(spare: Path, path: Path) -> None:
+    """Move the file `spare` to `path`, to be written over, if it exists and nothing else can still read it.
+
+    Its pages are then in memory already, which makes writing several times as fast. Linux grants a write lease only
+    on a file that no process has open or mapped.
+    """
+    if sys.platform != "linux":
+        return
+    try:
+        with spare.rename(path).open("r+b") as file:
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # the default signal for a broken lease is fatal
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        is_unused = path.stat().st_nlink == 1
+    except OSError:
+        is_unused = False
+    if not is_unused:
+        path.unlink(missing_ok=True)
 
 
 def recover(folder: Path) -> None:

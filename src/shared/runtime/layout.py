@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 KEEP_MARK = ".keep"
+SPARE_EXPORT = "spare.partial"  # a resume clears away all that ends like this
 _STEP = re.compile(r"step_(\d+)(\.parquet)?")
 
 
@@ -50,6 +51,11 @@ class RunFolder:
     @property
     def weights(self) -> Path:
         return self.root / "weights"
+
+    @property
+    def spare_export(self) -> Path:
+        """An export that the servers have left behind, for the trainer to write the next one over."""
+        return self.weights / SPARE_EXPORT
 
     @property
     def rollouts(self) -> Path:

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import tempfile
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -98,8 +99,15 @@ class Exporter:
         return {names[id(like)]: f"base_model.model.{key}" for key, like in renamed.items()}
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self._config.name)
+    def _tokenizer_files(self) -> dict[Path, bytes]:
+        with tempfile.TemporaryDirectory() as folder:
+            AutoTokenizer.from_pretrained(self._config.name).save_pretrained(folder)
+            return {each.relative_to(folder): each.read_bytes() for each in Path(folder).rglob("*") if each.is_file()}
+
+    def _add_tokenizer(self, folder: Path) -> None:
+        for name, content in self._tokenizer_files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
 
     @cached_property
     def _processor_files(self) -> dict[str, Any]:
@@ -112,14 +120,14 @@ class Exporter:
         if self._is_part:  # peft matches the ends of names, so these then fit the published model too
             settings.target_modules = {name.removeprefix("model.") for name in settings.target_modules}
         settings.save_pretrained(folder)
-        self._tokenizer.save_pretrained(folder)
+        self._add_tokenizer(folder)
 
     def _finish(self, folder: Path) -> None:
         for each in (self._architecture, self._architecture.get_text_config()):
             each.dtype = self._dtype
         self._architecture.save_pretrained(folder)
         self._model.generation_config.to_json_file(folder / "generation_config.json")
-        self._tokenizer.save_pretrained(folder)
+        self._add_tokenizer(folder)
         for name, content in self._processor_files.items():
             (folder / name).write_text(json.dumps(content, indent=2))
 

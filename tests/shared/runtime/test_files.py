@@ -1,6 +1,9 @@
+import mmap
+from contextlib import ExitStack
+
 import pytest
 
-from shared.runtime.files import publishing, recover
+from shared.runtime.files import publishing, recover, take_if_unused
 from shared.runtime.logs import printable
 
 
@@ -24,6 +27,24 @@ def test_a_kill_between_the_two_renames_of_a_replacement_leaves_one_whole_folder
     recover(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["step_1"]
     assert (tmp_path / "step_1" / "file").read_text() == survivor
+
+
+@pytest.mark.parametrize("reader", [None, "open", "mapped", "linked", "gone"])
+def test_a_spare_file_is_taken_only_if_nothing_else_can_read_it(tmp_path, reader):
+    spare, new = tmp_path / "spare", tmp_path / "new"
+    spare.write_text("old")
+    with ExitStack() as stack:
+        file = stack.enter_context(spare.open("rb"))
+        if reader == "mapped":
+            stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        if reader != "open":
+            file.close()
+        if reader == "linked":
+            (tmp_path / "link").hardlink_to(spare)
+        if reader == "gone":
+            spare.unlink()
+        take_if_unused(spare, new)
+    assert not spare.exists() and new.exists() == (reader is None)
 
 
 def test_control_characters_are_spelled_out():

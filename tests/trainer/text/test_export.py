@@ -168,7 +168,7 @@ def replicated(world, model, folder):
     gradient = gradient_of(learner)
     learner.discard_gradient()
     updated = update(learner)
-    state.snapshot(learner, folder / "state")()
+    state.Snapshot(learner, folder / "state").write()
     learner.policy.export(folder / "export")()
     plain = make_learner(world, model)
     state.load(plain, folder / "state")
