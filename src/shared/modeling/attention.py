@@ -93,7 +93,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Sc
     elif num_queries <= FEW_QUERIES:  # heads that share their keys go in as more queries, which reads each key once
         folded = query.unflatten(1, (-1, group)).flatten(2, 3)
         output = scaled_dot_product_attention(folded, key, value, mask.repeat(group, 1), scale=scoring.scale)
-        return output.unflatten(2, (group, num_queries)).flatten(1, 2).transpose(1, 2)
+        return output.reshape(1, num_heads, num_queries, -1).transpose(1, 2)
     output = scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale, enable_gqa=not query.is_cuda)
     return output.transpose(1, 2)
 

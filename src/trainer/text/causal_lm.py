@@ -66,7 +66,7 @@ class CausalLM(Policy):
             adapt(model, config.model.lora)
             draw_adapter(model, config.seed)
         shard(policy, mesh, config, world, shards)
-        embedding = model.get_input_embeddings()
+        embedding: Any = model.get_input_embeddings()
         if mesh is None and world.device.type == "cpu" and embedding.weight is model.get_output_embeddings().weight:
             embedding.sparse = True  # its few rows are added to the head's gradient, where a table of zeros would be
         register_fsdp_forward_method(policy, "_try_fast_path")
