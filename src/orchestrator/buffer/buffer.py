@@ -276,12 +276,15 @@ class Buffer:
         return int(self._lengths[group.draw.env][group.draw.problem_id])
 
     def _draw_groups(self, num_places: int) -> None:
-        """One more, or the rest of a batch for as long as its problems have lengths to be ordered by."""
+        """One more, or the rest of a batch for as long as its problems have lengths to be ordered by.
+
+        Pools never draw ahead, since each of their draws depends on the rewards so far.
+        """
         while len(self._pending) < num_places and self._can_draw():
             group = Group(self.contents.next_group, self._draw(), State.WAITING)
             self._pending[group.id] = self._in_state[State.WAITING][group.id] = group
             self.contents.next_group += 1
-            if not (self._length_before(group) and len(self._pending) % self._batch_size):
+            if self.pools or not (self._length_before(group) and len(self._pending) % self._batch_size):
                 return
 
     def _open_envs(self) -> dict[str, float]:

@@ -218,8 +218,9 @@ class Game:
         (
             {"prompt": [user([{"type": "image_url", "image_url": {"url": "a.png"}}])]},
             CHAT,
-            "image_url.*takes only text",
+            "image 'a.png' that cannot be used: there is no file",
         ),
+        ({"prompt": [user([{"type": "input_audio", "input_audio": {}}])]}, CHAT, "input_audio.*takes only text"),
         ({"prompt": [{"role": "user"}]}, CHAT, "where a message has a `role`, and `content`"),
         ({"prompt": "hi", "tools": [FORECAST, {"type": "web_search"}]}, CHAT, "no function with a name"),
         ({"prompt": "hi", "tools": [{"type": "web_search"}]}, CHAT, "no function with a name"),
