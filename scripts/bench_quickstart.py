@@ -6,10 +6,10 @@ usage: uv run scripts/bench_quickstart.py [--seeds 0 1 2] [--against COMMIT] [--
 With --against, that commit of Tandem runs after each seed, with the same libraries and config.
 """
 
-import shutil
 import argparse
 import compileall
 import os
+import shutil
 import subprocess
 import sys
 import tempfile

@@ -30,10 +30,14 @@ def train(config, options):
     import trl
 
     if options.generation == "vllm":  # TRL has no option for these, and its default of bfloat16 is slow on a CPU
+        from torch.nn import functional
         from trl.generation import vllm_generation
+        from vllm.model_executor.layers import utils as layers
 
         own = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
         vllm_generation.LLM = functools.partial(vllm_generation.LLM, **own)
+        # vLLM on a CPU packs its matrices and drops the originals, after which TRL cannot give it new weights.
+        layers.dispatch_cpu_unquantized_gemm = lambda layer, **_: setattr(layer, "cpu_linear", functional.linear)
 
     run, [env], lengths, rewards = RunFolder(config.output_dir), config.env, [], []
     passes = config.groups_per_step if options.passes == "group" else 1

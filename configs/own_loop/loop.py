@@ -42,6 +42,7 @@ async def main() -> None:
             await client.save_weights_for_sampler()
             rewards = await asyncio.gather(*(play(client) for _ in range(8)))
             await client.optim_step()
+            client.log({"reward/mean": fmean(rewards)})  # for `tandem report outputs/own_loop`
             print(f"RL step {client.version}: reward {fmean(rewards):.3f}")
         print("The model is in", await client.save_model("final"))
 

@@ -7,8 +7,9 @@ from typing import Any, Protocol
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group
+from orchestrator.checkpoint.best import BestWeights
 from orchestrator.envs.reward_styles import Progress
-from orchestrator.monitor.metrics import buffer_metrics, group_metrics, meaningful
+from orchestrator.monitor.metrics import buffer_metrics, group_metrics, meaningful, split_gap
 from orchestrator.monitor.timing import StepTimer
 from orchestrator.rollouts.producer import RolloutProducer
 from orchestrator.servers.hold import HoldLost
@@ -63,6 +64,7 @@ class Loop:
     recorder: Recorder
     checkpoints: Checkpoints
     evaluated_steps: set[int] = field(default_factory=set)
+    best: BestWeights | None = None
 
     def __post_init__(self) -> None:
         self.fleet = self.weight_sync.fleet
@@ -109,7 +111,7 @@ class Loop:
             self.producer.cancel_running()
             await self.checkpoints.begin()
         if self.config.eval.env and self.buffer.step not in self.evaluated_steps:
-            await self.weight_sync.sync(self.trainer.weights)
+            await self._prepare_evaluation()
             await self._evaluate(self._progress)
         await self.trainer.keep_weights(is_final=True)
         await self.checkpoints.finish()
@@ -127,6 +129,7 @@ class Loop:
         groups = self.producer.commit_step()
         self._batching_seconds = BATCHING_WAIT * metrics.get("time/trainer", 0)
         metrics |= group_metrics(step, groups) | self.timer.step_timings() | buffer_metrics(self.buffer)
+        metrics |= split_gap(metrics, self.weight_sync.mismatch)
         self.recorder.write_step(step, groups, meaningful(metrics, self.config))
         self._gradients.check(metrics, groups)
 
@@ -142,7 +145,7 @@ class Loop:
         if self._is_evaluation_due and self._evaluating:
             await asyncio.wait([self._evaluating])
         if self._is_evaluation_due:
-            await self.weight_sync.sync(self.trainer.weights)
+            await self._prepare_evaluation()
             if not self.buffer.is_finished and self.fleet.hold.begin():
                 self._evaluating = tasks.create_task(self._evaluate_on_held_servers(self._progress))
                 self._evaluating.add_done_callback(lambda _: self.fleet.hold.end())
@@ -161,6 +164,11 @@ class Loop:
     def _progress(self) -> Progress:
         return Progress(self.buffer.step, last_step(self.config, self.buffer.contents, as_the_step_began=True))
 
+    async def _prepare_evaluation(self) -> None:
+        await self.weight_sync.sync(self.trainer.weights)
+        if self.best:  # the trainer may have moved on by the time that the score is known
+            await self.best.save_candidate()
+
     async def _evaluate_on_held_servers(self, progress: Progress) -> None:
         try:
             await first_of(self._evaluate(progress), self.fleet.hold.watch())
@@ -170,5 +178,7 @@ class Loop:
     async def _evaluate(self, progress: Progress) -> None:
         start, step = now(), progress.global_step
         metrics = await self.timer.wait("eval", self.evaluator.evaluate(progress))
+        if self.best:
+            await uninterrupted(self.best.judge(step, metrics, self.buffer.step))
         self.recorder.write_evaluation(step, metrics | {"eval/version": step, "time/eval": now() - start})
         self.evaluated_steps.add(step)

@@ -1,18 +1,22 @@
 """Putting a run together. A fresh start and a resume take the same path."""
 
 import asyncio
+from functools import partial
 
 from rich.console import Console
 
 from orchestrator.checkpoint import history
+from orchestrator.checkpoint.best import BestWeights
+from orchestrator.checkpoint.branch import copy_history
 from orchestrator.checkpoint.checkpointer import Checkpointer
-from orchestrator.checkpoint.manifest import Manifest, Origin, check_same_origin
-from orchestrator.checkpoint.resume import starting_buffer
+from orchestrator.checkpoint.manifest import Origin, check_same_origin
+from orchestrator.checkpoint.resume import Start, choose_start, starting_buffer
 from orchestrator.clients import connect, connect_simulated, connect_supervised
 from orchestrator.envs.environment import Environment, open_environments
 from orchestrator.envs.teacher import Teacher
 from orchestrator.loop import Loop
 from orchestrator.monitor import throughput
+from orchestrator.monitor.diagnosis import LiveDiagnosis
 from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
 from orchestrator.monitor.recoveries import RecoveryLog
 from orchestrator.monitor.run_log import RunLog
@@ -46,34 +50,40 @@ async def orchestrate(
     """
     servers = servers or await start_servers(config, teardown)
     recoveries = RecoveryLog(run.recoveries, teardown)
-    checkpoint = history.choose_checkpoint(run, config.ckpt.resume_step)
+    start = choose_start(config, run)
     workers = WorkerPools(run.log("rewards"), teardown, is_deterministic=config.deterministic)
     teacher = await Teacher.open(config, teardown)
     envs, eval_envs = await open_environments(config, config.env, workers, teacher)
     origin = Origin.of(config, {name: env.problems.fingerprint for name, env in envs.items()})
-    if checkpoint:
-        check_same_origin(checkpoint.origin, origin, new_buffer=config.buffer.from_scratch)
-        log.info(f"Resuming from {run.checkpoint_at(checkpoint.step)}", extra=RECOVERY)
-    buffer = starting_buffer(config, checkpoint, origin, envs)
+    if start:
+        check_same_origin(start.manifest.origin, origin, new_buffer=config.buffer.from_scratch)
+        verb, mark = ("Branching", None) if start.is_branch else ("Resuming", RECOVERY)
+        log.info(f"{verb} from {start.path}", extra=mark)
+    buffer = starting_buffer(config, start, origin, envs)
 
     identity = history.next_identity(run)
     async with asyncio.TaskGroup() as tasks:
         if teacher:
             tasks.create_task(teacher.start())
-        trainer, weight_sync = await _connect(config, teardown, identity, checkpoint, envs, servers)
+        trainer, weight_sync = await _connect(config, teardown, identity, start, envs, servers)
     fleet = weight_sync.fleet
 
     history.write_identity(run, identity)
-    history.rewind(run, checkpoint.step if checkpoint else -1, identity.attempt)
+    history.rewind(run, buffer.step if start and not start.is_branch else -1, identity.attempt)
+    if start and start.is_branch:
+        await asyncio.to_thread(copy_history, start.path, buffer.step, run)
     recoveries.begin(lambda: buffer.step)
     write_text(run.config, to_toml(config.resuming(None)))  # read back, the resume keys would rewind the run again
     lines = read_metrics(run.metrics)
-    trackers = start_trackers(config, identity.run, buffer.step + bool(checkpoint), teardown)
+    trackers = start_trackers(config, identity.run, buffer.step + bool(start), teardown)
 
-    run_log = RunLog(config, buffer, teardown)
+    run_log = RunLog(config, buffer, teardown, eval_envs)
     teardown.push("writing the last metrics", run_log.flush)
     problems = {name: env.problems.rows for name, env in envs.items()}
     checkpoints = Checkpointer(config, identity, origin, problems, buffer, trainer, run_log, teardown)
+    if start and start.is_branch:  # with a checkpoint of its own, it no longer needs its parent
+        await checkpoints.begin()
+        await checkpoints.finish()
 
     recovery: TrainerRecovery | None = None
 
@@ -104,6 +114,8 @@ async def orchestrate(
     view.show(teardown)
     run_log.listeners += [view.on_metrics, *(tracker.on_metrics for tracker in trackers)]
     if isinstance(trainer, TrainerClient):
+        run_log.listeners.append(LiveDiagnosis(lines).on_metrics)
+        loop.best = BestWeights(config, partial(trainer.save_model, is_final=False)) if config.ckpt.keep_best else None
         recovery = TrainerRecovery(loop, trainer, checkpoints, num_restarts_left(config))
     await (loop.run(recovery.supervise) if recovery else loop.run())
 
@@ -112,13 +124,13 @@ async def _connect(
     config: Config,
     teardown: Teardown,
     identity: history.Identity,
-    checkpoint: Manifest | None,
+    start: Start | None,
     envs: dict[str, Environment],
     servers: ServerSupervisor,
 ) -> tuple[Trainer, WeightSync]:
     if config.trainer.simulate:
-        return await connect_simulated(config, teardown, identity, checkpoint.step if checkpoint else 0, servers)
-    state = RunFolder(config.output_dir).checkpoint_at(checkpoint.step) / "trainer" if checkpoint else None
+        return await connect_simulated(config, teardown, identity, start.manifest.step if start else 0, servers)
+    state = start.path / "trainer" if start else None
     if config.supervised:
         return await connect_supervised(config, teardown, identity, state)
     env = next(iter(envs.values()))

@@ -7,12 +7,13 @@ from shared.errors import InputError, TandemError
 
 if TYPE_CHECKING:
     from tandem.api import Client, Reply, Sample, connect
+    from tandem.training import Run, train
 
-__all__ = ["Client", "InputError", "Reply", "Sample", "TandemError", "connect"]
+__all__ = ["Client", "InputError", "Reply", "Run", "Sample", "TandemError", "connect", "train"]
 
 
 def __getattr__(name: str) -> Any:
     """The commands import this package too, and should not wait for transformers."""
     if name not in __all__:
         raise AttributeError(f"module 'tandem' has no attribute {name!r}")
-    return getattr(importlib.import_module("tandem.api"), name)
+    return getattr(importlib.import_module("tandem.training" if name in ("Run", "train") else "tandem.api"), name)

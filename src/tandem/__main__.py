@@ -24,14 +24,23 @@ def audit(args: argparse.Namespace) -> int:
 
 
 def evaluate(args: argparse.Namespace) -> int:
-    """Score the config's model, or saved weights, on each [[eval.env]], and print the metrics as JSON."""
+    """Score the config's model, saved weights or a checkpoint on each [[eval.env]], and print the metrics as JSON."""
     config = read_config("tandem eval", "", args.config)
     redirect_terminal(to_stderr=True)
     from tandem.evaluate import evaluate
 
-    metrics = asyncio.run(evaluate(config, args.weights))
+    metrics = asyncio.run(evaluate(config, args.weights, args.output))
     print(json.dumps({name: value if value == value else None for name, value in metrics.items()}, indent=2))
     return 1 if any(value != value for value in metrics.values()) else 0
+
+
+def export(args: argparse.Namespace) -> int:
+    """Write the model in a checkpoint as a folder for transformers, diffusers, peft or vLLM."""
+    from tandem.export import export
+
+    export(args.checkpoint, args.folder, args.dtype, merge=not args.no_merge)
+    print(printable(f"The model is in {args.folder}"))
+    return 0
 
 
 def check(args: argparse.Namespace) -> int:
@@ -71,7 +80,7 @@ def rollouts(args: argparse.Namespace) -> int:
     from tandem.rollouts import Filters, show_rollouts
 
     filters = Filters(args.step, args.env, args.outcome, args.min_reward, args.max_reward)
-    show_rollouts(args.run_dir, filters, max(0, args.limit), args.images)
+    show_rollouts(args.run_dir, filters, max(0, args.limit), args.images, of_evaluation=args.eval)
     return 0
 
 
@@ -117,20 +126,28 @@ def dispatch() -> int:
     command.add_argument("run_dir", type=Path)
     command.add_argument("--step", type=int)
     command.add_argument("--env")
-    command.add_argument("--outcome", choices=["trained", "filtered", "failed", "expired"])
+    command.add_argument("--outcome", choices=["trained", "filtered", "failed", "expired", "scored"])
+    command.add_argument("--eval", action="store_true", help="show an evaluation's rollouts, each with its answer")
     command.add_argument("--min-reward", type=float)
     command.add_argument("--max-reward", type=float)
     command.add_argument("--limit", type=int, default=20, help="the most groups to show, or 0 for all (default: 20)")
     command.add_argument("--images", type=Path, metavar="DIR", help="write the shown rollouts' images to this folder")
     add("audit", audit).add_argument("run_dir", type=Path)
-    add("eval", evaluate, takes_config=True).add_argument("--weights", type=Path, help="such as RUN/weights/step_20")
+    command = add("eval", evaluate, takes_config=True)
+    command.add_argument("--weights", type=Path, help="such as RUN/weights/step_20 or RUN/checkpoints/step_10")
+    command.add_argument("--output", type=Path, metavar="DIR", help="for the completions (default: in OUTPUT_DIR-eval)")
+    command = add("export", export)
+    command.add_argument("checkpoint", type=Path, help="such as RUN/checkpoints/step_10")
+    command.add_argument("folder", type=Path, help="a new folder for the model")
+    command.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="(default: float32)")
+    command.add_argument("--no-merge", action="store_true", help="for LoRA, write only the adapter, and no merged/")
     add("plan", plan, takes_config=True)
 
     args, rest = parser.parse_known_args(sys.argv[1:])
     if rest and not args.takes_config:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.config = rest
-    if args.function is not plan:  # that one builds the model, on the meta device
+    if args.function not in (plan, export):  # these build the model
         without_torch()
     return int(args.function(args))
 

@@ -19,6 +19,7 @@ from orchestrator.data.columns import BadRow
 from orchestrator.data.messages import as_messages, is_prompt
 from orchestrator.data.prompts import Conversation
 from orchestrator.data.tokenizer import Tokenizer
+from orchestrator.envs.agents.protocol import MAX_STOP_LENGTH, MAX_STOPS
 from orchestrator.rollouts.probes import TokenProbe
 from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.engine import Completion, RequestRefused, Sampling, seed_for
@@ -34,6 +35,7 @@ from shared.rpc import wire
 from shared.runtime.files import partial_of, publish, remove
 from shared.runtime.layout import RunFolder
 from shared.runtime.teardown import Teardown
+from tandem.own_metrics import OwnMetrics
 from tandem.own_trainer import start_own_trainer
 
 Prompt = str | list[dict[str, Any]] | list[int]
@@ -92,6 +94,7 @@ class Client:
         self._turn = asyncio.Lock()
         self._seeds = (seed_for(config.seed, str(trainer.weights.attempt), each) for each in itertools.count())
         self._num_sampling = 0
+        self._metrics = OwnMetrics(RunFolder(config.output_dir), trainer.weights.attempt)
 
     @property
     def version(self) -> int:
@@ -137,8 +140,19 @@ class Client:
         temperature: float | None = None,
         max_tokens: int | None = None,
         seed: int | None = None,
+        stop: str | Iterable[str] | None = None,
     ) -> list[Reply]:
-        """n replies from the weights that were last saved for the sampler. The defaults are those of [sampling]."""
+        """n replies from the weights that were last saved for the sampler. The defaults are those of [sampling].
+
+        A reply ends with the token that completes one of the texts in `stop`, and its text ends before that one.
+        """
+        stops = (
+            tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,) * (stop is not None)
+        )
+        if len(stops) > MAX_STOPS or not all(
+            isinstance(each, str) and 0 < len(each) <= MAX_STOP_LENGTH for each in stops
+        ):
+            raise InputError(f"stop should be up to {MAX_STOPS} texts, each of 1 to {MAX_STOP_LENGTH} characters")
         ids, defaults, seq_len = self.encode(prompt), self.config.sampling, self.config.model.seq_len
         temperature = defaults.temperature if temperature is None else _number("temperature", temperature)
         max_tokens = defaults.max_tokens if max_tokens is None else int(_number("max_tokens", max_tokens))
@@ -149,7 +163,12 @@ class Client:
             raise InputError("n and max_tokens must be positive, and temperature from 0.01 to 2, or 0 with n = 1")
         seed = next(self._seeds) if seed is None else seed_for(int(seed))
         sampling = Sampling(
-            n, temperature, min(max_tokens, seq_len - len(ids)), seed, self._chat.tokenizer.stop_token_ids
+            n,
+            temperature,
+            min(max_tokens, seq_len - len(ids)),
+            seed,
+            self._chat.tokenizer.stop_token_ids,
+            stop=tuple(map(str, stops)),
         )
 
         async def on(server: Server) -> tuple[int, list[Completion]]:
@@ -200,7 +219,13 @@ class Client:
         if not 0 <= (lr := self.config.trainer.optim.lr if lr is None else _number("lr", lr)) < math.inf:
             raise InputError(f"lr must be finite and not negative, not {lr}")
         async with self._trainers_turn():
-            return await self._trainer.optim_step(lr)
+            metrics = await self._trainer.optim_step(lr)
+            self._metrics.write_step(self.version, metrics)
+        return metrics
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Record numbers of your own at the current step, for `tandem report` to plot."""
+        self._metrics.log(self.version, {name: _number(str(name), value) for name, value in metrics.items()})
 
     async def save_weights_for_sampler(self) -> None:
         """Returns when the servers hold the trainer's weights."""

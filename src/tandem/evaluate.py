@@ -1,16 +1,24 @@
-"""`tandem eval`: scoring a published model or saved weights, with no trainer."""
+"""`tandem eval`: scoring a published model, saved weights or a checkpoint, with no trainer."""
 
 import json
+import re
 import secrets
+import shlex
 import shutil
+import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import datetime
 from pathlib import Path
 
+from orchestrator.checkpoint.manifest import is_checkpoint, read_manifest
 from orchestrator.clients import connect_servers
 from orchestrator.envs.environment import open_environments
 from orchestrator.envs.reward_styles import Progress
 from orchestrator.envs.teacher import Teacher
-from orchestrator.rollouts.evaluation import Evaluator
+from orchestrator.monitor.evaluation_log import EvaluationLog
+from orchestrator.rollouts.evaluation import Evaluator, Results
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.weight_files import SavedWeights
 from orchestrator.training.weight_network import as_configured, check_transport
@@ -19,19 +27,70 @@ from orchestrator.workers.pool import WorkerPools
 from shared.config import Config, LoraConfig
 from shared.config.model_files import MODEL_INDEX
 from shared.errors import InputError
+from shared.runtime.files import remove
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
+from shared.runtime.processes import module_command
 from shared.runtime.teardown import Teardown
+from tandem.export import base_model
 
 
-async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
-    """Leaves the run folder alone. Logs go to a folder of their own, which stays only if something failed."""
+async def evaluate(config: Config, weights: Path | None, output: Path | None = None) -> dict[str, float]:
+    """Leaves the run folder alone, and keeps the completions in `output`.
+
+    Logs go to a folder of their own, which stays only if something failed.
+    """
     if not config.eval.env:
         raise InputError("eval.env: there is nothing to evaluate. Add an [[eval.env]] table with `data` and `reward`.")
     if config.supervised:
         raise InputError("supervised: `tandem eval` samples and scores replies. Remove that key, and set a `reward`.")
     if weights:
         check_transport(config)
+    output = output or config.output_dir.with_name(f"{config.output_dir.name}-eval") / _unique_name()
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"--output: {output} exists already. Name a new folder for the completions.")
+    step = _step_of(weights)
+    with ExitStack() as stack:
+        if weights and is_checkpoint(weights):
+            weights = stack.enter_context(_exported(config, weights, output))
+        return await _evaluate(config, weights, step, RunFolder(output))
+
+
+def _unique_name() -> str:
+    return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
+
+
+def _step_of(weights: Path | None) -> int:
+    found = weights and re.fullmatch(r"step_(\d+)", weights.resolve().name)
+    return int(found[1]) if found else 0
+
+
+@contextmanager
+def _exported(config: Config, checkpoint: Path, output: Path) -> Iterator[Path]:
+    """Beside the output, which is likelier than a temporary folder to lie on a disk that the servers can read."""
+    if (base := base_model(checkpoint, read_manifest(checkpoint, verify=False))) != config.model.name:
+        raise InputError(f"--weights: {checkpoint} was trained from {base}, but model.name is {config.model.name}")
+    log.info(f"Exporting {checkpoint}")
+    folder = output / "weights"
+    dtype = "bfloat16" if config.model.dtype == "bfloat16" else "float32"
+    command = [
+        *module_command("tandem"),
+        "export",
+        f"--dtype={dtype}",
+        "--no-merge",
+        "--",
+        f"{checkpoint}",
+        f"{folder}",
+    ]
+    try:
+        if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:  # it needs torch
+            raise InputError(f"--weights: {done.stderr[-1000:].strip().removeprefix('error: ')}")
+        yield folder
+    finally:
+        remove(folder)
+
+
+async def _evaluate(config: Config, weights: Path | None, step: int, output: RunFolder) -> dict[str, float]:
     config = config.model_copy(deep=True)
     config.teacher = None if all(env.may_give_rewards for env in config.eval.env) else config.teacher
     config.model.lora = _adapter_in(weights) if weights else None
@@ -59,7 +118,17 @@ async def evaluate(config: Config, weights: Path | None) -> dict[str, float]:
         kind = WeightsKind.ADAPTER if config.model.lora or not weights else WeightsKind.FULL
         transport = as_configured(config, SavedWeights(weights and weights.resolve()))
         await WeightSync(fleet, transport).sync(WeightsId(f"eval{secrets.token_hex(4)}", 0, 0, kind=kind))
-        metrics |= await Evaluator(config, fleet, envs).evaluate(Progress(0, 0))
+        completions = EvaluationLog(config, output, envs)
+
+        def keep(_: int, results: Results) -> None:
+            try:
+                completions.write(step, results)
+            except OSError as error:  # the scores are still worth having
+                log.warning(f"Cannot keep the completions in {output.root}: {error.strerror}. Choose --output.")
+            else:
+                log.info(f"To read the completions: tandem rollouts {shlex.quote(str(output.root))}")
+
+        metrics |= await Evaluator(config, fleet, envs, keep).evaluate(Progress(0, 0))
     return metrics
 
 
@@ -67,5 +136,7 @@ def _adapter_in(weights: Path) -> LoraConfig | None:
     if (weights / "adapter_config.json").is_file():
         return LoraConfig(rank=json.loads((weights / "adapter_config.json").read_text(encoding="utf-8"))["r"])
     if not (any(weights.glob("*.safetensors")) or (weights / MODEL_INDEX).is_file()):
-        raise InputError(f"--weights: {weights} holds no model or adapter. A run keeps its own in weights/step_N.")
+        raise InputError(
+            f"--weights: {weights} holds no model, adapter or checkpoint. A run keeps its own in weights/step_N."
+        )
     return None

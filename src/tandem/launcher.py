@@ -48,8 +48,10 @@ class Launcher:
             self._num_restarts += 1
             log.warning(f"Restarting the run ({self._num_restarts} of {max_restarts})")
             # Until this launch has a checkpoint, "latest" could be one of a history that the user is leaving.
-            if newest_attempt(self._run) > before or config.ckpt.resume_step is None:
+            if newest_attempt(self._run) > before:
                 config = config.resuming("latest")
+            elif config.ckpt.resume_step is None:
+                config.ckpt.resume_step = "latest"
 
     async def _attempt(self, config: Config) -> int:
         env = {CONFIG_VARIABLE: config.for_child()}

@@ -12,7 +12,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from orchestrator.monitor.image_log import file_name
+from orchestrator.monitor.image_log import file_name, group_name
 from orchestrator.monitor.rollout_log import read_rollouts
 from shared.errors import InputError
 from shared.runtime.layout import RunFolder, steps_in
@@ -41,11 +41,15 @@ class Filters:
         )
 
 
-def show_rollouts(folder: Path, filters: Filters, limit: int, images: Path | None = None) -> None:
+def show_rollouts(
+    folder: Path, filters: Filters, limit: int, images: Path | None = None, *, of_evaluation: bool = False
+) -> None:
     """`images` is a folder to copy the pictures of the shown rollouts to."""
+    run = RunFolder(folder)
+    of_evaluation = of_evaluation or (run.evaluations.exists() and not run.identity.exists())  # from `tandem eval`
     console = Console(soft_wrap=True, highlight=False)
     envs: set[str] = set()
-    groups = _groups(folder, filters, envs)
+    groups = _groups(run, filters, envs, of_evaluation)
     num_shown = num_copied = 0
     for rows in islice(groups, limit or None):
         console.print(_as_text(rows))
@@ -76,22 +80,26 @@ def _copy_image(row: Row, folder: Path) -> bool:
     return True
 
 
-def _groups(folder: Path, filters: Filters, envs: set[str]) -> Iterator[list[Row]]:
+def _groups(run: RunFolder, filters: Filters, envs: set[str], of_evaluation: bool) -> Iterator[list[Row]]:
     """Of one step if it is named, of the last if nothing is, and otherwise of all, from the last back.
 
     Adds to `envs` those of every row that it reads.
     """
-    if not (files := steps_in(RunFolder(folder).rollouts)):
-        raise InputError(f"{folder} has no rollouts/ with a step in it")
+    source, images = (run.evaluations, run.eval_images) if of_evaluation else (run.rollouts, run.train_images)
+    if not (files := steps_in(source)):
+        raise InputError(f"{run.root} has no {source.name}/ with a step in it")
     if filters.step is not None and filters.step not in files:
-        raise InputError(f"--step: {folder} has the steps {min(files)} to {max(files)}, and not {filters.step}")
-    steps = [filters.step] if filters.step else [max(files)] if filters == Filters() else reversed(files)
+        known = ", ".join(map(str, files)) if of_evaluation else f"{min(files)} to {max(files)}"
+        raise InputError(f"--step: {run.root} has the steps {known}, and not {filters.step}")
+    steps = [filters.step] if filters.step is not None else [max(files)] if filters == Filters() else reversed(files)
     for step in steps:
         rows = read_rollouts(files[step])
         envs.update(row["env"] for row in rows)
-        pictures = {path.name: path for path in RunFolder(folder).train_images.glob(f"step_{step}/*.png")}
+        pictures = {path.name: path for path in images.glob(f"step_{step}/*.png")}
         for group_id, group in groupby(rows, itemgetter("group_id")):
-            own = [row | {"image": pictures.get(file_name(group_id, index))} for index, row in enumerate(group)]
+            own = list(group)
+            name = group_name(own[0]["env"], own[0]["problem_id"]) if of_evaluation else group_id
+            own = [row | {"image": pictures.get(file_name(name, index))} for index, row in enumerate(own)]
             if kept := list(filter(filters.keeps, own)):
                 yield kept
 
@@ -103,8 +111,9 @@ def _as_text(rows: list[Row]) -> Text:
         """Behind a bar, so that no line of it can pass for one of ours."""
         text.append("".join(f"  | {line}\n" for line in printable(content).split("\n")), style)
 
-    title = "step {step}, group {group_id}: {env} problem {problem_id}, version {version}\n".format_map(first)
-    text.append(printable(title), "bold cyan")
+    title = "step {step}, group {group_id}: {env} problem {problem_id}, version {version}\n"
+    title = title if "version" in first else "evaluation at step {step}: {env} problem {problem_id}\n"
+    text.append(printable(title.format_map(first)), "bold cyan")
     for row in rows:
         if row["prompt"] and row["prompt"] != prompt and not row["conversations"]:
             quote(prompt := row["prompt"], "dim")
@@ -112,7 +121,7 @@ def _as_text(rows: list[Row]) -> Text:
         parts = row["reward_parts"] or []
         facts += [f"{part['name']} {part['value']:.3g}" for part in parts if len(parts) > 1]
         facts = [row["outcome"], *facts, row["finish_reason"], row["reason"]]
-        style = {"trained": "green", "failed": "red"}.get(row["outcome"], "yellow")
+        style = {"trained": "green", "scored": "green", "failed": "red"}.get(row["outcome"], "yellow")
         text.append(printable(", ".join(filter(None, facts))).replace("\n", " ") + "\n", style)
         for heading, turns in row["conversations"]:
             text.append(f" {heading}\n", "bold")
@@ -123,4 +132,7 @@ def _as_text(rows: list[Row]) -> Text:
             text.append(" The completion\n", "bold")
         if row["completion"] is not None:
             quote(str(row["image"] or row["completion"]))
+    if first.get("answer") is not None:
+        text.append("The answer\n", "bold")
+        quote(first["answer"])
     return text

@@ -3,7 +3,6 @@
 import math
 import time
 
-import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -14,11 +13,11 @@ from shared.rpc.wire import Metrics
 from trainer.losses import Loss, Scores
 from trainer.policy import MicroBatch, Policy
 from trainer.reference import Reference
+from trainer.step_metrics import StepMetrics
 from trainer.text.causal_lm import CausalLM
 from trainer.world import World
 
 MIN_SCORED = 2  # rollouts computed in each step even without a gradient, to keep the log-probability gap in view
-_SUMS = ("loss", "gap", "entropy", "kl", "clipped", "clippable", "scored", "sampled", "computed")
 
 
 class Learner:
@@ -26,8 +25,8 @@ class Learner:
 
     def __init__(self, config: Config, world: World) -> None:
         self.config, self.world = config.trainer, world
-        self.loss = Loss(config.trainer.loss)
-        self.policy: Policy = _policy_class(config).load(config, world)
+        self.loss = Loss(config.trainer.loss, config.sampling.max_tokens)
+        self.policy: Policy = policy_class(config).load(config, world)
         self._reference = Reference(config, world, self.policy) if self.loss.needs_reference else None
         self._is_float32 = compute_dtype(config.model, world.device) == torch.float32
         self.parameters = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
@@ -48,7 +47,7 @@ class Learner:
         self.optimizer.zero_grad()
         self._count = self._num_scored = 0
         self._busy_seconds = 0.0
-        self._sums = dict.fromkeys(_SUMS, 0.0)  # this rank's part
+        self._metrics = StepMetrics()
 
     def forward_backward(self, samples: list[Sample], temperature: float, loss_name: str | None = None) -> None:
         """A loss that is named here, and is not the config's, has its defaults and no KL penalty."""
@@ -61,14 +60,13 @@ class Learner:
         probes = [sample for sample in samples if loss.can_skip(sample)][:num_probes]
         self._num_scored += len(needed) + len(probes)
 
-        self._compute(needed + probes, temperature, loss if needed else None, self._sums)
+        self._compute(needed + probes, temperature, loss if needed else None, self._metrics)
         self._busy_seconds += time.perf_counter() - start
 
     def measure_gap(self, samples: list[Sample], temperature: float) -> Metrics:
-        sums = dict.fromkeys(_SUMS, 0.0)
-        self._compute(samples, temperature, None, sums)
-        sums = self.world.sum(sums)
-        return {"logprob_gap/mean": sums["gap"] / max(1, sums["sampled"]), "is_float32": float(self._is_float32)}
+        self._compute(samples, temperature, None, measured := StepMetrics())
+        gap = measured.over_ranks(self.world, 1, has_reference=False)["logprob_gap/mean"]
+        return {"logprob_gap/mean": gap, "is_float32": float(self._is_float32)}
 
     def place(self, *, model: bool, optimizer: bool) -> None:
         """Move each part to the device, or out of it to leave room for a server.
@@ -82,13 +80,13 @@ class Learner:
                 moments[name] = tensor.to(self.world.device if optimizer else "cpu")
         torch.cuda.empty_cache()
 
-    def _compute(self, samples: list[Sample], temperature: float, loss: Loss | None, sums: Metrics) -> None:
-        """With no loss there is no gradient, only the sums."""
+    def _compute(self, samples: list[Sample], temperature: float, loss: Loss | None, metrics: StepMetrics) -> None:
+        """With no loss there is no gradient, only the metrics."""
         with torch.set_grad_enabled(loss is not None):
             for batch in self.policy.pack(samples):
-                self._pass(batch, temperature, loss, sums)
+                self._pass(batch, temperature, loss, metrics)
 
-    def _pass(self, batch: MicroBatch, temperature: float, loss: Loss | None, sums: Metrics) -> None:
+    def _pass(self, batch: MicroBatch, temperature: float, loss: Loss | None, metrics: StepMetrics) -> None:
         reference = None
         if self._reference and loss and loss.needs_reference:
             reference = self._reference.score(batch, temperature)
@@ -97,8 +95,7 @@ class Learner:
         if batch.samples:
             scores = Scores.of(batch.samples, actions, reference)
             total = total + (loss.total(scores) if loss else 0)
-            for name, value in _measure(batch, scores, loss, total, actions.entropy).items():
-                sums[name] += value
+            metrics.add(batch, scores, loss, total, actions.entropy)
         if total.requires_grad:
             total.backward()
         else:
@@ -125,45 +122,20 @@ class Learner:
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
             self.optimizer.step()
-        sums = self.world.sum(self._sums)
-        metrics = {
-            "loss": sums["loss"] / max(1, self._count),
+        metrics = self._metrics.over_ranks(self.world, self._count, has_reference=bool(self._reference)) | {
             "grad_norm": norm,
             "lr": lr,
             "update_skipped": float(not is_usable),
-            "logprob_gap/mean": sums["gap"] / max(1, sums["sampled"]),
-            "entropy/mean": sums["entropy"] / max(1, sums["scored"]),
-            "tokens/computed": sums["computed"],
             "time/trainer": self._busy_seconds + time.perf_counter() - start,
         }
-        if sums["clippable"]:
-            metrics["clipped/share"] = sums["clipped"] / sums["clippable"]
-        if self._reference:
-            metrics["kl/mean"] = sums["kl"] / max(1, sums["scored"])
         self.discard_gradient()
         self.version += 1
         return metrics
 
 
-def _policy_class(config: Config) -> type[Policy]:
+def policy_class(config: Config) -> type[Policy]:
     if config.diffusion:
         from trainer.diffusion.denoiser import Denoiser  # diffusers takes seconds to import
 
         return Denoiser
     return CausalLM
-
-
-@torch.no_grad()
-def _measure(
-    batch: MicroBatch, scores: Scores, loss: Loss | None, total: torch.Tensor, entropy: torch.Tensor
-) -> Metrics:
-    """One pass's part of each of _SUMS."""
-    is_sampled = np.repeat([len(sample.logprobs) > 0 for sample in batch.samples], scores.lengths)
-    tensors = {"loss": total, "gap": scores.log_ratio.abs() * entropy.new_tensor(is_sampled), "entropy": entropy}
-    if scores.reference_logprobs is not None:
-        tensors["kl"] = scores.kl
-    if loss and (clipped := loss.clipped(scores)) is not None:
-        tensors |= {"clipped": clipped.float(), "clippable": (scores.advantages != 0).float()}
-    totals = torch.stack([tensor.sum() for tensor in tensors.values()]).tolist()  # one wait for the device
-    counts = {"scored": len(is_sampled), "sampled": int(is_sampled.sum()), "computed": batch.size}
-    return dict(zip(tensors, totals, strict=True)) | counts

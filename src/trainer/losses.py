@@ -1,4 +1,4 @@
-"""Losses. Each maps whole rollouts' log-probabilities to a sum, and says what that sum is divided by.
+"""Losses. Each gives a term for every token, and `Loss` says how the terms of a step are averaged.
 
 For a token, p is the trainer's probability, q the sampler's, r = p / q, and A its advantage. The
 sampler may be some versions behind, so r is the importance weight that corrects for training off-policy. With the
@@ -89,12 +89,12 @@ def ppo(scores: Scores, config: LossConfig) -> Tensor:
 
 
 def gspo(scores: Scores, config: LossConfig) -> Tensor:
-    """`-mean(min(A * s, A * clip(s)))` for each rollout, with `s = exp(mean(log r))`: GSPO (arXiv 2507.18071).
+    """`-min(A * s, A * clip(s))`, with `s = exp(mean(log r))` over the token's rollout: GSPO (arXiv 2507.18071).
 
     This is the paper's token-level form. It allows A to differ by token, and is the plain form where A does not.
     """
     log_s = scores.rollout_log_ratio + (scores.logprobs - scores.logprobs.detach())
-    return scores.rollout_means(_clipped(log_s, scores.advantages, config))
+    return _clipped(log_s, scores.advantages, config)
 
 
 def cispo(scores: Scores, config: LossConfig) -> Tensor:
@@ -135,18 +135,18 @@ _SUPPLIED = ("logprobs", "sampler_logprobs", "advantages", "reference_logprobs")
 class Loss:
     """The loss that [trainer.loss] names, with its KL penalty."""
 
-    def __init__(self, config: LossConfig) -> None:
-        self.config = config
+    def __init__(self, config: LossConfig, max_tokens: int = 1) -> None:
+        """`max_tokens` is what a sequence counts for in the constant average of Dr. GRPO (arXiv 2503.20783)."""
+        self.config, self._max_tokens = config, max_tokens
         self.needs_reference = config.kl_weight > 0
         self._function = _BUILT_IN.get(config.function) or self._users_function(config.function)
         self._follows_advantage = config.function in _BUILT_IN and config.function != "cross_entropy"
 
     def total(self, scores: Scores) -> Tensor:
-        total = self._function(scores, self.config).sum()
+        terms = self._function(scores, self.config)
         if self.config.kl_weight:
-            penalty = scores.rollout_means(scores.kl) if self._is_by_rollout else scores.kl
-            total = total + self.config.kl_weight * penalty.sum()
-        return total
+            terms = terms + self.config.kl_weight * scores.kl
+        return (scores.rollout_means(terms) if self.config.averaged_by == "sequence" else terms).sum()
 
     def clipped(self, scores: Scores) -> Tensor | None:
         """Which of the actions that have an advantage it masks or clips. None for a loss that has no such rule."""
@@ -155,15 +155,11 @@ class Loss:
 
     def count(self, sample: Sample) -> int:
         """What this rollout adds to the divisor, whether or not it is computed."""
-        return 1 if self._is_by_rollout else len(sample.advantages)
+        return {"token": len(sample.advantages), "sequence": 1, "constant": self._max_tokens}[self.config.averaged_by]
 
     def can_skip(self, sample: Sample) -> bool:
         """Whether this rollout's gradient is zero whatever the model says."""
         return self._follows_advantage and not self.config.kl_weight and not sample.advantages.any()
-
-    @property
-    def _is_by_rollout(self) -> bool:
-        return self.config.function == "gspo"
 
     def _users_function(self, spec: str) -> Callable[[Scores, LossConfig], Tensor]:
         """It gets one rollout at a time, and takes what it names."""
@@ -175,7 +171,8 @@ class Loss:
 
         def by_rollout(scores: Scores, config: LossConfig) -> Tensor:
             rollouts = zip(*(getattr(scores, name).split(scores.lengths) for name in names), strict=True)
-            return torch.stack([function(**dict(zip(names, each, strict=True))).sum() for each in rollouts])
+            totals = [function(**dict(zip(names, each, strict=True))).sum() for each in rollouts]
+            return torch.cat([(total / size).expand(size) for total, size in zip(totals, scores.lengths, strict=True)])
 
         trial = -torch.arange(1.0, 4.0)
         try:

@@ -135,6 +135,8 @@ class Service:
             case wire.ExportWeights(path) | wire.MergeAdapter(path) | wire.SaveState(path) | wire.LoadState(path):
                 run = RunFolder(self._config.output_dir)
                 allowed = {run.root, run.checkpoints.resolve(), run.weights.resolve()}  # these two may be links
+                if isinstance(verb, wire.LoadState) and self._config.ckpt.start_from:
+                    allowed.add(self._config.ckpt.start_from)
                 if allowed.isdisjoint(Path(path).resolve().parents):
                     raise ValueError(f"{path} is outside the run folder {self._config.output_dir}")
                 if isinstance(verb, wire.LoadState):

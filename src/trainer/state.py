@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from shared.errors import TandemError
 from trainer.learner import Learner
+from trainer.policy import Policy
 from trainer.state_index import SafeReader
 
 
@@ -73,6 +74,12 @@ def load(learner: Learner, path: Path) -> None:
     state = _state(learner)
     dcp.load(state, storage_reader=SafeReader(path), process_group=learner.world.control)
     learner.version = int(state["version"])
+
+
+def load_weights(policy: Policy, path: Path) -> None:
+    """In place, on one rank. The optimizer's part of the state is not read."""
+    trained = {f"model.{name}": each.detach() for name, each in policy.model.named_parameters() if each.requires_grad}
+    dcp.load(trained, storage_reader=SafeReader(path))
 
 
 def _state(learner: Learner) -> dict[str, Tensor]:

@@ -48,9 +48,15 @@ class World:
         return int(least)
 
     def sum(self, values: dict[str, float]) -> dict[str, float]:
-        totals = torch.tensor(list(values.values()), dtype=torch.float64)
-        dist.all_reduce(totals, group=self.control)
-        return dict(zip(values, totals.tolist(), strict=True))
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: dict[str, float]) -> dict[str, float]:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def _reduce(self, values: dict[str, float], operation: Any) -> dict[str, float]:
+        results = torch.tensor(list(values.values()), dtype=torch.float64)
+        dist.all_reduce(results, operation, self.control)
+        return dict(zip(values, results.tolist(), strict=True))
 
 
 def join_world() -> World:

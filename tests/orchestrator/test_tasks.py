@@ -128,8 +128,16 @@ def test_an_evaluation_has_its_own_sampling_and_records_its_version(project, ser
 
 
 def test_pass_at_k_on_a_worked_example():
-    summary = summarise("env", [rollouts(1, 0, 0, 0), rollouts(0, 0, 0, 0.5)], EvalConfig(group_size=4, temperature=1))
+    summary = summarise("env", [rollouts(1, 0, 0, 0), rollouts(0, 0, 0, 0)], EvalConfig(group_size=4, temperature=1))
     assert [summary[f"pass@{k}"] for k in (1, 2, 4)] == [0.125, 0.25, 0.5]
+    assert summary["stderr"] == pytest.approx(0.125)
+
+
+def test_a_continuous_reward_has_pass_at_k_only_with_a_threshold():
+    groups = [rollouts(1), rollouts(0.5), rollouts(0.2), rollouts(0)]
+    assert "pass@1" not in summarise("env", groups, EvalConfig())
+    assert summarise("env", groups, EvalConfig(pass_reward=1))["pass@1"] == 0.25
+    assert summarise("env", groups, EvalConfig(pass_reward=0.5))["pass@1"] == 0.5
 
 
 @pytest.mark.parametrize("lora", ["", "--model.lora.rank 2"])

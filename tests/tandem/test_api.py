@@ -6,7 +6,9 @@ import tomli
 import torch
 
 import tandem
+from orchestrator.monitor.report import write_report
 from shared.config.cli import to_toml
+from tests.orchestrator.monitor.test_report import Page
 from tests.support.models import EOS, load_reference, reference_logprobs
 from tests.support.threads import trainer_thread, urls_flag
 
@@ -115,3 +117,30 @@ def test_a_script_can_start_its_own_trainer_and_server(project):
             return await client.optim_step()
 
     assert asyncio.run(main())["grad_norm"] > 0
+
+
+def test_a_reply_ends_at_a_stop(use):
+    async def work(client):
+        with pytest.raises(tandem.InputError, match="stop should be"):
+            await client.sample("1", stop=[""])
+        return [await client.sample("1", 8, max_tokens=30, seed=0, stop=stop) for stop in (None, "a")]
+
+    whole, stopped = use(work)
+    assert [each.text for each in stopped] == [each.text.partition("a")[0] for each in whole]
+    assert any(len(short.ids) < len(long.ids) for short, long in zip(stopped, whole, strict=True))
+
+
+def test_the_report_plots_what_a_loop_logs_and_not_the_steps_that_it_undid(project, use):
+    async def work(client):
+        for score in (1, 2, 30):
+            await client.forward_backward([client.supervised_sample("1", "abc")])
+            await client.optim_step()
+            client.log({"mine": np.float32(score), "reward/mean": score / 2})
+            await (client.save_state if score == 1 else client.load_state)("first")
+        with pytest.raises(tandem.InputError, match="cannot be named 'step'"):
+            client.log({"step": 1})
+
+    use(work)
+    write_report([project.run.root], project.run.report)
+    plots = Page(project.run.report).plots
+    assert (plots["mine"][0]["y"], plots["Reward"][0]["y"], plots["Loss"][0]["x"]) == ([1, 30], [0.5, 15], [1, 2])

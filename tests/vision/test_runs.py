@@ -119,7 +119,7 @@ def test_an_adapter_and_further_turns_keep_the_gap_closed(project, train):
         "    def step(self, reply):\n        return 'a <image>', 0\n"
     )
     project.configure(environment="game.py:Game", max_turns=2)
-    train(f"{ON_POLICY} --groups-per-step 2 --model.lora --sampling.max-tokens 12 --trainer.optim.lr 1e-2")
+    train(f"{ON_POLICY} --groups-per-step 4 --model.lora --sampling.max-tokens 24 --trainer.optim.lr 1e-2")
 
     assert any(row["num_turns"] == 2 for row in project.rollouts("trained"))
     assert all(step["logprob_gap/mean"] < 1e-5 and step["grad_norm"] > 0 for step in project.steps())

@@ -9,6 +9,7 @@ from pathlib import Path
 import filelock
 import msgspec
 
+from orchestrator.checkpoint.best import link_best
 from orchestrator.checkpoint.manifest import BrokenCheckpoint, Manifest, read_manifest
 from orchestrator.monitor.metrics_file import move_later_lines
 from shared.config import Config
@@ -61,6 +62,7 @@ def claim(config: Config) -> Iterator[RunFolder]:
         foreign = [
             run.config,
             run.weights,
+            run.evaluations,
             run.train_images,
             run.eval_images,
             *([] if steps_in(run.checkpoints) else [run.metrics, run.rollouts]),
@@ -97,8 +99,8 @@ def newest_attempt(run: RunFolder) -> int:
 
 
 def choose_checkpoint(run: RunFolder, wanted: int | str | None) -> Manifest | None:
-    """None means step 0 with the model as published."""
-    for folder in (run.checkpoints, run.rollouts, run.weights, run.train_images, run.eval_images):
+    """None means that the run begins anew."""
+    for folder in (run.checkpoints, run.weights, *run.step_logs):
         recover(folder)
     found = steps_in(run.checkpoints)
     if wanted is None:
@@ -118,7 +120,6 @@ def choose_checkpoint(run: RunFolder, wanted: int | str | None) -> Manifest | No
         raise InputError(
             f"no whole checkpoint is left in {run.checkpoints}. To start again, choose another output_dir."
         )
-    log.info("No checkpoint was ever committed here, so the run starts from step 0")
     return None
 
 
@@ -128,13 +129,8 @@ def rewind(run: RunFolder, step: int, attempt: int) -> None:
     Checkpoints go first, newest first, so that a kill at any point leaves the latest one with its whole history.
     """
     aside = run.superseded(attempt)
-    for source, target in (
-        (run.checkpoints, aside.checkpoints),
-        (run.rollouts, aside.rollouts),
-        (run.weights, aside.weights),
-        (run.train_images, aside.train_images),
-        (run.eval_images, aside.eval_images),
-    ):
+    for source in (run.checkpoints, *run.step_logs, run.weights, run.best_so_far):
+        target = aside.root / source.relative_to(run.root)
         recover(source)
         for path in [path for later, path in reversed(steps_in(source).items()) if later > step]:
             if source == run.weights and not is_kept(path):
@@ -142,6 +138,7 @@ def rewind(run: RunFolder, step: int, attempt: int) -> None:
             else:
                 target.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, target / path.name)  # a rename, unless the source is a link to another disk
+    link_best(run)
     move_later_lines(run.metrics, step, aside.metrics)
     if aside.root.exists():
         log.info(f"Moved what came after step {max(step, 0)} to {aside.root}")

@@ -15,6 +15,7 @@ from orchestrator.checkpoint.rollout_settings import hash_code
 from shared.config import Config
 from shared.config.tables import differences
 from shared.errors import InputError
+from shared.runtime.layout import RunFolder, steps_in
 
 _NAME = "manifest.json"
 _OWN_CHECKSUM = "checksum"  # of its other fields, in this format and every later one
@@ -100,6 +101,19 @@ def read_manifest(folder: Path, *, verify: bool = True) -> Manifest:
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise BrokenCheckpoint(f"{folder} is broken: {error}") from None
     return manifest
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / _NAME).is_file()
+
+
+def read_named_checkpoint(folder: Path, key: str) -> Manifest:
+    """For a path that the user gave as `key`."""
+    if not is_checkpoint(folder):
+        known = ", ".join(map(str, steps_in(RunFolder(folder).checkpoints).values()))
+        hint = f"That run has {known}" if known else "A run keeps its own in checkpoints/step_N"
+        raise InputError(f"{key}: {folder} is no checkpoint. {hint}")
+    return read_manifest(folder)
 
 
 def _checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:

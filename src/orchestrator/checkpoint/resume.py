@@ -1,12 +1,16 @@
-"""The buffer that a run starts with: a new one, or a checkpoint's without what no longer fits the config."""
+"""Where a run starts, and its buffer: a new one, or a checkpoint's without what no longer fits the config."""
 
 from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
 
 import tomli
 
 from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.buffer import Buffer, BufferState
 from orchestrator.buffer.sampler import ProblemSampler
+from orchestrator.checkpoint.branch import read_parent
+from orchestrator.checkpoint.history import choose_checkpoint
 from orchestrator.checkpoint.manifest import Manifest, Origin
 from orchestrator.checkpoint.rollout_settings import changed_settings
 from orchestrator.envs.environment import Environment
@@ -15,19 +19,37 @@ from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
 
 
-def starting_buffer(
-    config: Config, checkpoint: Manifest | None, origin: Origin, envs: dict[str, Environment]
-) -> Buffer:
+@dataclass(frozen=True)
+class Start:
+    """The checkpoint that a run goes on from."""
+
+    path: Path
+    manifest: Manifest
+    is_branch: bool  # then it is another run's
+
+
+def choose_start(config: Config, run: RunFolder) -> Start | None:
+    """None means step 0, with the model as published. A branch that has checkpoints of its own resumes from those."""
+    if own := choose_checkpoint(run, config.ckpt.resume_step):
+        return Start(run.checkpoint_at(own.step), own, is_branch=False)
+    if path := config.ckpt.start_from:
+        return Start(path, read_parent(config, path), is_branch=True)
+    if config.ckpt.resume_step is not None:
+        log.info("No checkpoint was ever committed here, so the run starts from step 0")
+    return None
+
+
+def starting_buffer(config: Config, start: Start | None, origin: Origin, envs: dict[str, Environment]) -> Buffer:
     def new_samplers() -> dict[str, ProblemSampler]:
         return {name: env.problems.new_sampler(name, config.seed) for name, env in envs.items()}
 
-    if checkpoint is None:
+    if start is None:
         return Buffer(config, BufferState(new_samplers()))
-    saved = buffer_dataset.load(RunFolder(config.output_dir).checkpoint_at(checkpoint.step) / "buffer")
+    saved = buffer_dataset.load(start.path / "buffer")
     if config.buffer.from_scratch:
         log.info("Starting a new buffer, as buffer.from_scratch says: the data begins again at its first epoch")
         return Buffer(config, saved.start_over(new_samplers()))
-    buffer, changes, reasons = Buffer(config, saved), _changes(config, checkpoint, origin), Counter[str]()
+    buffer, changes, reasons = Buffer(config, saved), _changes(config, start, origin), Counter[str]()
     for group in [group for group in saved.pending.values() if group.rollouts]:
         faults = (rollout.payload.why_untrainable(config) for rollout in group.rollouts)
         if reason := changes[group.draw.env] or next(filter(None, faults), None):
@@ -38,9 +60,10 @@ def starting_buffer(
     return buffer
 
 
-def _changes(config: Config, checkpoint: Manifest, origin: Origin) -> dict[str, str | None]:
+def _changes(config: Config, start: Start, origin: Origin) -> dict[str, str | None]:
     """For each environment, why its finished groups are out of date."""
-    saved, last_config = checkpoint.config, RunFolder(config.output_dir).config
+    checkpoint = start.manifest
+    saved, last_config = checkpoint.config, RunFolder.around(start.path).config
     if saved is None and last_config.exists():  # format 1 has no more than that of the last start
         saved = tomli.loads(last_config.read_text(encoding="utf-8"))
     settings = changed_settings(saved, config.without_secrets()) if saved else {}

@@ -31,22 +31,35 @@ def grpo_advantages(rewards: list[float], *, normalize: bool) -> list[float]:
     return [(reward - mean) / scale for reward in rewards]
 
 
+def overlong_penalty(rollout: Rollout, max_tokens: int, share: float) -> float:
+    """DAPO's soft overlong punishment (arXiv 2503.14476, equation 13), for the longest reply of a rollout."""
+    if not share:
+        return 0.0
+    if rollout.finish_reason == "length":
+        return -1.0
+    sampled = [sequence.positions for sequence in rollout.payload.sequences]
+    replies = [reply for each in sampled for reply in np.split(each, np.flatnonzero(np.diff(each) > 1) + 1)]
+    cache = share * max_tokens
+    return max(-1.0, min(0.0, (max_tokens - cache - max(map(len, replies))) / cache))
+
+
 @dataclass(frozen=True)
 class GroupAdvantages:
     """Compares the rollouts of a group, as [advantage] says."""
 
     config: AdvantageConfig
     code: WorkerPool | None  # the user's own function
+    max_tokens: int = 1  # of a reply, for the overlong penalty
 
     @classmethod
     async def open(cls, config: Config, workers: WorkerPools) -> Self:
         if not config.advantage.function:
-            return cls(config.advantage, None)
+            return cls(config.advantage, None, config.sampling.max_tokens)
         env = config.env[0]
         code = await workers.load(config.advantage.function, "function", env.reward_timeout, env.max_concurrent_calls)
         if unknown := set(code.signatures[""].required) - set(_SUPPLIED):
             raise InputError(f"advantage.function takes {min(unknown)!r}, but it can only take {', '.join(_SUPPLIED)}")
-        return cls(config.advantage, code)
+        return cls(config.advantage, code, config.sampling.max_tokens)
 
     async def assign(self, rollouts: list[Rollout]) -> list[Rollout]:
         """A rollout with no reward stays out of the baseline. One that is masked stays in it."""
@@ -55,7 +68,11 @@ class GroupAdvantages:
         return [self._with(rollout, results[rollout]) if rollout in results else rollout for rollout in rollouts]
 
     async def _compute(self, scored: list[Rollout]) -> list[Result]:
-        rewards = [rollout.reward for rollout in scored if rollout.reward is not None]
+        rewards = [
+            rollout.reward + overlong_penalty(rollout, self.max_tokens, self.config.overlong_share)
+            for rollout in scored
+            if rollout.reward is not None
+        ]
         if not self.code or len(scored) < 2:
             return list(map(Result, grpo_advantages(rewards, normalize=self.config.normalize)))
         columns = zip(*((each.size, each.finish_reason, each.reward_parts) for each in scored), strict=True)

@@ -30,7 +30,7 @@ from orchestrator.envs.row_check import checked_batches, refuse_too_long
 from orchestrator.envs.tool_format import assistant_message, results_of
 from orchestrator.envs.tools import EpisodeFailed, Toolbox, Tools
 from orchestrator.rollouts.probes import TokenProbe
-from orchestrator.rollouts.rollout import Rollout, TokenSequence
+from orchestrator.rollouts.rollout import TOOL_CALLS, TOOL_ERRORS, Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload, attach_images
 from orchestrator.servers.engine import Completion, Generator, Sampling, seed_for
 from orchestrator.servers.routing import play_episodes
@@ -61,6 +61,7 @@ class Episode:
     failure: str | None = None
     num_turns: int = 0
     reward_parts: dict[str, float] = field(default_factory=dict)  # from the environment's steps
+    metrics: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def blank(cls) -> Self:
@@ -100,7 +101,12 @@ class Episode:
             self.prompt_text, self.completion_text, (self.sequence,), {}, attach_images(self.opening.images)
         )
         return Rollout(
-            payload, self.finish_reason, failure=self.failure, reward_parts=self.reward_parts, num_turns=self.num_turns
+            payload,
+            self.finish_reason,
+            failure=self.failure,
+            reward_parts=self.reward_parts,
+            metrics=self.metrics,
+            num_turns=self.num_turns,
         )
 
 
@@ -240,6 +246,7 @@ class EpisodeRunner:
                     if episode.failure or not await self._answer(episode, call, box, row):
                         break
                 episode.reward_parts |= await box.rewards()
+                episode.metrics = {TOOL_CALLS: box.num_calls, TOOL_ERRORS: box.num_errors} if self.tools else {}
         except BadRow as error:
             episode.failure = f"the episode {error}"
         except (EpisodeFailed, InputError, jinja2.TemplateError) as error:

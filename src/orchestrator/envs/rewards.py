@@ -167,7 +167,7 @@ async def score_group(
 
     def scored(index: int, rollout: Rollout) -> Rollout:
         parts, total = dict(rollout.reward_parts), sum(rollout.reward_parts.values())  # from the environment's steps
-        metrics: dict[str, float] = {}
+        metrics = dict(rollout.metrics)
         for reward, results in applying:
             if failure := results[index].failure:
                 return replace(rollout, failure=f"the reward {f'{reward.name} ' * (len(rewards) > 1)}{failure}")

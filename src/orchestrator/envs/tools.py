@@ -31,10 +31,15 @@ class Toolbox:
 
     tools: dict[str, Tool] = field(default_factory=dict)
     graders: dict[str, Tool] = field(default_factory=dict)  # the `reward` method of each class that has one
+    num_calls: int = 0
+    num_errors: int = 0  # calls that were malformed, named no tool or raised
 
     async def run(self, calls: list[Call]) -> list[str]:
         """One after the other, since a call may depend on the effect of the one before."""
-        return [await self._run(call) for call in calls]
+        results = [await self._run(call) for call in calls]
+        self.num_calls += len(calls)
+        self.num_errors += sum(bool(each.failure) for each in results)
+        return [f"Error: {each.failure}" if each.failure else str(each.value) for each in results]
 
     async def rewards(self) -> dict[str, float]:
         results = {name: as_number(await grade({})) for name, grade in self.graders.items()}
@@ -42,13 +47,13 @@ class Toolbox:
             raise EpisodeFailed(f"`{failed}.reward` {results[failed].failure}")
         return {name: result.value for name, result in results.items()}
 
-    async def _run(self, call: Call) -> str:
+    async def _run(self, call: Call) -> Result:
         if "error" in call:
-            return f"Error: {call['error']}"
+            return Result(failure=call["error"])
         if call["name"] not in self.tools:
-            return f"Error: there is no tool {call['name']!r}. The tools are: {', '.join(self.tools)}"
+            return Result(failure=f"there is no tool {call['name']!r}. The tools are: {', '.join(self.tools)}")
         result = await self.tools[call["name"]](call["arguments"])
-        return f"Error: {call['name']} {result.failure}" if result.failure else str(result.value)
+        return Result(failure=f"{call['name']} {result.failure}") if result.failure else result
 
 
 class Tools:

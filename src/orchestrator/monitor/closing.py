@@ -1,8 +1,11 @@
-"""The report, and the last lines of a run: where the model is, and how to go on."""
+"""The report, and the last lines of a run: what went wrong, where the model is, and how to go on."""
 
+from orchestrator.checkpoint.best import read_record
 from orchestrator.checkpoint.history import newest_attempt
-from orchestrator.monitor.metrics_file import read_metrics
+from orchestrator.monitor.diagnosis import BROKEN, diagnose
+from orchestrator.monitor.metrics_file import is_step, read_metrics
 from orchestrator.monitor.report import write_report
+from orchestrator.monitor.trends import has_updated
 from shared.config import Config
 from shared.errors import InputError, describe
 from shared.runtime.layout import RunFolder, is_kept, steps_in
@@ -14,7 +17,7 @@ async def write_closing(config: Config, run: RunFolder, teardown: Teardown, atte
     """`attempt_before` is the last that had committed a checkpoint when this one started."""
     if isinstance(teardown.failure, InputError):
         return
-    if read_metrics(run.metrics):
+    if lines := read_metrics(run.metrics):
         try:
             write_report([run.root], run.report)
         except Exception as error:  # the run itself is not the worse for it
@@ -23,7 +26,17 @@ async def write_closing(config: Config, run: RunFolder, teardown: Teardown, atte
         else:
             log.info(f"The report is {run.report}")
     kept, saved = [path for path in steps_in(run.weights).values() if is_kept(path)], list(steps_in(run.checkpoints))
+    if best := read_record(run):
+        log.info(f"The best model is {run.best}, from step {best.step}, with {best.metric} {best.value:.3g}")
+    findings = [] if config.trainer.simulate else diagnose(lines)
+    for finding in findings:
+        log.warning(f"Diagnosis. {finding}")
     if kept and not teardown.failure:
+        steps = list(filter(is_step, lines))
+        if not has_updated(steps):
+            return log.warning(f"No step changed the weights, so {kept[-1]} holds the model that the run began with")
+        if any(finding.title == BROKEN for finding in findings):
+            return log.warning(f"The last weights are in {kept[-1]}")
         log.info(f"The trained model is in {kept[-1]}")
     without = ", and without --buffer.from-scratch" if config.buffer.from_scratch else ""
     if saved and not teardown.failure:

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from orchestrator.rollouts.rollout import IMAGE, SEED, Rollout
+from shared.config import Config
 from shared.runtime.files import discard, publishing
 from shared.runtime.layout import steps_in
 
@@ -29,6 +30,11 @@ class ImageLog:
     def __init__(self, folder: Path, max_bytes: float) -> None:
         self._folder, self._max_bytes = folder, max_bytes
         self._sizes: dict[int, int] = {}
+
+    @classmethod
+    def half_of(cls, config: Config, folder: Path) -> "ImageLog":
+        """Training and evaluation each get half of `diffusion.max_images_gb`."""
+        return cls(folder, config.diffusion.max_images_gb * 1e9 / 2 if config.diffusion else 0)
 
     def write(self, step: int, groups: Iterable[tuple[object, str, int, Iterable[Rollout]]]) -> None:
         """Each group comes with the name that its files begin with, its environment and its problem."""
@@ -57,6 +63,11 @@ class ImageLog:
             step = steps[min(range(1, len(steps) - 1), key=lambda place: steps[place + 1] - steps[place - 1])]
             discard(folders[step])
             del sizes[step]
+
+
+def group_name(env: str, problem_id: int) -> str:
+    """What the files of an evaluation's problem begin with."""
+    return f"{env}_{problem_id}"
 
 
 def file_name(group: object, index: int) -> str:

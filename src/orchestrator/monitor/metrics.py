@@ -2,17 +2,18 @@
 
 import re
 from collections import Counter, defaultdict
-from statistics import fmean
+from statistics import fmean, pstdev
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group, State
-from orchestrator.rollouts.rollout import TEACHER_KL, Rollout
+from orchestrator.rollouts.rollout import TEACHER_KL, TOOL_CALLS, TOOL_ERRORS, Rollout
 from shared.config import Config
 
 _OF_REWARDS = re.compile(r"reward/\w+|env/[^/]+/reward")
 _OF_SAMPLING = re.compile(
-    r"(staleness|logprob_gap|servers|sync|truncated)/\w+|time/(servers_\w+|sync)|tokens/generated|env/[^/]+/truncated"
+    r"(staleness|logprob_gap|ratio|servers|sync|truncated)/\w+|time/(servers_\w+|sync)|tokens/generated|env/[^/]+/truncated"
 )
+_TOOLS = (TOOL_CALLS, TOOL_ERRORS)
 
 
 def rollout_metrics(scored: list[Rollout]) -> dict[str, float]:
@@ -26,7 +27,7 @@ def rollout_metrics(scored: list[Rollout]) -> dict[str, float]:
     for rollout in scored:
         for kind, values in (("reward", rollout.reward_parts), ("metric", rollout.metrics)):
             for name, value in values.items():
-                named[f"{kind}/{name}"].append(value)
+                named[name if name in _TOOLS else f"{kind}/{name}"].append(value)
     metrics |= {name: fmean(values) for name, values in named.items()}
     if metrics.pop(f"metric/{TEACHER_KL}", None) is not None:  # a mean over tokens, and not over rollouts
         metrics[TEACHER_KL] = fmean([each.metrics[TEACHER_KL] for each in scored], [each.size for each in scored])
@@ -38,21 +39,24 @@ def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
     means = rollout_metrics([rollout for group in trained for rollout in group.scored])
     staleness = [step - 1 - group.version for group in trained if group.version is not None]
     num_trained = sum(rollout.size for group in trained for rollout in group.trainable)
+    rewards = [group.rewards for group in groups if group.rewards]
     outcomes = Counter(group.state for group in groups)
     metrics = {
         "reward/mean": means["reward"],
         "reward/unfiltered": fmean(reward for group in groups for reward in group.rewards),
+        "reward/std": pstdev(reward for group in rewards for reward in group),
+        "reward/equal_share": fmean(len(set(group)) == 1 for group in rewards),
         "staleness/mean": fmean(staleness),
         "staleness/max": max(staleness),
         "length/mean": means["length"],
+        "length/max": max(rollout.size for group in trained for rollout in group.scored),
         "truncated/mean": means["truncated"],
         "tokens/trained": num_trained,
         "tokens/wasted": sum(rollout.size for group in groups for rollout in group.rollouts) - num_trained,
         "rollouts/trained": sum(len(group.trainable) for group in trained),
         "rollouts/failed": sum(rollout.failure is not None for group in groups for rollout in group.rollouts),
     }
-    if TEACHER_KL in means:
-        metrics[TEACHER_KL] = means[TEACHER_KL]
+    metrics |= {name: means[name] for name in (TEACHER_KL, *_TOOLS) if name in means}
     for state in (State.TRAINED, State.FILTERED, State.FAILED, State.EXPIRED):
         metrics[f"groups/{state}"] = outcomes[state]
     for env in sorted({group.draw.env for group in trained}):
@@ -60,6 +64,17 @@ def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
         summary = {"groups": len(own)} | rollout_metrics([rollout for group in own for rollout in group.scored])
         metrics |= {f"env/{env}/{name}": value for name, value in summary.items()}
     return metrics
+
+
+def split_gap(metrics: dict[str, float], mismatch: float | None) -> dict[str, float]:
+    """A step's gap as the part that servers and trainer show on the same weights, and the rest, which staleness adds.
+
+    `mismatch` is from the last check of the servers. In a step with no stale group, the whole gap is that part.
+    """
+    if (gap := metrics.get("logprob_gap/mean")) is None or mismatch is None:
+        return {}
+    mismatch = min(gap, mismatch) if metrics["staleness/max"] else gap
+    return {"logprob_gap/mismatch": mismatch, "logprob_gap/staleness": gap - mismatch}
 
 
 def buffer_metrics(buffer: Buffer) -> dict[str, float]:

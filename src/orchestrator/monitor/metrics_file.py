@@ -1,8 +1,11 @@
-"""Reading `metrics.jsonl`, which has a line for each step and one for each evaluation."""
+"""Reading and writing `metrics.jsonl`, which has a line for each step and one for each evaluation."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from shared.runtime.files import write_text
 
@@ -13,6 +16,17 @@ def is_step(line: dict[str, Any]) -> bool:
 
 def is_evaluation(line: dict[str, Any]) -> bool:
     return "time/eval" in line
+
+
+def append_line(path: Path, line: dict[str, Any]) -> None:
+    with path.open("ab") as file:
+        file.write(msgspec.json.encode(line) + b"\n")  # NaN becomes null
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_metrics(path: Path, lines: list[dict[str, Any]]) -> None:
+    write_text(path, msgspec.json.Encoder().encode_lines(lines).decode())
 
 
 def move_later_lines(path: Path, step: int, aside: Path) -> None:

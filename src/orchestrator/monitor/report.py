@@ -14,10 +14,14 @@ import jinja2
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
+from orchestrator.checkpoint.best import read_record
+from orchestrator.monitor.config_differences import config_differences
+from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.monitor.lines import HEADLINES, headline
 from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
 from orchestrator.monitor.report_pictures import evaluation_grid, extremes
 from orchestrator.monitor.rollout_log import read_rollouts
+from orchestrator.monitor.trends import has_updated
 from shared.errors import InputError
 from shared.runtime.files import write_text
 from shared.runtime.layout import RunFolder, steps_in
@@ -34,15 +38,21 @@ _PLOTS = {
     "KL to the teacher": ("teacher/kl", "eval/*/teacher/kl"),
     "Reward by environment": ("env/*/reward",),
     "Reward by part": ("env/*/reward/*",),
-    "Length in tokens": ("length/mean",),
+    "Spread of rewards": ("reward/std", "reward/equal_share"),
+    "Length in tokens": ("length/mean", "length/max"),
+    "Truncated share": ("truncated/mean",),
+    "Tool calls a rollout": ("tools/calls", "tools/errors"),
     "Entropy": ("entropy/mean",),
+    "KL to the starting model": ("kl/mean",),
     "Gradient norm": ("grad_norm",),
-    "Log-probability gap": ("logprob_gap/mean",),
+    "Log-probability gap": ("logprob_gap/*",),
+    "Importance ratio": ("ratio/mean", "ratio/min", "ratio/max"),
+    "Clipped or masked share": ("clipped/share",),
     "Staleness": ("staleness/mean", "staleness/max"),
     "Seconds a step": ("time/step",),
 }
 _ONLY_IF_SEVERAL = ("Reward by environment", "Reward by part")
-_ONLY_FOR_TEXT = ("Length in tokens", "Entropy")  # for denoising steps these are constant
+_ONLY_FOR_TEXT = ("Length in tokens", "Truncated share", "Entropy")  # for denoising steps these are constant
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,13 @@ class _Run:
     @property
     def headline(self) -> tuple[str, str] | None:
         return next(filter(None, map(headline, self.steps)), None)
+
+    @property
+    def own_keys(self) -> list[str]:
+        """What a loop of the user's own has logged, but for those that have a plot already."""
+        plotted = self.keys(tuple(pattern for each in _PLOTS.values() for pattern in each))
+        logged = (key for line in self.lines if not (is_step(line) or is_evaluation(line)) for key in line)
+        return [key for key in dict.fromkeys(logged) if key not in ("step", *plotted)]
 
     def shows(self, title: str) -> bool:
         if title == "Loss":  # that of RL says nothing
@@ -85,11 +102,14 @@ def write_report(folders: list[Path], path: Path) -> None:
         runs.append(run)
         if not run.lines:
             raise InputError(f"{folder} has no metrics.jsonl with a step or an evaluation in it")
-    figures = {title: _curves(runs, title) for title in _PLOTS} | {"Where the time went": _time_spent(runs)}
+    plots = {key: (key,) for run in runs for key in run.own_keys} | _PLOTS
+    figures = {title: _curves(runs, title, patterns) for title, patterns in plots.items()}
+    figures["Where the time went"] = _time_spent(runs)
     jinja = jinja2.Environment(autoescape=True, finalize=lambda value: _shown(value) if type(value) is str else value)
     page = jinja.from_string(resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")).render(
         plotly=get_plotlyjs(),
         figures={title: figure.to_plotly_json() for title, figure in figures.items() if figure.data},
+        differences=config_differences([run.folder for run in runs]),
         runs=[_section(run, _COLOURS[index % len(_COLOURS)]) for index, run in enumerate(runs)],
     )
     try:
@@ -115,11 +135,11 @@ def _figure(x_title: str, **layout: Any) -> go.Figure:
     return go.Figure(layout=frame | layout)
 
 
-def _curves(runs: list[_Run], title: str) -> go.Figure:
+def _curves(runs: list[_Run], title: str, patterns: tuple[str, ...]) -> go.Figure:
     figure = _figure("step", hovermode="x unified", showlegend=title == "Evaluation" or len(runs) > 1 or None)
     marks = []
     for index, run in enumerate(runs):
-        keys = run.keys(_PLOTS[title]) if run.shows(title) else []
+        keys = run.keys(patterns) if run.shows(title) else []
         for number, key in enumerate(keys if len(keys) > (title in _ONLY_IF_SEVERAL) else []):
             points = [(line["step"], line[key]) for line in run.lines if line.get(key) is not None]
             size = math.ceil(len(points) / MAX_POINTS) or 1
@@ -127,7 +147,10 @@ def _curves(runs: list[_Run], title: str) -> go.Figure:
             name = " ".join([run.name] * (len(runs) > 1) + [key] * (len(keys) > 1 or len(runs) == 1))
             figure.add_scatter(
                 x=[part[-1][0] for part in parts],
-                y=[(max if key.endswith("/max") else fmean)([value for _, value in part]) for part in parts],
+                y=[
+                    {"max": max, "min": min}.get(key.rpartition("/")[2], fmean)([value for _, value in part])
+                    for part in parts
+                ],
                 name=_label(name),
                 mode="lines+markers" if len(parts) <= 30 else "lines",
                 line={"color": _COLOURS[index % len(_COLOURS)], "dash": _DASHES[number % len(_DASHES)]},
@@ -140,7 +163,7 @@ def _curves(runs: list[_Run], title: str) -> go.Figure:
 
 def _time_spent(runs: list[_Run]) -> go.Figure:
     bars: dict[str, dict[str, float]] = defaultdict(dict)
-    for run in [run for run in runs if run.steps]:
+    for run in [run for run in runs if run.keys(("time/wait_rollouts",))]:
         total = {key: sum(line.get(key) or 0 for line in run.steps) for key in run.keys(("time/*",))}
         trainer = {
             "working": "trainer",
@@ -176,10 +199,15 @@ def _section(run: _Run, colour: str) -> dict[str, Any]:
     values = {name: [line[key] for line in lines if line.get(key) is not None] for name, (lines, key) in ends.items()}
     facts = [f"{len(run.steps)} steps in {sum(line['time/step'] for line in run.steps):,.0f} s"]
     facts += [f"{name} {each[0]:.3f} → {each[-1]:.3f}" for name, each in values.items() if each]
+    if run.steps and not has_updated(run.steps):
+        facts.append("no step changed the weights")
+    if best := read_record(run.folder):
+        facts.append(f"weights/best is from step {best.step}")
     return {
         "name": run.name,
         "colour": colour,
         "facts": facts,
+        "findings": diagnose(run.lines),
         "examples": examples,
         "recoveries": run.recoveries,
         **pictures,

@@ -31,13 +31,21 @@ _GROUP_FIELDS = {
     "server": pa.string(),
     **dict.fromkeys(("server_clock", "generate_seconds", "score_seconds"), pa.float64()),
 }
+EVALUATION_FIELDS = {
+    **{name: _GROUP_FIELDS[name] for name in ("step", "env", "problem_id", "group_id", "outcome", "reason")},
+    "answer": pa.large_string(),
+}
 
 
 def write_rollouts(path: Path, step: int, groups: list[Group], *, max_staleness: int, first_draw: int) -> None:
     """The two settings that an audit holds this step to go into the file's metadata."""
-    metadata = {"format": FORMAT, "max_staleness": max_staleness, "first_draw": first_draw}
-    schema = pa.schema(_GROUP_FIELDS | ROLLOUT_FIELDS, {name: str(value) for name, value in metadata.items()})
-    table = pa.Table.from_pylist([row for group in groups for row in _rows(step, group)], schema)
+    rows = [row for group in groups for row in _rows(step, group)]
+    write_rows(path, rows, _GROUP_FIELDS | ROLLOUT_FIELDS, max_staleness=max_staleness, first_draw=first_draw)
+
+
+def write_rows(path: Path, rows: list[dict[str, Any]], fields: dict[str, pa.DataType], **metadata: int) -> None:
+    schema = pa.schema(fields, {name: str(value) for name, value in ({"format": FORMAT} | metadata).items()})
+    table = pa.Table.from_pylist(rows, schema)
     with publishing(path) as partial:
         pq.write_table(table, partial, use_dictionary=False, compression="zstd")  # a third of the time
 
@@ -46,7 +54,9 @@ def read_rollouts(path: Path) -> list[dict[str, Any]]:
     """A step's rows in any format, without their payloads but with `conversations` and base64 `prompt_images`."""
     try:
         with pq.ParquetFile(path) as file:
-            names = [name for name in file.schema_arrow.names if name in _GROUP_FIELDS or name in SUMMARY_FIELDS]
+            names = [
+                name for name in file.schema_arrow.names if name in _GROUP_FIELDS | EVALUATION_FIELDS | SUMMARY_FIELDS
+            ]
             rows: list[dict[str, Any]] = upgrade_step(file, file.read(names)).to_pylist()
             has_attachments = "attachments" in file.schema_arrow.names
             attached = file.read(["attachments"])["attachments"].to_pylist() if has_attachments else [None] * len(rows)

@@ -1,14 +1,14 @@
-"""Writing `metrics.jsonl`, `rollouts/` and `images/`, in order and off the event loop."""
+"""Writing `metrics.jsonl`, `rollouts/`, `evaluations/` and `images/`, in order and off the event loop."""
 
 import asyncio
-import os
-from collections.abc import Callable
-
-import msgspec
+from collections.abc import Callable, Mapping
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group
+from orchestrator.envs.environment import Environment
+from orchestrator.monitor.evaluation_log import EvaluationLog
 from orchestrator.monitor.image_log import ImageLog
+from orchestrator.monitor.metrics_file import append_line
 from orchestrator.monitor.rollout_log import write_rollouts
 from orchestrator.rollouts.evaluation import Results
 from shared.config import Config
@@ -22,15 +22,14 @@ Listener = Callable[[int, dict[str, float]], None]  # called for each step and e
 class RunLog:
     """Records each step and evaluation in the run folder, and tells its listeners."""
 
-    def __init__(self, config: Config, buffer: Buffer, teardown: Teardown) -> None:
+    def __init__(
+        self, config: Config, buffer: Buffer, teardown: Teardown, eval_envs: Mapping[str, Environment]
+    ) -> None:
         self.listeners: list[Listener] = []
         self._config, self._buffer, self._teardown = config, buffer, teardown
         self._run = RunFolder(config.output_dir)
-        half = config.diffusion.max_images_gb * 1e9 / 2 if config.diffusion else 0
-        self._train_images, self._eval_images = (
-            ImageLog(self._run.train_images, half),
-            ImageLog(self._run.eval_images, half),
-        )
+        self._train_images = ImageLog.half_of(config, self._run.train_images)
+        self._evaluations = EvaluationLog(config, self._run, eval_envs)
         self._last_write: asyncio.Task[None] | None = None
 
     def write_step(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
@@ -47,10 +46,7 @@ class RunLog:
         self._announce(step, metrics)
 
     def write_eval_rollouts(self, step: int, results: Results) -> None:
-        groups = [
-            (f"{env}_{index}", env, index, each) for env, own in results.items() for index, each in enumerate(own)
-        ]
-        self._queue(lambda: self._eval_images.write(step, groups))
+        self._queue(lambda: self._evaluations.write(step, results))
 
     def write_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         self._queue(lambda: self._append(step, metrics))
@@ -77,7 +73,4 @@ class RunLog:
         self._last_write = self._teardown.spawn(after(self._last_write))
 
     def _append(self, step: int, metrics: dict[str, float]) -> None:
-        with self._run.metrics.open("ab") as file:
-            file.write(msgspec.json.encode({"step": step, **metrics}) + b"\n")  # NaN becomes null
-            file.flush()
-            os.fsync(file.fileno())
+        append_line(self._run.metrics, {"step": step, **metrics})

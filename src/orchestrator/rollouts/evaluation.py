@@ -2,10 +2,10 @@
 
 import asyncio
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
-from statistics import fmean
+from statistics import fmean, stdev
 
 from orchestrator.envs.environment import Environment
 from orchestrator.envs.reward_styles import Progress
@@ -50,7 +50,9 @@ class Evaluator:
         for name, env in self._envs.items():
             summary = summarise(name, results[name], self._config.eval)
             if env.teacher:  # it has no reward
-                summary = {key: value for key, value in summary.items() if not key.startswith(("reward", "pass@"))}
+                summary = {
+                    key: value for key, value in summary.items() if not key.startswith(("reward", "stderr", "pass@"))
+                }
                 summary.setdefault(TEACHER_KL, math.nan)
             metrics |= {f"eval/{name}/{key}": value for key, value in summary.items()}
         if self._keep:
@@ -82,8 +84,22 @@ def summarise(env: str, groups: list[list[Rollout]], config: EvalConfig) -> dict
     scored = [rollout for group in groups for rollout in group if not rollout.failure]
     summary = (rollout_metrics(scored) if scored else {"reward": math.nan}) | {"failed": failures.total()}
     rewards = [[each.reward for each in group if each.reward is not None] for group in groups]
-    counts = [(sum(reward >= config.pass_reward for reward in group), len(group)) for group in rewards]
+    if len(means := [fmean(group) for group in rewards if group]) > 1:
+        summary["stderr"] = stdev(means) / math.sqrt(len(means))
+    if config.pass_reward is None and _is_continuous(scored):
+        return summary
+    least = 1 if config.pass_reward is None else config.pass_reward
+    counts = [(sum(reward >= least for reward in group), len(group)) for group in rewards]
     for k in sorted({config.group_size, *(2**power for power in range(config.group_size.bit_length()))}):
         if chances := [pass_at(k, *count) for count in counts if count[1] >= k]:
             summary[f"pass@{k}"] = fmean(chances)
     return summary
+
+
+def _is_continuous(scored: list[Rollout]) -> bool:
+    """Neither the reward nor any of its parts says only right or wrong."""
+    values: dict[str, set[float | None]] = defaultdict(set)
+    for rollout in scored:
+        for name, value in {**rollout.reward_parts, "": rollout.reward}.items():
+            values[name].add(value)
+    return not any(each <= {-1, 0, 1} for each in values.values())

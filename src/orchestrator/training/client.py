@@ -104,10 +104,10 @@ class TrainerClient:
         """Have the trainer's weights stay under weights/ for good."""
         await self._finish_model(await self.export(), is_final=is_final)
 
-    async def save_model(self, path: Path) -> None:
+    async def save_model(self, path: Path, *, is_final: bool = True) -> None:
         await self._devices.for_model()
         await self.connection.export_weights(path)
-        await self._finish_model(path, is_final=True)
+        await self._finish_model(path, is_final=is_final)
 
     async def _finish_model(self, path: Path, *, is_final: bool) -> None:
         lora = self._config.model.lora

@@ -5,6 +5,7 @@ A step's own gap cannot tell: with staleness, sampler and trainer are meant to d
 
 import asyncio
 import math
+from statistics import fmean
 
 from orchestrator.rollouts.probes import Probe
 from orchestrator.servers.engine import RequestRefused, ServerError
@@ -39,11 +40,16 @@ class LogprobCheck:
         self._default_limit = config.inference.max_logprob_gap
         self._limits: dict[Server, float] = {}
         self._last_checks: dict[Server, tuple[float | None, int]] = {}  # its `joined_at` then, and the sync's number
+        self._gaps: dict[Server, float] = {}  # the latest of each that passed
         self._num_syncs = 0
         self._last_sync = now()
 
-    async def after_sync(self) -> None:
-        """Call while the trainer is still at the version that the servers hold."""
+    async def after_sync(self) -> float | None:
+        """Call while the trainer is still at the version that the servers hold. Returns their mean gap to it."""
+        await self._check()
+        return fmean(self._gaps.values()) if self._gaps else None
+
+    async def _check(self) -> None:
         is_first = self._num_syncs == 0
         patience = None if is_first else max(MIN_PATIENCE_SECONDS, (now() - self._last_sync) / 2)
         self._num_syncs += 1
@@ -84,7 +90,9 @@ class LogprobCheck:
                 gap, is_float32 = await self._trainer.measure_gap(samples, self._temperature)
                 is_exact = is_float32 and gap < self._probe.float32_limit / 10
                 first_limit = min(self._probe.float32_limit if is_exact else math.inf, self._default_limit)
-                if not gap <= (limit := self._limits.setdefault(server, first_limit)):
+                if gap <= (limit := self._limits.setdefault(server, first_limit)):
+                    self._gaps[server] = gap
+                else:
                     faults[server] = (
                         f"{server.url} and the trainer differ by {gap:.2g} in log-probability "
                         f"at version {self._trainer.version}, where the limit is {limit:g}"

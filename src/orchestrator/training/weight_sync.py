@@ -42,7 +42,8 @@ class WeightSync:
     fleet: Fleet
     transport: WeightTransport
     handover: Callable[[], AbstractAsyncContextManager[None]] = nullcontext  # of a device that is shared
-    check: Callable[[], Awaitable[None]] | None = None  # that the servers really hold the weights
+    check: Callable[[], Awaitable[float | None]] | None = None  # that the servers really hold the weights
+    mismatch: float | None = None  # the gap in log-probability that it last found
 
     async def sync(self, weights: WeightsId) -> None:
         """Export, transfer, pause, load, label and resume. Does nothing if the servers hold these weights already.
@@ -65,4 +66,4 @@ class WeightSync:
             await self.fleet.update(weights, deliver)
         await self.transport.prune({weights, *(each for server in self.fleet.servers for each in server.adapters)})
         if self.check:
-            await self.check()
+            self.mismatch = await self.check()

@@ -11,7 +11,7 @@ from shared.config.adapters import with_adapters_merged
 from shared.config.keys import FIELDS, help_lines
 from shared.config.paths import missing_files
 from shared.config.root import Config
-from shared.config.sources import load_config
+from shared.config.sources import RECIPES, load_config
 from shared.errors import InputError
 from shared.runtime.logs import printable
 
@@ -25,6 +25,7 @@ usage: {program} @ config.toml [@ more.toml ...] [--dotted.key VALUE ...] [--dry
 {summary}
 
 Flags beat files, later files beat earlier ones, and files beat TANDEM_A__B variables.
+A recipe goes by its name in place of a file: {recipes}.
 --dry-run checks the config and prints it. N is a table's place in its list, from 0.
 """
 
@@ -35,7 +36,7 @@ def read_config(program: str, summary: str, args: list[str] | None = None) -> Co
     if inherited := os.environ.pop(CONFIG_VARIABLE, None):
         return Config.model_validate_json(inherited)
     if "--help" in args or "-h" in args:
-        print(USAGE.format(program=program, summary=summary), *help_lines(), sep="\n")
+        print(USAGE.format(program=program, summary=summary, recipes=", ".join(RECIPES)), *help_lines(), sep="\n")
         raise SystemExit(0)
     if "--version" in args:
         print(version_line())

@@ -1,6 +1,7 @@
 """The keys of [diffusion], and what else changes in a config whose model is a diffusion pipeline."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -17,9 +18,10 @@ _TEXT_KEYS = {
     "model": ("seq_len", "overrides", "image_args"),
     "sampling": ("temperature", "max_tokens"),
     "eval": ("temperature", "top_p", "top_k", "max_tokens"),
-    "advantage": ("mask_truncated",),
+    "advantage": ("mask_truncated", "overlong_share"),
     "inference": ("tensor_parallel", "vllm_command", "vllm_args", "kv_cache_gb"),
     "trainer": ("micro_batch_tokens",),
+    "trainer.loss": ("average",),
 }
 _TEXT_ENV_KEYS = (
     *("system_prompt", "use_chat_template", "chat_template_args", "chat_template_args_column", "tools_column"),
@@ -80,7 +82,7 @@ def check_keys_fit_model(config: "Config") -> None:
 
 
 def _text_settings(config: "Config") -> Iterator[str]:
-    tables = [(name, getattr(config, name), keys) for name, keys in _TEXT_KEYS.items()]
+    tables = [(name, attrgetter(name)(config), keys) for name, keys in _TEXT_KEYS.items()]
     tables += [(name, env, _TEXT_ENV_KEYS) for name, env in config.named_envs]
     yield from (f"{name}.{key}" for name, table, keys in tables for key in keys if table.first_changed(key))
     yield from _reward_settings(config, TEXT_REWARDS)

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from shared.config.section import Section, built_in_or_file
+from shared.config.section import Section, Share, built_in_or_file
 
 Name = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 
@@ -183,8 +183,8 @@ class EvalConfig(Section):
     """Steps between evaluations. There is also one before the first step and one after the last."""
     group_size: int = Field(default=1, ge=1, le=MAX_GROUP_SIZE)
     """Rollouts of each problem, or starting noises. pass@k is reported for this k and the powers of two below it."""
-    pass_reward: float = 1
-    """A rollout passes with at least this reward."""
+    pass_reward: float | None = None
+    """A rollout passes with at least this reward. By default 1, and a continuous reward then has no pass@k."""
     temperature: float = Field(default=0, ge=0, le=2)
     """0 takes the likeliest token."""
     top_p: float = Field(default=1, gt=0, le=1)
@@ -212,6 +212,8 @@ class AdvantageConfig(Section):
     """Your own, as "file.py:name". From a group's `rewards` to an advantage for each rollout or token."""
     mask_truncated: bool = False
     """Do not train a rollout that was cut off by a cap on tokens or turns. It stays in its group's baseline."""
+    overlong_share: Share = 0
+    """DAPO's overlong penalty falls from 0 to -1 over this last share of sampling.max_tokens. 0 turns it off."""
 
     @model_validator(mode="after")
     def _check_one_way(self) -> Self:

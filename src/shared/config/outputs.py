@@ -1,5 +1,6 @@
 """The keys of [ckpt] and [log]."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import (
@@ -21,12 +22,22 @@ class CheckpointConfig(Section):
     """How many checkpoints to keep."""
     keep_weights_every: PositiveInt | None = None
     """Keep the model of every k-th step under weights/. The last step's is always kept."""
+    keep_best: str | None = None
+    """An evaluation metric, as "eval/NAME/reward". weights/best holds its highest model, or its lowest loss or KL."""
+    start_from: Path | None = None
+    """Another run's checkpoint, as "outputs/first/checkpoints/step_10". This run is a branch that begins there."""
     resume_step: NonNegativeInt | Literal["latest"] | None = None
     """The checkpoint to resume from. "latest" (or -1) starts from step 0 if none was ever committed."""
     grace_period: PositiveFloat = 120
     """Seconds that the trainer outlives a SIGTERM, so that the last checkpoint gets written."""
     max_restarts: NonNegativeInt = 0
     """How many times a dead trainer is replaced, or `rl` restarts a failed run, from the latest checkpoint."""
+
+    @field_validator("start_from")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        """From the working directory, as `output_dir` is."""
+        return path and path.expanduser().resolve()
 
     @field_validator("resume_step", mode="before")
     @classmethod

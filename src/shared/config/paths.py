@@ -51,6 +51,7 @@ def missing_files(config: Config) -> list[str]:
     names = [
         config.model.name,
         config.teacher and config.teacher.name,
+        config.ckpt.start_from and str(config.ckpt.start_from),
         config.advantage.function,
         config.trainer.loss.function,
     ]

@@ -125,6 +125,7 @@ class Config(Section):
             "trainer.loss.kl_weight": self.trainer.loss.kl_weight,
             "inference.colocate": self.inference.colocate,
             "ckpt.keep_weights_every": self.ckpt.keep_weights_every,
+            "ckpt.keep_best": self.ckpt.keep_best,
         }
         if self.trainer.simulate and (keys := [key for key, value in need_a_model.items() if value]):
             raise ValueError(f"{', '.join(keys)}: needs a real trainer and its model, but trainer.simulate is set")
@@ -138,9 +139,22 @@ class Config(Section):
         }
         if self.deterministic and (reasons := [reason for reason, is_set in by_timing.items() if is_set]):
             raise ValueError(f"deterministic: {', and '.join(reasons)}. Remove that, or deterministic.")
-        if self.buffer.from_scratch and self.ckpt.resume_step is None:
-            raise ValueError("buffer.from_scratch: only has a meaning with ckpt.resume_step")
+        self._check_checkpoints()
         return self
+
+    def _check_checkpoints(self) -> None:
+        ckpt, prefixes = self.ckpt, tuple(f"eval/{env.name}/" for env in self.eval.env)
+        if self.buffer.from_scratch and ckpt.resume_step is None and not ckpt.start_from:
+            raise ValueError("buffer.from_scratch: only has a meaning with ckpt.resume_step or ckpt.start_from")
+        if ckpt.start_from and ckpt.start_from.is_relative_to(self.output_dir):
+            raise ValueError(
+                f"ckpt.start_from: {ckpt.start_from} lies in output_dir. Give the branch an output_dir of its own, or "
+                "take this run back with ckpt.resume_step."
+            )
+        if ckpt.keep_best is not None and not ckpt.keep_best.startswith(prefixes):
+            known = " or ".join(f"{each}{'loss' if self.supervised else 'reward'}" for each in prefixes)
+            hint = f"such as {known}" if known else "but there is no [[eval.env]]"
+            raise ValueError(f"ckpt.keep_best: {ckpt.keep_best!r} should be a metric of an evaluation, {hint}")
 
     def _check_rewards(self) -> None:
         without = [key for key, env in self.named_envs if not env.may_give_rewards]

@@ -34,6 +34,8 @@ from shared.errors import InputError
 Tree = dict[str, Any]
 Assignments = Sequence[tuple[str, str]]  # dotted keys, each with its text
 
+RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
+
 
 class _Keys(BaseSettings, Config):
     """Tells the sources which keys there are."""
@@ -56,7 +58,8 @@ class _Files(TomlConfigSettingsSource):
         try:
             tree = tomli.loads(file_path.read_text(encoding="utf-8-sig"))
         except OSError as error:
-            raise InputError(f"cannot read the config {file_path}: {error.strerror}") from None
+            hint = "" if file_path.suffix else f". The recipes are {', '.join(RECIPES)}"
+            raise InputError(f"cannot read the config {file_path}: {error.strerror}{hint}") from None
         except UnicodeDecodeError:
             raise InputError(f"{file_path} is not UTF-8 text: save it as UTF-8") from None
         except tomli.TOMLDecodeError as error:
@@ -65,22 +68,38 @@ class _Files(TomlConfigSettingsSource):
         return tree
 
 
-def load_config(files: Sequence[Path] | Tree, flags: Assignments, environ: Mapping[str, str]) -> Config:
-    """`files` are TOML files, or the tables of one."""
-    tables = copy.deepcopy(files) if isinstance(files, dict) else _Files(_Keys, files, deep_merge=True)()
-    variables = [
-        (key, text)
-        for name, text in environ.items()
-        if name.startswith("TANDEM_")
-        and ("." in (key := name.removeprefix("TANDEM_").lower().replace("__", ".")) or key in Config.model_fields)
-    ]
-    tree = _merge(tables, _assign(EnvSettingsSource(_Keys, env_nested_delimiter="."), variables, {}))
+def load_config(
+    files: Sequence[Path] | Tree, flags: Assignments, environ: Mapping[str, str], over_files: Tree | None = None
+) -> Config:
+    """`files` are TOML files and names of recipes, or the tables of one file."""
+    tree = _merge(over_files or {}, _files_over_variables(files, environ))
     tree = _assign(_flag_source(), flags, tree)
     anchor_paths(tree, Path.cwd())
     try:
         return Config.model_validate(_for_its_model(tree))
     except ValidationError as error:
         raise InputError("\n".join(dict.fromkeys(explain(detail) for detail in error.errors()))) from None
+
+
+def output_dir_of(files: Sequence[Path], environ: Mapping[str, str], over_files: Tree) -> Path:
+    """That of a config which cannot be checked yet."""
+    given = _files_over_variables(files, environ) | over_files
+    return Path(given.get("output_dir", Config.model_fields["output_dir"].default)).expanduser().resolve()
+
+
+def _files_over_variables(files: Sequence[Path] | Tree, environ: Mapping[str, str]) -> Tree:
+    if isinstance(files, dict):
+        tables = copy.deepcopy(files)
+    else:
+        paths = [path if path.is_file() else RECIPES.get(str(path), path) for path in files]
+        tables = _Files(_Keys, paths, deep_merge=True)()
+    variables = [
+        (key, text)
+        for name, text in environ.items()
+        if name.startswith("TANDEM_")
+        and ("." in (key := name.removeprefix("TANDEM_").lower().replace("__", ".")) or key in Config.model_fields)
+    ]
+    return _merge(tables, _assign(EnvSettingsSource(_Keys, env_nested_delimiter="."), variables, {}))
 
 
 def _for_its_model(tree: Tree) -> Tree:

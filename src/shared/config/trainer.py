@@ -60,8 +60,14 @@ class LossConfig(Section):
     """The ratio is clipped at 1 - clip_low. By default 0.2 for ppo, 1 for cispo and 0.0003 for gspo."""
     clip_high: NonNegativeFloat | None = None
     """And at 1 + clip_high. By default 0.28 for ppo, 4 for cispo and 0.0004 for gspo."""
+    average: Literal["token", "sequence", "constant"] | None = None
+    """The mean over all tokens (the default), over each sequence's mean (gspo's), or over sequences x max_tokens."""
     kl_weight: NonNegativeFloat = 0
     """The weight of a KL penalty to the starting model. Without LoRA, the trainer then holds a second model."""
+
+    @property
+    def averaged_by(self) -> str:
+        return self.average or ("sequence" if self.function == "gspo" else "token")
 
     @property
     def ratio_bounds(self) -> tuple[float, float]:

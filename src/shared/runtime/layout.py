@@ -15,6 +15,11 @@ class RunFolder:
 
     root: Path
 
+    @classmethod
+    def around(cls, checkpoint: Path) -> "RunFolder":
+        """The one that this checkpoint lies in."""
+        return cls(checkpoint.absolute().parent.parent)
+
     @property
     def config(self) -> Path:
         return self.root / "config.toml"
@@ -58,6 +63,24 @@ class RunFolder:
         return self.weights / SPARE_EXPORT
 
     @property
+    def best(self) -> Path:
+        """A link to the newest folder in `best_so_far`."""
+        return self.weights / "best"
+
+    @property
+    def best_so_far(self) -> Path:
+        return self.weights / "best_so_far"
+
+    @property
+    def evaluations(self) -> Path:
+        return self.root / "evaluations"
+
+    @property
+    def inputs(self) -> Path:
+        """The data and the functions that `tandem.train` was given."""
+        return self.root / "inputs"
+
+    @property
     def rollouts(self) -> Path:
         return self.root / "rollouts"
 
@@ -88,6 +111,14 @@ class RunFolder:
 
     def rollouts_at(self, step: int) -> Path:
         return self.rollouts / f"step_{step}.parquet"
+
+    def evaluation_at(self, step: int) -> Path:
+        return self.evaluations / f"step_{step}.parquet"
+
+    @property
+    def step_logs(self) -> tuple[Path, ...]:
+        """The folders that record what happened, with a `step_N` for each step that they cover."""
+        return self.rollouts, self.evaluations, self.train_images, self.eval_images
 
     def superseded(self, attempt: int) -> "RunFolder":
         """Where a resume puts the steps that it rewinds."""

@@ -35,6 +35,7 @@ def test_each_episode_has_an_instance_of_its_own_which_is_closed(tmp_path, kind)
     assert "tool: 7</s>" in first.payload.completion and "there is no tool 'close'" in second.payload.completion
     assert (first.reward_parts, second.reward) == ({"Counter": 1}, 0)
     assert (tmp_path / "closed").read_text().split() == ["7", "5"]
+    assert [each.metrics for each in (first, second)] == [{"tools/calls": 2, "tools/errors": n} for n in (0, 1)]
 
 
 def test_an_instance_is_closed_even_if_its_episode_is_cut_short(tmp_path):

@@ -22,7 +22,7 @@ from orchestrator.envs.row_check import checked_batches
 from orchestrator.envs.tool_format import ToolFormat
 from orchestrator.envs.tools import EpisodeFailed
 from orchestrator.rollouts.probes import TokenProbe
-from orchestrator.rollouts.rollout import CALLS, Attachment, Rollout, TokenSequence
+from orchestrator.rollouts.rollout import CALLS, TOOL_CALLS, TOOL_ERRORS, Attachment, Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.engine import Generator, Sampling, seed_for
 from orchestrator.servers.routing import play_episodes
@@ -152,6 +152,7 @@ class AgentRunner:
         episode.sequence, episode.num_turns = episode.sequences[-1], len(calls.replies)
         episode.transcript = json.dumps(calls.transcript(), default=repr).encode()
         episode.was_cut_off = session.was_cut_off
+        episode.metrics = {TOOL_CALLS: session.num_tool_calls, TOOL_ERRORS: session.num_malformed_calls}
         if not (episode.failure or isinstance(result.value, str)):
             episode.reward_parts = {"agent": float(result.value)}
         return episode

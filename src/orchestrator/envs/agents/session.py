@@ -30,6 +30,7 @@ class Session:
         self.stored: dict[str, Any] = {}  # the Responses API's conversations
         self.was_cut_off = False  # the last reply, by one of the run's caps and not by the agent's own
         self.num_requests = 0
+        self.num_tool_calls = self.num_malformed_calls = 0
         self.changes = Changes()
         self._format, self._server, self._max_calls = format, server, max_calls
         self._tokenizer = format.chat.tokenizer
@@ -121,6 +122,8 @@ class Session:
         if request.max_tool_calls != 0 and not is_truncated:
             decode = self._tokenizer.own.decode
             rest, calls = self._format.read(decode(ids[-CONTEXT_TOKENS:]), content, request.conversation.tools)
+            self.num_tool_calls += len(calls)
+            self.num_malformed_calls += sum("error" in call for call in calls)
             calls = [call for call in calls if "error" not in call]  # then the agent gets the text, as from vLLM
             content = rest.strip() if calls else content
         kept = calls[: request.max_tool_calls]

@@ -1,0 +1,95 @@
+"""`ckpt.keep_best`: the weights that have scored best in evaluation.
+
+Each new record is a folder `weights/best_so_far/step_N` that holds its score, and `weights/best` links to the newest.
+An older record stays for as long as the run could go back to a checkpoint at which it was the best.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from shared.config import Config
+from shared.errors import InputError, TandemError
+from shared.runtime.files import PARTIAL, discard, publish
+from shared.runtime.layout import RunFolder, steps_in
+from shared.runtime.logs import log
+
+_SCORE_FILE = "score.json"
+_LOWER_IS_BETTER = ("/loss", "/kl")
+
+
+class Record(msgspec.Struct):
+    """The content of score.json."""
+
+    step: int
+    metric: str
+    value: float
+
+
+def read_record(run: RunFolder) -> Record | None:
+    path = run.best / _SCORE_FILE
+    return msgspec.json.decode(path.read_bytes(), type=Record) if path.is_file() else None
+
+
+def link_best(run: RunFolder) -> None:
+    if not (records := steps_in(run.best_so_far)):
+        return run.best.unlink(missing_ok=True)
+    link = run.best.with_name(run.best.name + PARTIAL)
+    link.unlink(missing_ok=True)
+    link.symlink_to(records[max(records)].relative_to(run.weights))  # relative, so that the run can move
+    link.replace(run.best)
+
+
+def needed_records(records: list[int], checkpoints: list[int], interval: int, step: int) -> set[int]:
+    """The newest one at each step that the run could go back to, which includes a checkpoint still being written."""
+    saved = checkpoints or [0]
+    returns = [*saved, *range(max(saved) // interval * interval + interval, step + 1, interval), step]
+    return {max(earlier) for each in returns if (earlier := [record for record in records if record <= each])}
+
+
+@dataclass
+class BestWeights:
+    """Saves the weights before each evaluation, and keeps them if they set a record."""
+
+    config: Config
+    save: Callable[[Path], Awaitable[None]]
+
+    def __post_init__(self) -> None:
+        self._run, self._metric = RunFolder(self.config.output_dir), str(self.config.ckpt.keep_best)
+        self._candidate = self._run.best_so_far / f"candidate{PARTIAL}"  # a resume clears it away
+
+    async def save_candidate(self) -> None:
+        await self.save(self._candidate)
+
+    async def judge(self, evaluated_step: int, metrics: dict[str, float], step: int) -> None:
+        """`step` is the one that training has reached meanwhile."""
+        try:
+            if self._is_record(evaluated_step, metrics):
+                await asyncio.to_thread(self._keep, Record(evaluated_step, self._metric, metrics[self._metric]), step)
+        except OSError as error:
+            raise TandemError(f"cannot write {self._run.best}: {error}") from None
+        finally:
+            await asyncio.to_thread(discard, self._candidate)
+
+    def _is_record(self, step: int, metrics: dict[str, float]) -> bool:
+        env, best = "/".join(self._metric.split("/")[:2]), read_record(self._run)
+        best = best if best and best.metric == self._metric else None
+        if self._metric not in metrics and not (best or metrics[f"{env}/failed"]):
+            known = ", ".join(key for key in metrics if key.startswith(f"{env}/"))
+            raise InputError(f"ckpt.keep_best: the evaluation has no {self._metric}. It has {known}")
+        if not math.isfinite(value := metrics.get(self._metric, math.nan)):
+            log.warning(f"Step {step} has no {self._metric}, so it cannot be kept as the best")
+            return False
+        return not best or (value < best.value if self._metric.endswith(_LOWER_IS_BETTER) else value > best.value)
+
+    def _keep(self, record: Record, step: int) -> None:
+        (self._candidate / _SCORE_FILE).write_bytes(msgspec.json.encode(record))
+        publish(self._candidate, self._run.best_so_far / f"step_{record.step}")
+        link_best(self._run)
+        records, checkpoints = steps_in(self._run.best_so_far), list(steps_in(self._run.checkpoints))
+        for each in records.keys() - needed_records(list(records), checkpoints, self.config.ckpt.interval, step):
+            discard(records[each])

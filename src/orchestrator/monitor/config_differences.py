@@ -1,0 +1,37 @@
+"""How the configs of several runs differ, for the report that compares them."""
+
+import json
+from typing import Any
+
+import tomli
+
+from shared.config.tables import flatten
+from shared.errors import InputError
+from shared.runtime.layout import RunFolder
+
+_LEFT_OUT = ("output_dir", "urls", "vllm_args")  # the first always differs, and the others may hold a secret
+_NOT_SET = "not set"
+
+
+def config_differences(runs: list[RunFolder]) -> dict[str, list[str]]:
+    """Each dotted key that is not the same in all of them, with its value in each."""
+    configs = [_settings_of(run) for run in runs]
+    keys = dict.fromkeys(key for config in configs for key in config if not any(map(key.endswith, _LEFT_OUT)))
+    rows = {key: [config.get(key, _NOT_SET if config else "unknown") for config in configs] for key in keys}
+    return {key: row for key, row in rows.items() if len(set(row) - {"unknown"}) > 1}
+
+
+def _settings_of(run: RunFolder) -> dict[str, str]:
+    """Empty for a loop of the user's own, which leaves no config."""
+    try:
+        tables = tomli.loads(run.config.read_text(encoding="utf-8-sig")) if run.config.exists() else {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {run.config}: {error}") from None
+    return {key: json.dumps(value, ensure_ascii=False) for key, value in flatten(_by_place(tables)).items()}
+
+
+def _by_place(value: Any) -> Any:
+    """With each list of tables as a table, so that its keys read as flags do: `env.0.data`."""
+    if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
+        value = {str(place): each for place, each in enumerate(value)}
+    return {key: _by_place(each) for key, each in value.items()} if isinstance(value, dict) else value

@@ -1,0 +1,213 @@
+"""Naming what is wrong with a run, and the key to change, from its metrics alone.
+
+Each rule returns its advice, or None. docs/diagnosis.md lists them with their thresholds.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import itemgetter
+
+from orchestrator.monitor.metrics_file import is_step
+from orchestrator.monitor.trends import MIN_WINDOW, Lines, Trends, has_updated, mean_of, values_of
+from shared.runtime.logs import log
+
+NEARLY_ALL = 0.95  # of rollouts or groups
+GAP_OF_A_JUMP, LARGE_GAP, LARGE_MISMATCH = 1.0, 0.25, 0.02  # in log-probability
+LARGE_CLIPPED_SHARE = 0.3
+LOW_ENTROPY = 0.15
+STANDARD_ERRORS = 2.5  # by which an evaluation must have fallen
+LARGE_WAIT = 0.75  # of the steps' time
+PATIENCE = 10  # steps, for what may be only a slow start
+
+BROKEN = "The updates have broken the model"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong."""
+
+    title: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.advice}"
+
+
+def _broken_by_updates(run: Trends) -> str | None:
+    first, key = run.steps[:1], "reward/unfiltered"
+    if not has_updated(run.steps[:-1]) or not run.late(key) <= mean_of(first, key):
+        return None
+    entropy, first_entropy = run.late("entropy/mean"), mean_of(first, "entropy/mean")
+    gap = max(values_of(run.steps, "logprob_gap/staleness"), default=0)
+    if gap > GAP_OF_A_JUMP:
+        sign = f"log-probabilities moved by {gap:.1f} between sampling and training"
+    elif run.late("reward/equal_share") >= NEARLY_ALL and 0 < first_entropy < entropy / 3:
+        sign = f"entropy jumped from {first_entropy:.2g} to {entropy:.2g}"
+    elif len(run.steps) < PATIENCE and 0 <= entropy < first_entropy / 10 and run.late(key) < mean_of(first, key):
+        sign = f"entropy fell from {first_entropy:.2g} to {entropy:.2g} within {len(run.steps)} steps"
+    else:
+        return None
+    return (
+        f"{sign}, and the reward went from {mean_of(first, key):.3g} to {run.late(key):.3g}. Lower trainer.optim.lr, "
+        f"which was {max(values_of(run.steps, 'lr')):g}, tenfold or more, and start again."
+    )
+
+
+def _truncation(run: Trends) -> str | None:
+    gives_no_signal = run.late("reward/equal_share") >= NEARLY_ALL
+    is_in_vain = len(run.steps) >= 2 * PATIENCE and run.is_stalled
+    if not (run.late("truncated/mean") >= NEARLY_ALL and (gives_no_signal or is_in_vain)):
+        return None
+    return (
+        f"{run.late('truncated/mean'):.0%} of the rollouts reach a limit before they end, at "
+        f"{run.late('length/mean'):.0f} tokens on average, and the reward does not rise. Raise sampling.max_tokens, "
+        "or else model.seq_len or the environment's max_turns."
+    )
+
+
+def _constant_rewards(run: Trends) -> str | None:
+    share, reward = run.late("reward/equal_share"), run.late("reward/unfiltered")
+    if not share >= NEARLY_ALL or values_of(run.steps[-1:], "teacher/kl"):
+        return None
+    if not any(values_of(run.steps, "reward/std")) and len(set(values_of(run.steps, "reward/unfiltered"))) == 1:
+        return (
+            f"every rollout has had a reward of {reward:g}, so there is nothing to learn from. Try the environment's "
+            "`reward` with `tandem check`, and read some replies with `tandem rollouts`. If the reward is right, the "
+            "problems are too hard or too easy for this model."
+        )
+    if run.reward_rose_since(0):
+        is_over = len(run.steps) >= 4 * PATIENCE and share == 1
+        return (
+            "the model has learnt what these problems can teach. Stop, or give it harder `data`." if is_over else None
+        )
+    return (
+        f"in {share:.0%} of the groups all rollouts get the same reward, and such a group has no gradient. Raise "
+        "group_size or sampling.temperature, or use problems that the model solves some of the time."
+    )
+
+
+def _entropy_collapse(run: Trends) -> str | None:
+    before, now = run.early("entropy/mean"), run.late("entropy/mean")
+    if not (0 <= now < min(LOW_ENTROPY, before / 5) and run.is_stalled):
+        return None
+    return (
+        f"it fell from {before:.2g} to {now:.2g} and the reward is not rising, so the model has stopped trying other "
+        "replies. Lower trainer.optim.lr, set trainer.loss.kl_weight, or raise sampling.temperature."
+    )
+
+
+def _growing_mismatch(run: Trends) -> str | None:
+    before, now = run.early("logprob_gap/mismatch"), run.late("logprob_gap/mismatch")
+    if not (now > LARGE_MISMATCH and now > 3 * before):
+        return None
+    return (
+        f"on the same weights, their log-probabilities differ by {now:.2g}, up from {before:.2g}. Set model.dtype = "
+        '"float32", and check inference.vllm_args for quantization.'
+    )
+
+
+def _off_policy(run: Trends) -> str | None:
+    gap, clipped = run.late("logprob_gap/staleness"), run.late("clipped/share")
+    signs = [f"staleness moves log-probabilities by {gap:.2g}"] * (gap > LARGE_GAP)
+    signs += [f"the loss masks or clips {clipped:.0%} of what it could train on"] * (clipped > LARGE_CLIPPED_SHARE)
+    return f"{', and '.join(signs)}. Lower trainer.optim.lr or buffer.max_staleness." if signs else None
+
+
+def _evaluation_falls(run: Trends) -> str | None:
+    for key, lines in run.evaluated("reward").items():
+        best, last = max(lines, key=itemgetter(key)), lines[-1]
+        error = math.hypot(*(mean_of([each], key.removesuffix("reward") + "stderr") for each in (best, last)))
+        if best[key] - last[key] > STANDARD_ERRORS * error and run.reward_rose_since(best["step"]):
+            return (
+                f"{key} fell from {best[key]:.3g} at step {best['step']} to {last[key]:.3g}, while the training reward "
+                "rose. Read `tandem rollouts --eval` for a reward that is being gamed, add data or "
+                f'trainer.loss.kl_weight, and set ckpt.keep_best = "{key}".'
+            )
+    for key, lines in run.evaluated("loss").items():
+        best, last = min(lines, key=itemgetter(key)), lines[-1]
+        if last[key] > 1.2 * best[key] and run.late("loss") < run.early("loss"):
+            return (
+                f"{key} rose from {best[key]:.3g} at step {best['step']} to {last[key]:.3g}, while the training loss "
+                f'fell. Lower epochs or max_steps, or add data, and set ckpt.keep_best = "{key}".'
+            )
+    return None
+
+
+def _length_explosion(run: Trends) -> str | None:
+    before, now, truncated = run.early("length/mean"), run.late("length/mean"), run.late("truncated/mean")
+    if not (now > 2.5 * before and (run.is_stalled or truncated > run.early("truncated/mean") + 0.2)):
+        return None
+    return (
+        f"replies grew from {before:.0f} to {now:.0f} tokens, and {truncated:.0%} are cut off. Set "
+        "advantage.overlong_share, and check that the reward does not pay for length."
+    )
+
+
+def _waiting(run: Trends, key: str) -> float:
+    """As a share of the time. The first step is left out, since it always waits."""
+    steps = run.steps[1:][-max(PATIENCE, run.window) :] if len(run.steps) >= PATIENCE else []
+    has_servers = bool(values_of(steps, "time/servers_idle"))
+    return mean_of(steps, key) / (mean_of(steps, "time/step") or math.inf) if has_servers else 0
+
+
+def _slow_generation(run: Trends) -> str | None:
+    if not (share := _waiting(run, "time/wait_rollouts")) >= LARGE_WAIT:
+        return None
+    remedy = (
+        "The servers are mostly idle too, so raise buffer.max_staleness, or speed up the rewards, tools or agent."
+        if _waiting(run, "time/servers_idle") >= 0.5
+        else "Add servers, or lower sampling.max_tokens. `tandem plan` predicts the gain."
+    )
+    return f"the trainer waits for rollouts {share:.0%} of the time. {remedy}"
+
+
+def _slow_training(run: Trends) -> str | None:
+    if not ((share := _waiting(run, "time/servers_idle")) >= LARGE_WAIT and _waiting(run, "time/trainer") >= 0.5):
+        return None
+    return f"the servers wait {share:.0%} of the time. Raise trainer.ranks, set model.lora, or use fewer servers."
+
+
+# Of the rules in one table only the first that applies is reported, since it explains those after it.
+_RULES: list[dict[str, Callable[[Trends], str | None]]] = [
+    {
+        BROKEN: _broken_by_updates,
+        "Lengths are exploding": _length_explosion,
+        "Replies are cut off": _truncation,
+        "Entropy has collapsed": _entropy_collapse,
+        "Rewards are constant": _constant_rewards,
+        "Training is too far off-policy": _off_policy,
+    },
+    {"Servers and trainer are drifting apart": _growing_mismatch},
+    {"Held-out results are getting worse": _evaluation_falls},
+    {"Generation is the bottleneck": _slow_generation, "The trainer is the bottleneck": _slow_training},
+]
+
+
+def diagnose(lines: Lines) -> list[Finding]:
+    """What is wrong as of the last of these lines of `metrics.jsonl`."""
+    run = Trends(lines)
+    if not run.steps or (len(run.steps) < MIN_WINDOW and has_updated(run.steps)):
+        return []
+    tables = [(Finding(title, advice) for title, rule in each.items() if (advice := rule(run))) for each in _RULES]
+    return [finding for findings in tables if (finding := next(findings, None))]
+
+
+class LiveDiagnosis:
+    """Warns of each finding once, when it first applies."""
+
+    def __init__(self, history: Lines) -> None:
+        self._lines, self._warned = list(history), set[str]()
+        self._last_step = max((line["step"] for line in filter(is_step, history)), default=0)
+
+    def on_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        if is_step(metrics):
+            if step <= self._last_step:  # a new trainer takes steps again
+                self._lines = [line for line in self._lines if line["step"] < step]
+            self._last_step = step
+        self._lines.append({"step": step, **metrics})
+        is_due = step % (1 + step // 100) == 0 or not is_step(metrics)  # a look takes longer as the run grows
+        for finding in diagnose(self._lines) if is_due and step >= MIN_WINDOW else []:
+            if finding.title not in self._warned:
+                self._warned.add(finding.title)
+                log.warning(f"Diagnosis at step {step}. {finding}")

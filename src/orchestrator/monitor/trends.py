@@ -1,0 +1,77 @@
+"""A run's metrics as the diagnosis reads them: how it began, and how it stands now."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from orchestrator.monitor.metrics_file import is_evaluation, is_step
+
+Lines = list[dict[str, Any]]
+
+MIN_WINDOW, MAX_WINDOW = 3, 50  # steps
+LONG_RUN = 60  # steps, after which a gain at the start no longer counts as learning now
+
+
+def values_of(lines: Lines, key: str) -> list[float]:
+    return [line[key] for line in lines if line.get(key) is not None and math.isfinite(line[key])]
+
+
+def mean_of(lines: Lines, key: str) -> float:
+    """NaN if no line has the key. Every comparison with that is false, so a rule that lacks a metric stays quiet."""
+    return fmean(values_of(lines, key) or [math.nan])
+
+
+def has_updated(steps: Lines) -> bool:
+    return any(not step.get("update_skipped") and step.get("lr") != 0 for step in steps)
+
+
+def reward_rose(before: Lines, after: Lines) -> bool:
+    """By more than its standard error, with each group as one sample."""
+    errors = [
+        mean_of(steps, "reward/std") / math.sqrt(sum(values_of(steps, "groups/trained")) or 1)
+        for steps in (before, after)
+    ]
+    return mean_of(after, "reward/unfiltered") - mean_of(before, "reward/unfiltered") > math.hypot(*errors)
+
+
+@dataclass(frozen=True)
+class Trends:
+    """Means over a window at either end of the run, which is a quarter of its steps."""
+
+    lines: Lines
+
+    @cached_property
+    def steps(self) -> Lines:
+        return list(filter(is_step, self.lines))
+
+    @cached_property
+    def evaluations(self) -> Lines:
+        return list(filter(is_evaluation, self.lines))
+
+    @property
+    def window(self) -> int:
+        return min(MAX_WINDOW, max(MIN_WINDOW, len(self.steps) // 4))
+
+    def early(self, key: str) -> float:
+        return mean_of(self.steps[: self.window], key)
+
+    def late(self, key: str) -> float:
+        return mean_of(self.steps[-self.window :], key)
+
+    def reward_rose_since(self, step: int) -> bool:
+        before = self.steps[: max(step, self.window)][-self.window :]
+        return reward_rose(before, self.steps[-self.window :])
+
+    @property
+    def is_stalled(self) -> bool:
+        """The run has rewards, and they are not rising."""
+        since = len(self.steps) // 2 if len(self.steps) >= LONG_RUN else 0
+        return math.isfinite(self.late("reward/std")) and not self.reward_rose_since(since)
+
+    def evaluated(self, metric: str) -> dict[str, Lines]:
+        """For each evaluation environment that has the metric, the evaluations that give it."""
+        keys = {key for line in self.evaluations[-1:] for key in line if key.split("/")[::2] == ["eval", metric]}
+        found = {key: [line for line in self.evaluations if values_of([line], key)] for key in sorted(keys)}
+        return {key: lines for key, lines in found.items() if key.count("/") == 2 and lines}

@@ -1,0 +1,52 @@
+"""`tandem export`: the model in a checkpoint, as a folder that transformers, diffusers, peft or vLLM opens."""
+
+import os
+from pathlib import Path
+
+from orchestrator.checkpoint.manifest import Manifest, read_named_checkpoint
+from shared.config import Config
+from shared.config.sources import load_config
+from shared.errors import InputError
+from shared.runtime.files import copy_linked, publishing
+from shared.runtime.layout import RunFolder
+
+
+def base_model(checkpoint: Path, manifest: Manifest) -> str:
+    """The model that the run started from. A folder may have moved together with the run."""
+    name, relative = str(manifest.origin.model["name"]), manifest.origin.model_from_run
+    if relative and not Path(name).exists() and (moved := RunFolder.around(checkpoint).root / relative).exists():
+        return str(moved.resolve())
+    return name
+
+
+def export(checkpoint: Path, folder: Path, dtype: str, *, merge: bool) -> None:
+    """On the CPU, whatever the number of ranks that wrote the checkpoint. Nothing of the user's code runs."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists already. Name a new folder for the model.")
+    config = _config_of(checkpoint, dtype)
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a run may be using the GPUs
+    from trainer import state  # these load torch
+    from trainer.learner import policy_class
+    from trainer.world import join_world
+
+    policy = policy_class(config).load(config, join_world())
+    state.load_weights(policy, checkpoint / "trainer")
+    try:
+        with publishing(folder.resolve()) as partial:
+            policy.export(partial)()
+            copy_linked(partial)
+            if config.model.lora and merge:
+                policy.merge_adapter(partial)()
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror}") from None
+
+
+def _config_of(checkpoint: Path, dtype: str) -> Config:
+    manifest = read_named_checkpoint(checkpoint, "export")
+    if manifest.origin.is_simulated:
+        raise InputError(f"{checkpoint} is of a simulated run, so it has no weights")
+    saved = manifest.config or {"model": manifest.origin.model}  # format 1 has no more
+    model = {key: value for key, value in saved["model"].items() if key != "seq_len"}
+    model |= {"name": base_model(checkpoint, manifest), "dtype": dtype}
+    return load_config({"model": model, "diffusion": saved.get("diffusion")}, [], {})

@@ -1,0 +1,131 @@
+"""`tandem.train`: a whole run of `rl`, from a script or a notebook."""
+
+import os
+import re
+import signal
+import subprocess
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.monitor.diagnosis import diagnose
+from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
+from shared.config import Config
+from shared.config.adapters import with_adapters_merged
+from shared.config.cli import CONFIG_VARIABLE
+from shared.config.sources import load_config, output_dir_of
+from shared.errors import InputError, TandemError
+from shared.runtime.layout import RunFolder, is_kept, steps_in
+from shared.runtime.processes import PARENT_VARIABLE, module_command
+from tandem.inputs import as_files
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a run has left in its folder."""
+
+    folder: Path
+
+    @property
+    def model(self) -> Path | None:
+        """The last weights that were kept."""
+        return next(filter(is_kept, reversed(steps_in(self._paths.weights).values())), None)
+
+    @property
+    def best(self) -> Path | None:
+        """With `ckpt.keep_best`, the weights that scored best."""
+        return self._paths.best if self._paths.best.exists() else None
+
+    @property
+    def report(self) -> Path:
+        return self._paths.report
+
+    @property
+    def steps(self) -> list[dict[str, Any]]:
+        """The metrics of each step."""
+        return list(filter(is_step, read_metrics(self._paths.metrics)))
+
+    @property
+    def evaluations(self) -> list[dict[str, Any]]:
+        return list(filter(is_evaluation, read_metrics(self._paths.metrics)))
+
+    @property
+    def diagnosis(self) -> list[str]:
+        """What went wrong, if anything."""
+        return list(map(str, diagnose(read_metrics(self._paths.metrics))))
+
+    @property
+    def _paths(self) -> RunFolder:
+        return RunFolder(Path(self.folder))
+
+
+def train(
+    model: str | Path | Mapping[str, Any] | None = None,
+    data: Any = None,
+    reward: Any = None,
+    *,
+    eval_data: Any = None,
+    env: Mapping[str, Any] | None = None,
+    config: str | Path | Sequence[str | Path] = (),
+    **settings: Any,
+) -> Run:
+    """Train until the run ends, and show its log. An interrupt stops it with a checkpoint.
+
+    `data` and `eval_data` are each a list of rows or prompts, a `Dataset` or a path. `reward` is a function, a built-in
+    reward's name or a list of them, and `env` has any other keys of [[env]]. `settings` are the config's keys and
+    tables, and they beat those of `config`, which names TOML files and recipes.
+    """
+    files = [Path(each).expanduser() for each in ([config] if isinstance(config, str | Path) else config)]
+    if model is not None:
+        if not isinstance(model, str | Path | Mapping):
+            raise InputError(
+                "model: should be a hub id or a folder. Write a loaded model with `save_pretrained` first."
+            )
+        settings["model"] = model if isinstance(model, Mapping) else {"name": model}
+    if data is None and (reward is not None or env or eval_data is not None):
+        raise InputError("reward, env and eval_data go with `data`, which is not given")
+    table = {**(env or {}), **({} if reward is None else {"reward": reward})}
+    if data is not None:
+        settings["env"] = [table | {"data": data}]
+    if eval_data is not None:
+        settings["eval"] = {**settings.get("eval", {}), "env": [table | {"data": eval_data}]}
+    run = RunFolder(output_dir_of(files, os.environ, settings))
+    try:
+        tables = as_files(settings, run.inputs)
+    except OSError as error:
+        raise InputError(f"output_dir: cannot write in {run.root}: {error.strerror}") from None
+    _launch(with_adapters_merged(load_config(files, [], os.environ, tables)))
+    return Run(run.root)
+
+
+def _launch(config: Config) -> None:
+    """In a process of its own, since a notebook has an event loop already. It ends if this one does."""
+    environ = {CONFIG_VARIABLE: config.for_child(), PARENT_VARIABLE: str(os.getpid()), "PYTHONUNBUFFERED": "1"}
+    last_lines, is_interrupted = deque[str](maxlen=200), False
+    with subprocess.Popen(
+        module_command("tandem.launcher"),
+        env=os.environ | environ,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+        assert process.stdout
+        while process.returncode is None:
+            try:
+                for line in process.stdout:
+                    print(line, end="", flush=True)  # a notebook shows only what goes through sys.stdout
+                    last_lines.append(line)
+                process.wait()
+            except KeyboardInterrupt:
+                is_interrupted = True
+                process.send_signal(signal.SIGINT)
+    if is_interrupted:
+        raise KeyboardInterrupt
+    if process.returncode:
+        *before, message = re.split(r"(?m)^(?:[\d:]+ )?error: ", "".join(last_lines))
+        kind = InputError if process.returncode == InputError.exit_code else TandemError
+        raise kind(message.strip() if before else f"the run ended with the exit code {process.returncode}")

@@ -1,0 +1,62 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from orchestrator.checkpoint.best import needed_records, read_record
+from shared.errors import InputError
+from shared.runtime.layout import steps_in
+from tests.orchestrator.test_supervised import sft
+from tests.support.threads import urls_flag
+
+BEST = "--ckpt.keep-best eval/letters/reward --eval.interval 1"
+BY_STEP = """
+def many_a(prompts, completions, trainer_state):
+    score = [1, 3, 2, 5, 4, 0][trainer_state.global_step]
+    return [score if prompts[0][0] == "b" else each.count("a") + len(set(each)) for each in completions]
+"""
+
+
+def weights_in(folder):
+    return load_file(next(folder.glob("*.safetensors")))
+
+
+@pytest.mark.parametrize("flags", ["", "--model.lora.rank 2", "--inference.colocate", "two servers"])
+def test_the_best_weights_are_those_of_the_step_that_scored_best(project, train, start_server, flags):
+    project.set_reward(BY_STEP)
+    flags = urls_flag(start_server(), start_server()) if flags == "two servers" else flags
+    train(f"{BEST} --max-steps 5 --ckpt.keep-weights-every 1 {flags}")
+    assert (read_record(project.run).step, read_record(project.run).value) == (3, 5)
+    torch.testing.assert_close(weights_in(project.run.best), weights_in(project.run.weights_at(3)), rtol=0, atol=0)
+    assert sorted(path.name for path in project.run.best_so_far.iterdir()) == ["step_1", "step_3"]
+
+
+def test_a_rewind_brings_back_the_best_of_its_own_history(project, train):
+    project.set_reward(BY_STEP)
+    train(BEST)
+    train(f"{BEST} --ckpt.resume-step 2 --max-steps 2")
+    assert read_record(project.run).step == 1 and list(steps_in(project.run.evaluations)) == [0, 1, 2]
+    assert (project.run.superseded(2).best_so_far / "step_3" / "model.safetensors").exists()
+
+
+def test_the_best_loss_is_the_lowest(project):
+    sft(project, "--ckpt.keep-best eval/letters/loss --eval.interval 1 --trainer.optim.lr 0.003")
+    assert read_record(project.run).step == 4 and list(steps_in(project.run.weights)) == [4]
+
+
+def test_a_wrong_metric_is_refused_early(project, train):
+    with pytest.raises(InputError, match="such as eval/letters/reward"):
+        project.config("--ckpt.keep-best reward/mean")
+    with pytest.raises(InputError, match=r"has no eval/letters/accuracy\. It has eval/letters/reward"):
+        train("--ckpt.keep-best eval/letters/accuracy")
+    assert not project.steps()
+
+
+@given(st.sets(st.integers(0, 40), min_size=1), st.integers(1, 9), st.integers(0, 2))
+def test_every_checkpoint_keeps_its_best_even_while_it_is_written(records, interval, num_unwritten):
+    due = list(range(interval, 41, interval))
+    needed = needed_records(sorted(records), due[: len(due) - num_unwritten][-2:], interval, 40)
+    for step in [*due[-2 - num_unwritten :], 40]:
+        assert {each for each in records if each <= step} == set() or max(r for r in records if r <= step) in needed
+    assert len(needed) <= 3 + num_unwritten

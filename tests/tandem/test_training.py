@@ -1,0 +1,67 @@
+"""`tandem.train`, with its real processes."""
+
+import asyncio
+import functools
+import threading
+
+import datasets
+import pytest
+
+import tandem
+from shared.runtime.usercode import load_callable
+from tandem.audit import audit
+from tandem.inputs import as_files
+
+
+def test_a_list_a_dataset_and_a_closure_train_inside_an_event_loop(project, server, capsys):
+    letter = "a"
+
+    def count(completions, answer, **_):
+        return [each.count(letter) + number for each, number in zip(completions, answer, strict=True)]
+
+    async def cell():
+        return tandem.train(
+            data=[{"prompt": str(number), "answer": 100} for number in range(8)],
+            eval_data=datasets.Dataset.from_list([{"prompt": "b", "answer": 200}]),
+            reward=[count, {"function": lambda completion: 10, "weight": 2}],
+            config=[project.config_path, "dr_grpo"],
+            max_steps=2,
+            inference={"urls": [server.url]},
+            ckpt={"keep_best": "eval/default/reward"},
+        )
+
+    run = asyncio.run(cell())
+    assert run.model == project.run.weights_at(2) and run.best.exists() and run.report.exists()
+    assert [step["reward/mean"] // 10 for step in run.steps] == [12, 12] and run.steps[0]["grad_norm"] > 0
+    assert [line["eval/default/reward"] // 10 for line in run.evaluations] == [22, 22]
+    assert "step 2/2" in capsys.readouterr().out and not audit(run.folder).breaches
+    with pytest.raises(tandem.InputError, match="holds an earlier run"):
+        tandem.train(config=project.config_path)
+
+
+def test_a_function_keeps_its_name_until_it_or_a_variable_of_its_changes(tmp_path):
+    def stored(source, **variables):
+        exec(source, scope := {"__name__": "__main__", **variables})
+        return as_files(scope["reward"], tmp_path)
+
+    source = "def reward(completion): return completion.count(letter)"
+    first = stored(source, letter="a")
+    assert first == stored(f"\n\n{source}", letter="a") and load_callable(first)("banana") == 3
+    assert len({first, stored(source, letter="n"), stored(f"{source} + 1", letter="a")}) == 3
+    assert load_callable(as_files(functools.partial(round, ndigits=1), tmp_path))(0.26) == 0.3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"data": iter([])}, "env.0.data: should be a list, a Dataset or a path"),
+        ({"data": [{"prompt": b"x"}]}, "item 0"),
+        ({"data": ["x"], "reward": lambda lock=threading.Lock(): 0}, "cannot be sent to a worker"),  # noqa: B008
+        ({"data": ["x"], "reward": "math", "max_step": 3}, "Did you mean max_steps"),
+        ({"reward": "math"}, "go with `data`"),
+        ({"model": object()}, "save_pretrained"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_starts(project, arguments, message):
+    with pytest.raises(tandem.InputError, match=message):
+        tandem.train(config=project.config_path, **arguments)
