@@ -30,7 +30,7 @@ def test_a_wheel_writes_a_task_and_trains_on_it_with_no_checkout(tmp_path, model
     where = subprocess.check_output([sys.executable, "-c", "import tandem; print(tandem.__file__)"], env=env, text=True)
     assert where.startswith(str(site)) and list(site.glob("*.dist-info/licenses/LICENSE"))
     Command("tandem", ["init", "task"], tmp_path, env).succeeds()
-    flags = ["@config.toml", f"--model.name={model_of('llama')}", "--max-steps=2"]
+    flags = ["@config.toml", "@dr_grpo", f"--model.name={model_of('llama')}", "--max-steps=2"]
     output = Command("rl", flags, tmp_path / "task", env).succeeds().output
     last = [line.partition(" ")[2] for line in output.splitlines()[-3:]]
     run = tmp_path / "task" / "outputs" / "run"

@@ -1,4 +1,4 @@
-"""The buffer on disk: one Hugging Face dataset with a row for each problem. docs/checkpoints.md has the format."""
+"""The buffer on disk: one Hugging Face dataset with a row for each problem. See docs/checkpoint-format.md."""
 
 import json
 import time

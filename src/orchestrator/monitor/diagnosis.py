@@ -70,11 +70,15 @@ def _constant_rewards(run: Trends) -> str | None:
     share, reward = run.late("reward/equal_share"), run.late("reward/unfiltered")
     if not share >= NEARLY_ALL or values_of(run.steps[-1:], "teacher/kl"):
         return None
+    truncated = run.late("truncated/mean")
+    also = f" Also, {truncated:.0%} of the replies are cut off, so sampling.max_tokens may be too low." * (
+        truncated > 0.5
+    )
     if not any(values_of(run.steps, "reward/std")) and len(set(values_of(run.steps, "reward/unfiltered"))) == 1:
         return (
             f"every rollout has had a reward of {reward:g}, so there is nothing to learn from. Try the environment's "
             "`reward` with `tandem check`, and read some replies with `tandem rollouts`. If the reward is right, the "
-            "problems are too hard or too easy for this model."
+            f"problems are too hard or too easy for this model.{also}"
         )
     if run.reward_rose_since(0):
         is_over = len(run.steps) >= 4 * PATIENCE and share == 1
@@ -83,7 +87,7 @@ def _constant_rewards(run: Trends) -> str | None:
         )
     return (
         f"in {share:.0%} of the groups all rollouts get the same reward, and such a group has no gradient. Raise "
-        "group_size or sampling.temperature, or use problems that the model solves some of the time."
+        f"group_size or sampling.temperature, or use problems that the model solves some of the time.{also}"
     )
 
 

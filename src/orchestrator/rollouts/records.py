@@ -1,4 +1,4 @@
-"""A rollout as an Arrow record, the same in `rollouts/` and in a saved buffer. docs/watching.md lists the columns."""
+"""A rollout as an Arrow record, the same in `rollouts/` and in a saved buffer. See docs/run-folder.md."""
 
 from itertools import pairwise
 from typing import Any

@@ -46,7 +46,8 @@ def test_a_reward_that_depends_only_on_the_problem(diagnosed):
     diagnosed("Rewards are constant", "group_size", "def many_a(answer): return answer", "--sampling.max-tokens 40")
 
 
-def test_replies_that_are_all_cut_off(diagnosed):
+def test_replies_that_are_all_cut_off(project, diagnosed):
+    project.write_data("train.jsonl", [{"prompt": "b0"}])  # on which the model's likeliest reply goes on and on
     reward = "def many_a(completion, finish_reason): return finish_reason == 'stop' and len(completion) > 3"
     said = diagnosed(
         "Replies are cut off", "sampling.max_tokens", reward, "--sampling.max-tokens 2 --sampling.temperature 0.05"
