@@ -71,9 +71,8 @@ def _constant_rewards(run: Trends) -> str | None:
     if not share >= NEARLY_ALL or values_of(run.steps[-1:], "teacher/kl"):
         return None
     truncated = run.late("truncated/mean")
-    also = f" Also, {truncated:.0%} of the replies are cut off, so sampling.max_tokens may be too low." * (
-        truncated > 0.5
-    )
+    also = f" Also, {truncated:.0%} of the replies are cut off, so sampling.max_tokens may be too low."
+    also = also if truncated > 0.5 else ""
     if not any(values_of(run.steps, "reward/std")) and len(set(values_of(run.steps, "reward/unfiltered"))) == 1:
         return (
             f"every rollout has had a reward of {reward:g}, so there is nothing to learn from. Try the environment's "
