@@ -50,6 +50,11 @@ def check_deterministic(config: Config, gpu: Gpu | None) -> None:
         )
 
 
+def max_adapters(config: Config) -> int:
+    """That a server holds at once. A request stays with the adapter that it began on."""
+    return min(8, config.buffer.max_staleness + 1)
+
+
 def serve_arguments(config: Config, gpu: Gpu | None, *, is_colocated: bool) -> list[str]:
     model, inference = config.model, config.inference
     changed = {}
@@ -85,7 +90,7 @@ def serve_arguments(config: Config, gpu: Gpu | None, *, is_colocated: bool) -> l
         if rank > _LORA_RANKS[-1]:
             raise InputError(f"model.lora.rank: for a mixture of experts, vLLM takes at most {_LORA_RANKS[-1] // 2}")
         options["max-lora-rank"] = next(limit for limit in _LORA_RANKS if limit >= rank)
-        options["max-loras"] = min(8, config.buffer.max_staleness + 1)  # a request stays with the adapter it began on
+        options["max-loras"] = max_adapters(config)
     if not gpu:
         # On a CPU, a request with a seed crashes the engine if its prompt is computed in parts.
         switches += ["enforce-eager", "no-enable-chunked-prefill"]

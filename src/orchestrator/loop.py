@@ -21,7 +21,7 @@ from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config
 from shared.runtime.clock import now
 from shared.runtime.logs import log
-from shared.runtime.teardown import first_of, uninterrupted
+from shared.runtime.tasks import first_of, uninterrupted
 
 BATCHING_WAIT = 0.05  # how long to hold a ready group back for others, as a share of the trainer's time for a step
 

@@ -27,8 +27,8 @@ class Setback(Exception):
 class Stopped(TandemError):
     """The run was asked to stop. The exit code is the shell's: 130 for SIGINT, 143 for SIGTERM."""
 
-    def __init__(self, signum: int, whom: str = "") -> None:
-        super().__init__(f"stopped by {signal.Signals(signum).name}{whom}")
+    def __init__(self, signum: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(signum).name}")
         self.exit_code = 128 + signum
 
 
@@ -45,5 +45,6 @@ def exit_code_of(error: BaseException) -> int:
 
 def describe_exit(returncode: int) -> str:
     if returncode < 0:
-        return f"was killed by {signal.Signals(-returncode).name}"
+        names = {each.value: each.name for each in signal.Signals}
+        return f"was killed by {names.get(-returncode, f'signal {-returncode}')}"
     return f"exited with code {returncode}"

@@ -18,7 +18,7 @@ from shared.runtime.logs import log
 from shared.runtime.placement import place, visible_gpus, weakest_gpu
 from shared.runtime.processes import kill, run_program, spawn, stop_signals
 from shared.runtime.restarts import NEW_TRAINER_SIGNAL, RESTARTS_VARIABLE
-from shared.runtime.teardown import first_of
+from shared.runtime.tasks import first_of
 
 NOTICE_SECONDS = 5  # for either process to end by itself once the other has
 

@@ -1,13 +1,14 @@
 """From a conversation to the text that the model sees, with nothing lost and no turn forged on the way."""
 
 import json
+import os
 import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from orchestrator.data.columns import BadRow
-from orchestrator.data.messages import Message, Messages
+from orchestrator.data.messages import Message, Messages, with_arguments_as_text, with_guide
 from orchestrator.data.prompt_images import IMAGE_MARK
 from orchestrator.data.prompts import Conversation
 from orchestrator.data.tokenizer import Escaper, Tokenizer
@@ -84,7 +85,7 @@ class Chat:
         try:
             return str(self.tokenizer.own.apply_chat_template(messages, **options | {"tokenize": False}))
         except TypeError:  # some templates join a call's arguments to text
-            messages = [_with_arguments_as_text(each) for each in messages]
+            messages = [with_arguments_as_text(each) for each in messages]
             return str(self.tokenizer.own.apply_chat_template(messages, **options | {"tokenize": False}))
 
     def encode(self, texts: list[str], *, is_start: bool = True) -> list[list[int]]:
@@ -172,14 +173,9 @@ class Chat:
 def with_tool_guide(messages: Messages, tools: list[dict[str, Any]]) -> Messages:
     """For a template that knows no tools: the system message describes them, and how to call one."""
     guide = _PLAIN_GUIDE.format(tools="\n".join(json.dumps(schema["function"]) for schema in tools))
-    own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
-    return [{"role": "system", "content": "\n\n".join([*own, guide])}, *messages[len(own) :]]
+    return with_guide(messages, guide)
 
 
-def _with_arguments_as_text(message: Message) -> Message:
-    calls = [
-        call
-        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
-        for call in message.get("tool_calls", [])
-    ]
-    return message | ({"tool_calls": calls} if calls else {})
+def beyond(text: str, other: str) -> str:
+    """`text`, from where the two first differ."""
+    return text[len(os.path.commonprefix([text, other])) :]  # noqa: RUF071

@@ -48,3 +48,8 @@ def unquoted(value: Any) -> Any:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(value)
     return value
+
+
+def shown(value: Any) -> str:
+    """The start of a value, for a message about it."""
+    return json.dumps(value, default=repr)[:80]

@@ -5,15 +5,14 @@ sequence for as long as each context continues the one before. A template that d
 """
 
 import json
-import os
 import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from orchestrator.data.chat import Chat
-from orchestrator.data.columns import MISSING, BadRow, Row, names_in, value_of
+from orchestrator.data.chat import Chat, beyond
+from orchestrator.data.columns import MISSING, BadRow, Row, names_in, shown, value_of
 from orchestrator.data.messages import Messages, as_messages
 from orchestrator.data.prompt_images import IMAGE_MARK
 from orchestrator.data.prompts import Conversation, read_if_messages
@@ -83,7 +82,7 @@ class Demonstration:
         reasoning, is_thinking = str(message.get(key, "")).strip(), re.search(r"<think>\s*$", context)
         if chat.has_template:
             whole = chat.render(self.up_to(index + 1), for_reply=False)
-            reply, needs_close = _beyond(whole, context), is_thinking or "</think>" in message["content"]
+            reply, needs_close = beyond(whole, context), is_thinking or "</think>" in message["content"]
             is_as_asked = whole.startswith(context) and ("</think>" in reply or not needs_close)
             if ("tool_calls" in message or is_as_asked) and reasoning in as_written(reply):
                 return reply
@@ -123,7 +122,7 @@ def answer_in(row: Row, env: EnvConfig, prompt: Messages) -> Messages | None:
         return as_messages([answer])
     if not isinstance(answer, str | int | float) or answer != answer or not str(answer).strip():
         raise BadRow(
-            f"has {json.dumps(answer)[:80]} in the column {name!r}, where the answer to teach is one text, a number or "
+            f"has {shown(answer)} in the column {name!r}, where the answer to teach is one text, a number or "
             f"a list of messages. Its columns are {names_in(row)}"
         )
     return [{"role": "assistant", "content": answer if isinstance(answer, str) else json.dumps(answer)}]
@@ -153,12 +152,7 @@ def tokenize(chat: Chat, pairs: list[tuple[str, str]], shown: list[tuple[bytes, 
 def for_reading(pairs: list[tuple[str, str]]) -> tuple[str, str]:
     """The first context, and all that follows it in the last sequence."""
     first, last = pairs[0][0], "".join(pairs[-1])
-    return as_written(first), as_written(_beyond(last, first))
-
-
-def _beyond(text: str, other: str) -> str:
-    """From where the two first differ."""
-    return text[len(os.path.commonprefix([text, other])) :]  # noqa: RUF071
+    return as_written(first), as_written(beyond(last, first))
 
 
 def _replies_in(messages: Messages, start: int) -> list[int]:

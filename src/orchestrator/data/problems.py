@@ -137,13 +137,18 @@ def _has_dataset_card(folder: Path) -> bool:
 
 def _files_of(folder: Path, split: str, env: EnvConfig) -> list[Path]:
     """A folder of data files. If their names tell of splits, only those of this split."""
-    files = sorted(path for path in folder.rglob("[!.]*") if path.is_file() and format_of(path))
-    words = {path: re.split(r"[^a-z]+", str(path.relative_to(folder)).lower()) for path in files}
-    splits = {path: {_SPLITS.get(word, word) for word in words[path] if word in (*_SPLITS, split)} for path in files}
-    if env.split or any(splits.values()):
+    names = {path: path.relative_to(folder).as_posix().lower() for path in folder.rglob("*")}
+    visible = [
+        path for path, name in names.items() if "/." not in f"/{name}"
+    ]  # Jupyter hides copies in a folder
+    files = sorted(path for path in visible if path.is_file() and format_of(path))
+    splits = {path: {_SPLITS[word] for word in re.split(r"[^a-z]+", names[path]) if word in _SPLITS} for path in files}
+    if split not in _SPLITS:
+        files = [path for path in files if re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", names[path])]
+    elif env.split or any(splits.values()):
         if unclear := [path.name for path, found in splits.items() if len(found) != 1]:
             raise InputError(f"{folder}: the name of {unclear[0]} does not tell its split. Rename it, or name a file.")
-        files = [path for path in files if _SPLITS.get(split, split) in splits[path]]
+        files = [path for path in files if _SPLITS[split] in splits[path]]
     if not files:
         raise InputError(f"{folder} has no data files of the split {split!r}. Name a file, or choose with `split`.")
     log.info(

@@ -1,12 +1,11 @@
 """A prompt's images, from its content parts and from `image_column`. In the messages, each becomes the text <image>."""
 
 import base64
-import json
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from orchestrator.data.columns import BadRow, unquoted
+from orchestrator.data.columns import BadRow, shown, unquoted
 from orchestrator.data.messages import Messages
 from orchestrator.workers.binary import PREFIX
 from shared.modeling.vision.files import MAX_BYTES, from_data_url, normalized
@@ -77,7 +76,7 @@ def _read(source: Any, folder: Path) -> bytes:
     if isinstance(source, dict) and len(source) == 1 and next(iter(source)).startswith(PREFIX):
         return base64.b64decode(*source.values())
     if not isinstance(source, str):
-        raise ValueError(f"{json.dumps(source)[:80]} is no path, data URL or bytes")
+        raise ValueError(f"{shown(source)} is no path, data URL or bytes")
     if source.startswith("data:"):
         return from_data_url(source)
     if source.startswith(("http://", "https://")):

@@ -1,6 +1,5 @@
 """The one place where a row of the data becomes a conversation."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import jinja2.meta
 import jinja2.sandbox
 
-from orchestrator.data.columns import MISSING, BadRow, Row, names_in, unquoted, value_of
+from orchestrator.data.columns import MISSING, BadRow, Row, names_in, shown, unquoted, value_of
 from orchestrator.data.messages import Messages, Prompt, as_messages, as_tool_schemas, is_prompt
 from orchestrator.data.prompt_images import split_images, with_images
 from shared.config import EnvConfig
@@ -43,7 +42,7 @@ class Conversation:
 
 def _printable(value: Any) -> Any:
     if value is None or value != value or (isinstance(value, list) and is_prompt(value)):
-        raise BadRow(f"has {json.dumps(value)[:80]} in a column that prompt_template writes as text")
+        raise BadRow(f"has {shown(value)} in a column that prompt_template writes as text")
     return value
 
 
@@ -93,7 +92,7 @@ class Prompts:
         if not isinstance(prompt, list) or not prompt:
             if not is_prompt(prompt):
                 raise BadRow(
-                    f"has {json.dumps(prompt)[:80]} in the column {column!r}, where a prompt is text or a list of "
+                    f"has {shown(prompt)} in the column {column!r}, where a prompt is text or a list of "
                     f"messages. Its columns are {names_in(row)}"
                 )
             return str(prompt)
@@ -107,7 +106,7 @@ class Prompts:
         """`prompt` is the row's, or the one that an environment's class wrote for it."""
         args = unquoted(self._beside_prompt(row, self._env.chat_template_args_column)) or {}
         if not isinstance(args, dict):
-            raise BadRow(f"has {json.dumps(args)[:80]} in {self._env.chat_template_args_column!r}, not an object")
+            raise BadRow(f"has {shown(args)} in {self._env.chat_template_args_column!r}, not an object")
         sources = self._without_images(row)[1] if not self._template and self._has_prompt_cell(row) else []
         messages, images = with_images(as_messages(prompt), sources, self._image_cell(row), self.folder)
         return Conversation(

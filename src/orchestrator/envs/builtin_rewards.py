@@ -9,9 +9,11 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
+from orchestrator.data.messages import after_reasoning
+
 
 def exact_match(completion: str, answer: Any, finish_reason: str, score_truncated: bool = False) -> float:
-    return float((finish_reason == "stop" or score_truncated) and _after_reasoning(completion) in _accepted(answer))
+    return float((finish_reason == "stop" or score_truncated) and after_reasoning(completion) in _accepted(answer))
 
 
 def regex(
@@ -36,7 +38,7 @@ def math(
 
     if finish_reason != "stop" and not score_truncated:
         return 0.0
-    reply = _after_reasoning(completion)
+    reply = after_reasoning(completion)
     return float(any(is_right(reply, text, tolerance) for text in _accepted(answer)))
 
 
@@ -51,10 +53,6 @@ def is_answer(answer: Any) -> bool:
     return bool(answers) and all(
         isinstance(each, str | int | float) and each == each and str(each).strip() for each in answers
     )
-
-
-def _after_reasoning(completion: str) -> str:
-    return completion.rpartition("</think>")[2].strip()
 
 
 def _accepted(answer: Any) -> list[str]:

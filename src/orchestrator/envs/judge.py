@@ -8,6 +8,7 @@ from typing import Any
 import jinja2.sandbox
 import openai
 
+from orchestrator.data.messages import after_reasoning
 from shared.errors import InputError
 
 _INSTRUCTIONS = (
@@ -51,7 +52,7 @@ class Judge:
             messages=[{"role": "system", "content": instructions}, {"role": "user", "content": quoted}],
             extra_body=self._options,
         )
-        text = (answer.choices[0].message.content or "").rpartition("</think>")[2]
+        text = after_reasoning(answer.choices[0].message.content or "")
         verdicts = set(map(float, _VERDICT.findall(text)))
         if len(verdicts) != 1 or max(verdicts) > self._scale:
             raise ValueError(f"the judge gave no one verdict from 0 to {self._scale:g}. It ended: {text[-200:]!r}")

@@ -28,7 +28,8 @@ from shared.modeling.architecture import load_architecture
 from shared.rpc.samples import Floats
 from shared.runtime.logs import log
 from shared.runtime.placement import Placement, teacher_gpus, visible_gpus
-from shared.runtime.teardown import Teardown, together
+from shared.runtime.tasks import together
+from shared.runtime.teardown import Teardown
 
 MIN_LOGPROB = -100.0  # vLLM sends -9999 for a token that the teacher rules out, which would swamp a whole step
 _SCORING = Sampling(n=1, temperature=0, max_tokens=1, seed=0, purpose="teacher")  # a request must generate something

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from itertools import groupby
 
-from orchestrator.data.chat import MARK, PLAIN_TOOL_CALL, Chat
+from orchestrator.data.chat import MARK, PLAIN_TOOL_CALL, Chat, beyond
 from orchestrator.data.messages import Message, Messages
 from orchestrator.data.prompts import Conversation
 from orchestrator.envs import tool_readers
@@ -38,7 +38,7 @@ class ToolFormat:
         tokenizer, message = self.chat.tokenizer, assistant_message("", [_PROBE])
         context = self.chat.render(Conversation(_QUESTION, _SCHEMAS))
         whole = self.chat.render(Conversation([*_QUESTION, message, *results_of(message, ["."])], _SCHEMAS))
-        reply = whole[_common_length(context, whole) :]
+        reply = beyond(whole, context)
         ends = [end for stop in tokenizer.stop_texts if (end := reply.find(stop, reply.find(MARK))) >= 0]
         reply = reply[: min(ends, default=0)]
         for reader in self._candidates(reply.rpartition("</think>")[2]):
@@ -139,7 +139,3 @@ def _with_calls_as_text(message: Message) -> Message:
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
     texts = [message["content"]] * bool(message["content"]) + [f"<tool_call>{call}</tool_call>" for call in calls]
     return {"role": message["role"], "content": "\n".join(texts)} if calls else message
-
-
-def _common_length(one: str, other: str) -> int:
-    return next((index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(one))

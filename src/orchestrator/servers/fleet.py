@@ -63,9 +63,9 @@ class Fleet:
             raise TandemError(
                 f"the servers did not come up within {self._config.startup_timeout:g} s: {self._errors()}"
             ) from None
-        with suppress(TimeoutError):  # or the quickest to answer would get all the first groups
-            async with asyncio.timeout(FIRST_ANSWER_SECONDS):
-                await self.changes.until(lambda: all(each.state.is_reachable or each.error for each in self.servers))
+        await self._wait(  # or the quickest to answer would get all the first groups
+            FIRST_ANSWER_SECONDS, unless=lambda: all(each.state.is_reachable or each.error for each in self.servers)
+        )
         self._has_started = True
 
     async def update(self, weights: WeightsId, deliver: Deliver) -> None:

@@ -9,7 +9,7 @@ from orchestrator.servers.server import Server
 from orchestrator.servers.state import Restart, ServerEvent
 from shared.config import InferenceConfig
 from shared.runtime.logs import log
-from shared.runtime.teardown import first_of
+from shared.runtime.tasks import first_of
 
 MAX_BACK_OFF_SECONDS = 30
 EXIT_SECONDS = 2  # from a killed process closing its sockets to its exit

@@ -12,7 +12,7 @@ from orchestrator.servers.server import Server
 from orchestrator.servers.state import ServerState
 from shared.config import Config
 from shared.runtime.changes import Changes
-from shared.runtime.teardown import together
+from shared.runtime.tasks import together
 
 T = TypeVar("T")
 

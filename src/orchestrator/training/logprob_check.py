@@ -18,7 +18,7 @@ from shared.errors import InputError, Setback, TandemError
 from shared.rpc.samples import Sample
 from shared.runtime.clock import now
 from shared.runtime.logs import log
-from shared.runtime.teardown import together
+from shared.runtime.tasks import together
 
 SYNCS_BETWEEN_CHECKS = 3
 MIN_PATIENCE_SECONDS = 5

@@ -9,7 +9,7 @@ from orchestrator.loop import Loop, Train
 from shared.errors import TrainerLost
 from shared.runtime.clock import now
 from shared.runtime.logs import RECOVERY, log
-from shared.runtime.teardown import first_of
+from shared.runtime.tasks import first_of
 
 
 class ReplaceableTrainer(Protocol):

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.workers.pool import LOAD_SECONDS, WorkerPools
-from orchestrator.workers.results import Result, Signature
+from orchestrator.workers.results import LOST, Result, Signature
 from shared.config import EnvConfig
 from shared.config.cli import API_KEY_VARIABLE, CONFIG_VARIABLE, SECRET_VARIABLE
 from shared.errors import InputError, TandemError
 from shared.runtime.cores import num_cores
 from shared.runtime.processes import SAME_HASHES, kill, spawn
-from shared.runtime.teardown import uninterrupted
+from shared.runtime.tasks import uninterrupted
 
 START_SECONDS = 5  # for which an agent that has made no call counts as starting
 END_SECONDS = 10  # for its processes to be gone
@@ -27,7 +27,7 @@ class RunningAgent:
     """One episode's agent."""
 
     def __init__(self, reader: asyncio.StreamReader) -> None:
-        self.result = Result(failure="lost its worker")
+        self.result = Result(failure=LOST)
         self._reading = asyncio.create_task(self._read(reader))
 
     async def wait(self) -> None:

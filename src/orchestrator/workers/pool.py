@@ -10,8 +10,9 @@ from typing import Any, Literal, Self
 
 from orchestrator.workers.host import CLOSE, MAX_RESULT_BYTES
 from orchestrator.workers.output import WorkerOutput
-from orchestrator.workers.results import Result, Signature
+from orchestrator.workers.results import LATE, LOST, NO_WORKER, Result, Signature
 from shared.config import EnvConfig
+from shared.config.cli import SECRET_VARIABLE
 from shared.errors import InputError, Setback, TandemError, describe_exit
 from shared.runtime.clock import now
 from shared.runtime.cores import num_cores
@@ -66,14 +67,14 @@ class _Worker:
                 while message := await self.receive():
                     self.calls.pop(message.pop("id"))[0].set_result(Result(**message))
                     self._set_limit()
-        self.ending = "lost its worker"
+        self.ending = LOST
         with suppress(TimeoutError):
             await asyncio.wait_for(self.process.wait(), 0.1)
         await kill(self.process)
         self.ending += f", which {describe_exit(self.process.returncode or 0)}"
         for result, deadline in self.calls.values():
             is_late = now() >= deadline
-            result.set_result(Result(failure=f"took more than {self._timeout:g} s" if is_late else self.ending))
+            result.set_result(Result(failure=f"{LATE} {self._timeout:g} s" if is_late else self.ending))
 
     def _set_limit(self) -> None:
         if self._limit and not self._limit.expired():
@@ -132,7 +133,7 @@ class WorkerPool:
         except BaseException as error:
             self._slots.release()
             if isinstance(error, InputError):  # the code did load once
-                return Result(failure=f"got no new worker: {error}"[:300])
+                return Result(failure=f"{NO_WORKER}: {error}"[:300])
             raise
         answer = await _holding(self._slots, result)
         self.has_answered |= not answer.is_late
@@ -145,7 +146,7 @@ class WorkerPool:
         try:
             worker = await self._choose(lambda worker: worker.num_episodes)
         except InputError as error:
-            raise Setback(f"{self._spec} got no new worker: {error}") if self._is_deterministic else error from None
+            raise Setback(f"{self._spec} {NO_WORKER}: {error}") if self._is_deterministic else error from None
         episode = next(self._episode_ids)
         slots = self._slots if self._is_async else worker.turn
 
@@ -178,8 +179,9 @@ class WorkerPool:
 
     async def _add_worker(self) -> _Worker:
         pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout"), asyncio.subprocess.PIPE)
+        environ = SAME_HASHES | {SECRET_VARIABLE: ""}  # a tool may run what the model writes
         process = await spawn(
-            "orchestrator.workers.worker", SAME_HASHES, stderr=self._output.pipe, limit=2 * MAX_RESULT_BYTES, **pipes
+            "orchestrator.workers.worker", environ, stderr=self._output.pipe, limit=2 * MAX_RESULT_BYTES, **pipes
         )
         worker = _Worker(process, self._timeout)
         try:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+LATE, LOST, NO_WORKER = "took more than", "lost its worker", "got no new worker"  # how such failures begin
+
 
 @dataclass(frozen=True)
 class Result:
@@ -14,12 +16,12 @@ class Result:
 
     @property
     def is_late(self) -> bool:
-        return (self.failure or "").startswith("took more than")
+        return (self.failure or "").startswith(LATE)
 
     @property
     def is_mishap(self) -> bool:
         """The same call might succeed another time."""
-        return self.is_late or (self.failure or "").startswith(("lost its worker", "got no new worker", "was killed"))
+        return self.is_late or (self.failure or "").startswith((LOST, NO_WORKER, "was killed"))
 
 
 def as_number(result: Result) -> Result:

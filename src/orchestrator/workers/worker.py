@@ -19,6 +19,7 @@ import pydantic
 
 from orchestrator.workers import binary
 from orchestrator.workers.host import Host
+from orchestrator.workers.results import LATE
 from shared.errors import InputError
 from shared.runtime.processes import run_program
 
@@ -40,9 +41,8 @@ def work() -> None:
         return
     results.write(json.dumps(host.greeting) + "\n")
 
-    def send(call_id: int | None, member: str) -> None:
-        if call_id is not None:
-            results.write(f'{{"id": {call_id}, {member}}}\n')
+    def send(call_id: int, member: str) -> None:
+        results.write(f'{{"id": {call_id}, {member}}}\n')
 
     if host.is_async:
         asyncio.run(_serve_async(host, calls, send, timeout))
@@ -50,7 +50,7 @@ def work() -> None:
         _serve(host, calls, send, timeout)
 
 
-def _serve(host: Host, calls: TextIO, send: Callable[[int | None, str], None], timeout: float) -> None:
+def _serve(host: Host, calls: TextIO, send: Callable[[int, str], None], timeout: float) -> None:
     def interrupt(signum: int, frame: object) -> NoReturn:
         raise _Overdue
 
@@ -75,7 +75,7 @@ def _serve(host: Host, calls: TextIO, send: Callable[[int | None, str], None], t
         send(call_id, f'{result}, "seconds": {time.perf_counter() - start:f}')
 
 
-async def _serve_async(host: Host, calls: TextIO, send: Callable[[int | None, str], None], timeout: float) -> None:
+async def _serve_async(host: Host, calls: TextIO, send: Callable[[int, str], None], timeout: float) -> None:
     async def answer(line: str) -> None:
         call_id, *call = json.loads(line)
         try:
@@ -100,7 +100,7 @@ def _failure(error: BaseException, passed_limit: float | None) -> str:
     said = str(error)
     if isinstance(error, pydantic.ValidationError):
         said = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-    text = f"took more than {passed_limit:g} s" if passed_limit else f"raised {type(error).__name__}: {said}"
+    text = f"{LATE} {passed_limit:g} s" if passed_limit else f"raised {type(error).__name__}: {said}"
     return f'"failure": {json.dumps(text[:1000].encode(errors="replace").decode())}'
 
 

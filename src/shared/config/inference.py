@@ -1,7 +1,7 @@
 """The keys of [inference]."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import (
     Field,
@@ -10,13 +10,13 @@ from pydantic import (
     PositiveInt,
 )
 
-from shared.config.section import Section
+from shared.config.section import Section, Url
 
 
 class InferenceConfig(Section):
     """[inference]: the servers that generate rollouts."""
 
-    urls: list[Annotated[str, Field(pattern=r"^https?://[^/\s]+")]] = []
+    urls: list[Url] = []
     """Servers that are already running, with their key in TANDEM_API_KEY. With none, Tandem starts its own."""
     backend: Literal["auto", "vllm", "embedded"] = "auto"
     """The kind of server to start: auto is vllm where it is installed and there is a GPU."""

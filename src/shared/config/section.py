@@ -9,6 +9,7 @@ from pydantic import (
 )
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Url = Annotated[str, Field(pattern=r"^https?://[^/\s]+")]
 
 
 def built_in_or_file(function: str, built_in: tuple[str, ...]) -> str:

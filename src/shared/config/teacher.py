@@ -1,10 +1,10 @@
 """The keys of [teacher]."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from shared.config.section import Section
+from shared.config.section import Section, Url
 
 
 class TeacherConfig(Section):
@@ -12,7 +12,7 @@ class TeacherConfig(Section):
 
     name: str | None = Field(default=None, min_length=1)
     """A hub id or a folder, with the student's vocabulary. Tandem starts a server for it, unless `urls` is set."""
-    urls: list[Annotated[str, Field(pattern=r"^https?://[^/\s]+")]] = []
+    urls: list[Url] = []
     """Servers that run the teacher already: plain `vllm serve`, or the `inference` command."""
     weight: PositiveFloat = 1
     """A token's advantage gains this times the teacher's log-probability minus the student's."""

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from inference.stock_vllm import SHARE_OF_A_COLOCATED_GPU, server_dtype
+from inference.stock_vllm import SHARE_OF_A_COLOCATED_GPU, max_adapters, server_dtype
 from shared.config import Config, LoraConfig
 from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
@@ -57,7 +57,7 @@ class MemoryPlan:
     def server(self, width: int) -> dict[str, float]:
         """The least for each of its GPUs. vLLM takes all that is left of its share for more KV cache."""
         size, lora = self.footprint.total, self.config.model.lora
-        adapters = size.trained * (min(8, self.config.buffer.max_staleness + 1) - 1) if lora else 0
+        adapters = size.trained * (max_adapters(self.config) - 1) if lora else 0
         return {
             "weights": (size.whole + adapters) * self.footprint.itemsize / width,
             "KV cache for one rollout": self.config.model.seq_len * self.footprint.kv_bytes / width,

@@ -150,3 +150,11 @@ def test_tidying_a_row_leaves_the_fingerprint_that_earlier_checkpoints_hold(tmp_
     problems = read_problems(EnvConfig(data=str(tmp_path / "a.parquet"), reward="math"))
     assert problems.fingerprint == hashlib.sha256(json.dumps(rows[0], default=str).encode()).hexdigest()
     assert (problems[0]["prompt"], problems[0]["info"]) == ([{"role": "user", "content": "a"}], {"a": None, "b": 1})
+
+
+def test_a_folder_has_splits_of_any_name_and_its_hidden_folders_are_not_data(tmp_path):
+    (tmp_path / ".ipynb_checkpoints").mkdir()
+    for name in ("easy", "hard", "train_sft", ".ipynb_checkpoints/hard-checkpoint"):
+        (tmp_path / f"{name}.csv").write_text(f"prompt,answer\n{name},1")
+    for split in ("hard", "train_sft"):
+        assert read(tmp_path, split=split) == [{"prompt": split, "answer": "1"}]

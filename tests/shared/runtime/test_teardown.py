@@ -4,7 +4,8 @@ import signal
 import pytest
 
 from shared.errors import Stopped
-from shared.runtime.teardown import Teardown, uninterrupted
+from shared.runtime.tasks import uninterrupted
+from shared.runtime.teardown import Teardown
 
 
 def run_with_stages(body, ran):

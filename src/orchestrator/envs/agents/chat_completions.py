@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from orchestrator.data.messages import Messages
+from orchestrator.data.messages import Messages, with_arguments_as_text, with_guide
 from orchestrator.envs.agents.protocol import (
     MAX_CHOICES,
     MAX_STOPS,
@@ -18,7 +18,6 @@ from orchestrator.envs.agents.protocol import (
     Event,
     Request,
     Stop,
-    arguments_of,
     format_guide,
     read_messages,
 )
@@ -46,8 +45,7 @@ class ChatCompletion(CommonFields, kw_only=True):
             raise ApiError("`functions` is not supported. Send them as `tools`.", param="functions")
         messages: Messages = read_messages(self.messages, "messages")
         if guide := format_guide(self.response_format):
-            own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-            messages.insert(0, {"role": "system", "content": "\n\n".join([*own, guide])})
+            messages = with_guide(messages, guide)
         conversation = self.conversation(messages, may_continue=self.continue_final_message)
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         return Request(
@@ -85,12 +83,9 @@ class ChatCompletion(CommonFields, kw_only=True):
 
 
 def _message(choice: Choice) -> dict[str, Any]:
-    if not (calls := choice.message.get("tool_calls")):
+    if "tool_calls" not in choice.message:
         return choice.message
-    listed = [
-        call | {"function": {"name": call["function"]["name"], "arguments": arguments_of(call)}} for call in calls
-    ]
-    return {"role": "assistant", "content": choice.message["content"] or None, "tool_calls": listed}
+    return with_arguments_as_text(choice.message) | {"content": choice.message["content"] or None}
 
 
 def _finish_reason(choice: Choice) -> str:

@@ -130,7 +130,3 @@ def overridden_in(body: dict[str, Any], temperature: float) -> list[str]:
     asked = body | ({"response_format": text.get("format")} if isinstance(text, dict) else {})
     neutral: dict[str, tuple[Any, ...]] = _BIASING | {"temperature": (temperature,)}
     return [name for name, values in neutral.items() if asked.get(name) not in (None, *values)]
-
-
-def arguments_of(call: dict[str, Any]) -> str:
-    return json.dumps(call["function"]["arguments"], ensure_ascii=False)

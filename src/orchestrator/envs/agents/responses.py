@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.data.messages import Messages
+from orchestrator.data.messages import Messages, arguments_of
 from orchestrator.envs.agents.protocol import (
     Answer,
     ApiError,
@@ -14,7 +14,6 @@ from orchestrator.envs.agents.protocol import (
     Count,
     Event,
     Request,
-    arguments_of,
     format_guide,
     read_messages,
 )

@@ -28,10 +28,10 @@ from orchestrator.servers.engine import Generator, Sampling, seed_for
 from orchestrator.servers.routing import play_episodes
 from orchestrator.workers.agents import START_SECONDS, AgentProcesses
 from orchestrator.workers.pool import WorkerPools
-from orchestrator.workers.results import Result, as_number
+from orchestrator.workers.results import LATE, Result, as_number
 from shared.config import Config, EnvConfig
 from shared.errors import Setback
-from shared.runtime.teardown import first_of
+from shared.runtime.tasks import first_of
 
 _SUPPLIED = ("base_url", "api_key", "model", "prompt", "seed")
 _ERRORS = ("raised", "exited with")  # how the failures begin that the model's replies can cause
@@ -130,7 +130,7 @@ class AgentRunner:
             try:
                 await first_of(session.watch(timeout), agent.wait())
             except TimeoutError:
-                return Result(failure=f"took more than {timeout:g} s with no call open, which is turn_timeout")
+                return Result(failure=f"{LATE} {timeout:g} s with no call open, which is turn_timeout")
         return agent.result
 
     def _episode(self, prompt: Prompt, session: Session, result: Result) -> AgentEpisode:

@@ -9,6 +9,8 @@ from typing import Any
 import textarena
 from textarena.envs.registration import ENV_REGISTRY
 
+from orchestrator.data.messages import after_reasoning
+
 
 def make_rows(game: str, size: int, seed: int, settings: dict[str, Any], split: str) -> list[dict[str, Any]]:
     if game not in ENV_REGISTRY:
@@ -37,7 +39,7 @@ class TextArenaGame:
 
     def step(self, reply: str) -> tuple[str | None, float]:
         with self._own_randomness():
-            is_over, _ = self._env.step(reply.rpartition("</think>")[2].strip())
+            is_over, _ = self._env.step(after_reasoning(reply))
         if not is_over:
             return self._news(), 0.0
         rewards, _ = self._env.close()

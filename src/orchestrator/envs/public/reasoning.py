@@ -12,6 +12,8 @@ import reasoning_gym as gym
 from reasoning_gym.factory import DATASETS
 from reasoning_gym.utils import extract_answer
 
+from orchestrator.data.messages import after_reasoning
+
 HELD_OUT = 10  # one question in this many, by its hash, is for evaluation alone: small tasks repeat their questions
 
 
@@ -40,7 +42,7 @@ def reasoning_gym(
     entry, score = _entry(gym_dataset, gym_index), _dataset(gym_dataset).score_answer
     if _hash_of(entry) != gym_hash:
         raise ValueError("reasoning-gym made another question from the same seed")
-    reply = completion.rpartition("</think>")[2].strip()
+    reply = after_reasoning(completion)
     tagged = extract_answer(reply)
     try:
         return float(score(reply if tagged is None else tagged, entry))

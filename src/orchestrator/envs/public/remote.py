@@ -9,6 +9,8 @@ from typing import Any
 
 import aiohttp
 
+from orchestrator.data.messages import after_reasoning
+
 BUSY_SECONDS = 0.2
 
 
@@ -42,7 +44,7 @@ class OpenEnvSession:
         return _as_text(_checked(answer)["observation"]) + guide
 
     async def step(self, reply: str) -> tuple[str | None, float]:
-        reply = reply.rpartition("</think>")[2].strip()
+        reply = after_reasoning(reply)
         try:
             action = {self._field: reply} if self._field else json.JSONDecoder().raw_decode(reply, reply.index("{"))[0]
         except ValueError:
