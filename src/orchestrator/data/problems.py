@@ -138,9 +138,7 @@ def _has_dataset_card(folder: Path) -> bool:
 def _files_of(folder: Path, split: str, env: EnvConfig) -> list[Path]:
     """A folder of data files. If their names tell of splits, only those of this split."""
     names = {path: path.relative_to(folder).as_posix().lower() for path in folder.rglob("*")}
-    visible = [
-        path for path, name in names.items() if "/." not in f"/{name}"
-    ]  # Jupyter hides copies in a folder
+    visible = [path for path, name in names.items() if "/." not in f"/{name}"]  # Jupyter hides copies in a folder
     files = sorted(path for path in visible if path.is_file() and format_of(path))
     splits = {path: {_SPLITS[word] for word in re.split(r"[^a-z]+", names[path]) if word in _SPLITS} for path in files}
     if split not in _SPLITS:
