@@ -31,6 +31,8 @@ def test_a_wheel_writes_a_task_and_trains_on_it_with_no_checkout(tmp_path, model
     assert where.startswith(str(site)) and list(site.glob("*.dist-info/licenses/LICENSE"))
     Command("tandem", ["init", "task"], tmp_path, env).succeeds()
     flags = ["@config.toml", "@dr_grpo", f"--model.name={model_of('llama')}", "--max-steps=2"]
+    (tmp_path / "task" / "length.py").write_text("def length(completion):\n    return len(completion)\n")
+    flags.append("--env.0.reward=length.py:length")  # a random model earns nothing from the task's own reward
     output = Command("rl", flags, tmp_path / "task", env).succeeds().output
     last = [line.partition(" ")[2] for line in output.splitlines()[-3:]]
     run = tmp_path / "task" / "outputs" / "run"
