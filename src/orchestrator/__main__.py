@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-from functools import partial
 
 from orchestrator.checkpoint.history import claim, newest_attempt
 from orchestrator.monitor.trackers import check_installed
@@ -41,13 +40,20 @@ def orchestrate() -> None:
 
 
 async def _protected(config: Config, run: RunFolder) -> None:
-    from orchestrator.monitor.closing import write_closing
     from orchestrator.servers.supervisor import start_servers
+
+    attempt_before = newest_attempt(run)
+
+    async def close() -> None:
+        from orchestrator.monitor.closing import write_closing
+
+        await write_closing(config, run, teardown, attempt_before)
 
     async with Teardown() as teardown:
         teardown.handle_signals()
-        teardown.push("writing the report", partial(write_closing, config, run, teardown, newest_attempt(run)))
+        teardown.push("writing the report", close)
         servers = await start_servers(config, teardown)  # first, since they take the longest to start
+        importlib.import_module("orchestrator.monitor.closing")  # so that `close` never waits for the thread below
         with large_imports():  # on a thread, which keeps Ctrl-C prompt
             await asyncio.to_thread(importlib.import_module, "orchestrator.run")
         from orchestrator.run import orchestrate

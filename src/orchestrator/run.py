@@ -7,7 +7,7 @@ from rich.console import Console
 
 from orchestrator.checkpoint import history
 from orchestrator.checkpoint.best import BestWeights
-from orchestrator.checkpoint.branch import copy_history
+from orchestrator.checkpoint.branch import check_has_data_left, copy_history
 from orchestrator.checkpoint.checkpointer import Checkpointer
 from orchestrator.checkpoint.manifest import Origin, check_same_origin
 from orchestrator.checkpoint.resume import Start, choose_start, starting_buffer
@@ -60,6 +60,8 @@ async def orchestrate(
         verb, mark = ("Branching", None) if start.is_branch else ("Resuming", RECOVERY)
         log.info(f"{verb} from {start.path}", extra=mark)
     buffer = starting_buffer(config, start, origin, envs)
+    if start and start.is_branch:
+        check_has_data_left(buffer)
 
     identity = history.next_identity(run)
     async with asyncio.TaskGroup() as tasks:
@@ -115,7 +117,9 @@ async def orchestrate(
     run_log.listeners += [view.on_metrics, *(tracker.on_metrics for tracker in trackers)]
     if isinstance(trainer, TrainerClient):
         run_log.listeners.append(LiveDiagnosis(lines).on_metrics)
-        loop.best = BestWeights(config, partial(trainer.save_model, is_final=False)) if config.ckpt.keep_best else None
+        if config.ckpt.keep_best:
+            loop.best = BestWeights(config, partial(trainer.save_model, is_final=False))
+            await loop.best.judge_start(buffer.step, list(filter(is_evaluation, lines)))
         recovery = TrainerRecovery(loop, trainer, checkpoints, num_restarts_left(config))
     await (loop.run(recovery.supervise) if recovery else loop.run())
 

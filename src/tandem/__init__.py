@@ -17,3 +17,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'tandem' has no attribute {name!r}")
     return getattr(importlib.import_module("tandem.training" if name in ("Run", "train") else "tandem.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

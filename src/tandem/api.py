@@ -290,8 +290,8 @@ async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool
     `config` is a TOML file, or the same tables as a dict. Leaving the block ends the trainer.
     """
     resolved = load_config(dict(config) if isinstance(config, Mapping) else [Path(config)], [], os.environ)
-    if resolved.ckpt.resume_step is not None:
-        raise InputError("ckpt.resume_step is for `rl`. A loop of your own resumes with `load_state`.")
+    if key := resolved.ckpt.first_changed("resume_step", "start_from"):
+        raise InputError(f"ckpt.{key} is for `rl`. A loop of your own resumes with `load_state`.")
     if resolved.diffusion:
         raise InputError(f"a loop of your own needs a language model. Train {resolved.model.name} with `rl`.")
     if resolved.deterministic:

@@ -11,6 +11,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
+from typing import Any
+
+import tomli
 
 from orchestrator.checkpoint.manifest import is_checkpoint, read_manifest
 from orchestrator.clients import connect_servers
@@ -25,7 +28,9 @@ from orchestrator.training.weight_network import as_configured, check_transport
 from orchestrator.training.weight_sync import WeightSync
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config, LoraConfig
-from shared.config.model_files import MODEL_INDEX
+from shared.config.adapters import ADAPTER_CONFIG
+from shared.config.model_files import MODEL_INDEX, read_model_json
+from shared.config.tables import differences
 from shared.errors import InputError
 from shared.runtime.files import remove
 from shared.runtime.layout import RunFolder
@@ -53,6 +58,8 @@ async def evaluate(config: Config, weights: Path | None, output: Path | None = N
     with ExitStack() as stack:
         if weights and is_checkpoint(weights):
             weights = stack.enter_context(_exported(config, weights, output))
+        elif weights and (mismatch := _mismatch(config, _trained_as(weights))):  # a model may only have moved
+            log.warning(f"--weights: {weights} {mismatch}. If the two differ, the scores are not those of that model.")
         return await _evaluate(config, weights, step, RunFolder(output))
 
 
@@ -65,11 +72,29 @@ def _step_of(weights: Path | None) -> int:
     return int(found[1]) if found else 0
 
 
+def _trained_as(weights: Path) -> dict[str, Any]:
+    """The [model] table behind saved weights, as far as their run folder or their adapter's config tells it."""
+    for run in map(RunFolder, weights.resolve().parents):
+        if run.identity.is_file() and run.config.is_file():
+            return {"overrides": {}, **tomli.loads(run.config.read_text(encoding="utf-8-sig"))["model"]}
+    base = weights.is_dir() and (read_model_json(str(weights), ADAPTER_CONFIG) or {}).get("base_model_name_or_path")
+    return {"name": base} if base else {}
+
+
+def _mismatch(config: Config, trained: dict[str, Any]) -> str | None:
+    """The servers build the config's model, and take only tensors from the weights."""
+    known: dict[str, Any] = {key: trained[key] for key in ("name", "overrides") if key in trained}
+    for key, before, now in differences(known, config.model.model_dump(mode="json", include=set(known))):
+        return f"was trained with model.{key} = {before!r}, but the config has {now!r}"
+    return None
+
+
 @contextmanager
 def _exported(config: Config, checkpoint: Path, output: Path) -> Iterator[Path]:
     """Beside the output, which is likelier than a temporary folder to lie on a disk that the servers can read."""
-    if (base := base_model(checkpoint, read_manifest(checkpoint, verify=False))) != config.model.name:
-        raise InputError(f"--weights: {checkpoint} was trained from {base}, but model.name is {config.model.name}")
+    manifest = read_manifest(checkpoint, verify=False)
+    if mismatch := _mismatch(config, manifest.origin.model | {"name": base_model(checkpoint, manifest)}):
+        raise InputError(f"--weights: {checkpoint} {mismatch}")
     log.info(f"Exporting {checkpoint}")
     folder = output / "weights"
     dtype = "bfloat16" if config.model.dtype == "bfloat16" else "float32"
@@ -133,8 +158,8 @@ async def _evaluate(config: Config, weights: Path | None, step: int, output: Run
 
 
 def _adapter_in(weights: Path) -> LoraConfig | None:
-    if (weights / "adapter_config.json").is_file():
-        return LoraConfig(rank=json.loads((weights / "adapter_config.json").read_text(encoding="utf-8"))["r"])
+    if (weights / ADAPTER_CONFIG).is_file():
+        return LoraConfig(rank=json.loads((weights / ADAPTER_CONFIG).read_text(encoding="utf-8"))["r"])
     if not (any(weights.glob("*.safetensors")) or (weights / MODEL_INDEX).is_file()):
         raise InputError(
             f"--weights: {weights} holds no model, adapter or checkpoint. A run keeps its own in weights/step_N."

@@ -54,11 +54,18 @@ def _store_data(data: Any, folder: Path, key: str) -> Path:
     lines = []
     for number, row in enumerate(data):
         try:
-            lines.append(json.dumps(dict(row) if isinstance(row, Mapping) else {"prompt": row}) + "\n")
+            lines.append(json.dumps(dict(row) if isinstance(row, Mapping) else {"prompt": row}, default=_plain) + "\n")
         except (TypeError, ValueError) as error:
-            raise InputError(f"{key}: item {number}: {error}. Images and arrays need a Dataset.") from None
+            raise InputError(f"{key}: item {number}: {error}. Images and other objects need a Dataset.") from None
     write_text(path := folder / f"data_{Hasher.hash(lines)}.jsonl", "".join(lines))
     return path
+
+
+def _plain(value: Any) -> Any:
+    """The numbers and arrays of numpy and torch, for JSON."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a {type(value).__name__} cannot be stored as JSON")
+    return value.tolist()
 
 
 def _store_code(code: Any, folder: Path, key: str) -> str:

@@ -18,8 +18,12 @@ from shared.config.cli import CONFIG_VARIABLE
 from shared.config.sources import load_config, output_dir_of
 from shared.errors import InputError, TandemError
 from shared.runtime.layout import RunFolder, is_kept, steps_in
+from shared.runtime.logs import log
 from shared.runtime.processes import PARENT_VARIABLE, module_command
 from tandem.inputs import as_files
+
+_TRL_ARGUMENTS = {"train_dataset": "data", "eval_dataset": "eval_data", "reward_funcs": "reward"}
+_RESUME_FLAG, _RESUME_ARGUMENT = "--ckpt.resume-step latest", 'ckpt={"resume_step": "latest"}'
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,10 @@ class Run:
     """What a run has left in its folder."""
 
     folder: Path
+
+    def __post_init__(self) -> None:
+        if not Path(self.folder).is_dir():
+            raise InputError(f"there is no run folder {self.folder}")
 
     @property
     def model(self) -> Path | None:
@@ -68,7 +76,7 @@ def train(
     *,
     eval_data: Any = None,
     env: Mapping[str, Any] | None = None,
-    config: str | Path | Sequence[str | Path] = (),
+    config: str | Path | Sequence[str | Path] | None = None,
     **settings: Any,
 ) -> Run:
     """Train until the run ends, and show its log. An interrupt stops it with a checkpoint.
@@ -77,7 +85,14 @@ def train(
     reward's name or a list of them, and `env` has any other keys of [[env]]. `settings` are the config's keys and
     tables, and they beat those of `config`, which names TOML files and recipes.
     """
-    files = [Path(each).expanduser() for each in ([config] if isinstance(config, str | Path) else config)]
+    files = _config_files(config)
+    if wrong := sorted(settings.keys() & _TRL_ARGUMENTS):
+        raise InputError(f"{wrong[0]}: this argument is called `{_TRL_ARGUMENTS[wrong[0]]}` here")
+    for key, kind, example in (("output_dir", str | Path, "a path"), ("eval", Mapping, 'a dict, as {"interval": 10}')):
+        if settings.get(key) is None:
+            settings.pop(key, None)
+        elif not isinstance(settings[key], kind):
+            raise InputError(f"{key}: should be {example}, but it is {settings[key]!r:.80}")
     if model is not None:
         if not isinstance(model, str | Path | Mapping):
             raise InputError(
@@ -96,8 +111,17 @@ def train(
         tables = as_files(settings, run.inputs)
     except OSError as error:
         raise InputError(f"output_dir: cannot write in {run.root}: {error.strerror}") from None
-    _launch(with_adapters_merged(load_config(files, [], os.environ, tables)))
+    resolved = load_config(files, [], os.environ, tables)
+    if data is not None and eval_data is None and resolved.eval.env and "env" not in settings.get("eval", {}):
+        log.warning("The evaluation keeps the config's own data and reward. To use `reward` for it, give `eval_data`.")
+    _launch(with_adapters_merged(resolved))
     return Run(run.root)
+
+
+def _config_files(config: str | Path | Sequence[str | Path] | None) -> list[Path]:
+    if isinstance(config, Mapping):
+        raise InputError("config: names TOML files and recipes. Pass a dict of settings as `**settings`.")
+    return [Path(each).expanduser() for each in ([config] if isinstance(config, str | Path) else config or [])]
 
 
 def _launch(config: Config) -> None:
@@ -116,7 +140,7 @@ def _launch(config: Config) -> None:
         assert process.stdout
         while process.returncode is None:
             try:
-                for line in process.stdout:
+                for line in (each.replace(_RESUME_FLAG, _RESUME_ARGUMENT) for each in process.stdout):
                     print(line, end="", flush=True)  # a notebook shows only what goes through sys.stdout
                     last_lines.append(line)
                 process.wait()

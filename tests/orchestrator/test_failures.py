@@ -86,7 +86,10 @@ def test_bad_logprobs_are_rejected_and_counted(project, server, train, last):
 
 @pytest.mark.parametrize(
     ("body", "cause"),
-    [("1", "filtered: its rewards are all equal"), ("1 / 0", "failed: the reward raised ZeroDivisionError")],
+    [
+        ("1", "filtered: its rewards are all equal\n.*tandem check"),
+        ("1 / 0", "failed: the reward raised ZeroDivisionError"),
+    ],
 )
 def test_a_run_that_can_train_nothing_stops_with_counts(project, server, train, body, cause):
     project.set_reward(f"def many_a(): return {body}")

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shutil
 from unittest import mock
@@ -7,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from shared.errors import InputError
+from tandem.evaluate import evaluate
 from tandem.export import export
 from tandem.rollouts import Filters, show_rollouts
 from tests.orchestrator.checkpoint.test_formats import FIXTURES
@@ -62,3 +64,21 @@ def test_eval_on_a_checkpoint_gives_the_runs_score_and_completions(project, serv
     show_rollouts(project.run.root, Filters(step=2), 0, of_evaluation=True)
     assert capsys.readouterr().out == alone and alone.count("\nscored, reward") == 4
     assert "evaluation at step 2: letters problem 3" in alone and alone.rstrip().endswith("The answer\n  | 3")
+
+
+def test_eval_notices_weights_of_another_model(project, server, train, caplog):
+    def run(weights, flags=""):
+        caplog.clear()
+        asyncio.run(evaluate(project.config(f"{urls_flag(server)} {flags}"), weights))
+        return caplog.text
+
+    train("--max-steps 2 --model.lora.rank 2")
+    other, adapter = "--model.overrides.rms_norm_eps 0.1", project.folder / "adapter"
+    with pytest.raises(InputError, match=r"model.overrides.rms_norm_eps = None, but the config has 0.1"):
+        run(project.run.checkpoint_at(2), other)
+    shutil.copytree(project.run.weights_at(2), adapter)
+    assert "was trained with" not in run(project.run.weights_at(2)) + run(adapter)
+    assert "was trained with model.overrides.rms_norm_eps" in run(project.run.weights_at(2), other)
+    settings = json.loads((path := adapter / "adapter_config.json").read_text())
+    path.write_text(json.dumps(settings | {"base_model_name_or_path": "other/model"}))
+    assert "was trained with model.name = 'other/model'" in run(adapter)

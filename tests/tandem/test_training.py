@@ -5,9 +5,13 @@ import functools
 import threading
 
 import datasets
+import numpy as np
 import pytest
 
 import tandem
+from orchestrator.monitor.config_differences import config_differences
+from shared.config.cli import to_toml
+from shared.runtime.layout import RunFolder
 from shared.runtime.usercode import load_callable
 from tandem.audit import audit
 from tandem.inputs import as_files
@@ -21,7 +25,7 @@ def test_a_list_a_dataset_and_a_closure_train_inside_an_event_loop(project, serv
 
     async def cell():
         return tandem.train(
-            data=[{"prompt": str(number), "answer": 100} for number in range(8)],
+            data=[{"prompt": str(number), "answer": np.int64(100)} for number in range(8)],
             eval_data=datasets.Dataset.from_list([{"prompt": "b", "answer": 200}]),
             reward=[count, {"function": lambda completion: 10, "weight": 2}],
             config=[project.config_path, "dr_grpo"],
@@ -35,7 +39,7 @@ def test_a_list_a_dataset_and_a_closure_train_inside_an_event_loop(project, serv
     assert [step["reward/mean"] // 10 for step in run.steps] == [12, 12] and run.steps[0]["grad_norm"] > 0
     assert [line["eval/default/reward"] // 10 for line in run.evaluations] == [22, 22]
     assert "step 2/2" in capsys.readouterr().out and not audit(run.folder).breaches
-    with pytest.raises(tandem.InputError, match="holds an earlier run"):
+    with pytest.raises(tandem.InputError, match=r"holds an earlier run. Continue it with ckpt=\{"):
         tandem.train(config=project.config_path)
 
 
@@ -59,9 +63,30 @@ def test_a_function_keeps_its_name_until_it_or_a_variable_of_its_changes(tmp_pat
         ({"data": ["x"], "reward": lambda lock=threading.Lock(): 0}, "cannot be sent to a worker"),  # noqa: B008
         ({"data": ["x"], "reward": "math", "max_step": 3}, "Did you mean max_steps"),
         ({"reward": "math"}, "go with `data`"),
+        ({"train_dataset": ["x"]}, "is called `data`"),
+        ({"learning_rate": 1e-5}, "Did you mean trainer.optim.lr"),
+        ({"trainer.optim.lr": 1e-5, "output_dir": None, "eval": None}, "nested dicts"),
+        ({"eval": True}, "eval: should be a dict"),
+        ({"config": {"max_steps": 1}}, "names TOML files"),
+        ({"config": None}, "model.name: required"),
+        ({"data": ["x"], "reward": [lambda: 0, lambda: 1]}, "`function` and `name`"),
         ({"model": object()}, "save_pretrained"),
     ],
 )
 def test_a_mistake_is_named_before_anything_starts(project, arguments, message):
     with pytest.raises(tandem.InputError, match=message):
-        tandem.train(config=project.config_path, **arguments)
+        tandem.train(**{"config": project.config_path} | arguments)
+
+
+def test_runs_on_the_same_inputs_do_not_differ_and_the_configs_evaluation_is_pointed_out(project, caplog, monkeypatch):
+    def launch(config):
+        RunFolder(config.output_dir).config.write_text(to_toml(config))
+
+    monkeypatch.setattr("tandem.training._launch", launch)
+    runs = [RunFolder(project.folder / name) for name in "ab"]
+    for seed, run in enumerate(runs):
+        tandem.train(data=["x"], reward=lambda: 0, config=project.config_path, output_dir=run.root, seed=seed)
+    assert config_differences(runs) == {"seed": ["0", "1"]}
+    assert "The evaluation keeps the config's own data and reward" in caplog.text
+    with pytest.raises(tandem.InputError, match="no run folder"):
+        tandem.Run(project.folder / "nope")

@@ -32,6 +32,8 @@ from orchestrator.buffer.undo import UndoLog
 from orchestrator.rollouts.rollout import Rollout
 from shared.config import Config
 
+ALL_EQUAL, ALL_TRUNCATED = "its rewards are all equal", "its rollouts are all truncated"  # reasons to filter a group
+
 
 @dataclass
 class BufferState:
@@ -150,11 +152,11 @@ class Buffer:
             self.pools[group.draw.env].update(group.draw.problem_id)
         band = self._config.buffer.reward_band
         if self._config.buffer.filter_equal_rewards and len(set(rewards)) == 1:
-            self._drop(group, State.FILTERED, "its rewards are all equal")
+            self._drop(group, State.FILTERED, ALL_EQUAL)
         elif band and not band[0] <= mean <= band[1]:
             self._drop(group, State.FILTERED, "its mean reward is outside buffer.reward_band")
         elif not group.trainable:
-            self._drop(group, State.FILTERED, "its rollouts are all truncated")
+            self._drop(group, State.FILTERED, ALL_TRUNCATED)
         else:
             self._move(group, State.READY)
 

@@ -9,6 +9,7 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -64,6 +65,13 @@ class BestWeights:
 
     async def save_candidate(self) -> None:
         await self.save(self._candidate)
+
+    async def judge_start(self, step: int, evaluations: list[dict[str, Any]]) -> None:
+        """A branch or a resume does not evaluate its first weights again, so they enter with the score they have."""
+        for metrics in evaluations:
+            if metrics["step"] == step and metrics.get(self._metric) is not None and self._is_record(step, metrics):
+                await self.save_candidate()
+                await self.judge(step, metrics, step)
 
     async def judge(self, evaluated_step: int, metrics: dict[str, float], step: int) -> None:
         """`step` is the one that training has reached meanwhile."""

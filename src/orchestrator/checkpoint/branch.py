@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from orchestrator.buffer.buffer import Buffer
 from orchestrator.checkpoint.manifest import Manifest, read_named_checkpoint
 from orchestrator.monitor.metrics_file import read_metrics, write_metrics
 from shared.config import Config
@@ -20,6 +21,14 @@ def read_parent(config: Config, path: Path) -> Manifest:
             f"but it is {config.max_steps}"
         )
     return manifest
+
+
+def check_has_data_left(buffer: Buffer) -> None:
+    if buffer.is_finished:
+        raise InputError(
+            f"epochs: a branch counts on from its checkpoint, which has used up the data at step {buffer.step}. "
+            "Raise epochs, or add --buffer.from-scratch."
+        )
 
 
 def copy_history(checkpoint: Path, step: int, run: RunFolder) -> None:

@@ -112,6 +112,10 @@ def read_named_checkpoint(folder: Path, key: str) -> Manifest:
     if not is_checkpoint(folder):
         known = ", ".join(map(str, steps_in(RunFolder(folder).checkpoints).values()))
         hint = f"That run has {known}" if known else "A run keeps its own in checkpoints/step_N"
+        if any(folder.glob("*.safetensors")):
+            hint = "It is a model already, which model.name can take"
+        elif folder.parent.name == "states":
+            hint = "A loop of your own gets a model from such a state with `load_state` and `save_model`"
         raise InputError(f"{key}: {folder} is no checkpoint. {hint}")
     return read_manifest(folder)
 

@@ -2,7 +2,7 @@
 
 from orchestrator.checkpoint.best import read_record
 from orchestrator.checkpoint.history import newest_attempt
-from orchestrator.monitor.diagnosis import BROKEN, diagnose
+from orchestrator.monitor.diagnosis import BROKEN, FALLEN, diagnose
 from orchestrator.monitor.metrics_file import is_step, read_metrics
 from orchestrator.monitor.report import write_report
 from orchestrator.monitor.trends import has_updated
@@ -35,7 +35,7 @@ async def write_closing(config: Config, run: RunFolder, teardown: Teardown, atte
         steps = list(filter(is_step, lines))
         if not has_updated(steps):
             return log.warning(f"No step changed the weights, so {kept[-1]} holds the model that the run began with")
-        if any(finding.title == BROKEN for finding in findings):
+        if any(finding.title in (BROKEN, FALLEN) for finding in findings):
             return log.warning(f"The last weights are in {kept[-1]}")
         log.info(f"The trained model is in {kept[-1]}")
     without = ", and without --buffer.from-scratch" if config.buffer.from_scratch else ""

@@ -1,6 +1,7 @@
 """How the configs of several runs differ, for the report that compares them."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import tomli
@@ -27,7 +28,9 @@ def _settings_of(run: RunFolder) -> dict[str, str]:
         tables = tomli.loads(run.config.read_text(encoding="utf-8-sig")) if run.config.exists() else {}
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {run.config}: {error}") from None
-    return {key: json.dumps(value, ensure_ascii=False) for key, value in flatten(_by_place(tables)).items()}
+    texts = {key: json.dumps(value, ensure_ascii=False) for key, value in flatten(_by_place(tables)).items()}
+    inputs = RunFolder(Path(tables.get("output_dir", ""))).inputs  # its files are named after their content
+    return {key: text.replace(f'"{inputs}/', f'"{inputs.name}/') for key, text in texts.items()}
 
 
 def _by_place(value: Any) -> Any:

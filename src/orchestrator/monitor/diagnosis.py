@@ -20,7 +20,7 @@ STANDARD_ERRORS = 2.5  # by which an evaluation must have fallen
 LARGE_WAIT = 0.75  # of the steps' time
 PATIENCE = 10  # steps, for what may be only a slow start
 
-BROKEN = "The updates have broken the model"
+BROKEN, FALLEN = "The updates have broken the model", "The reward has fallen"
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,33 @@ def _broken_by_updates(run: Trends) -> str | None:
 def _truncation(run: Trends) -> str | None:
     gives_no_signal = run.late("reward/equal_share") >= NEARLY_ALL
     is_in_vain = len(run.steps) >= 2 * PATIENCE and run.is_stalled
-    if not (run.late("truncated/mean") >= NEARLY_ALL and (gives_no_signal or is_in_vain)):
+    is_solved = gives_no_signal and run.reward_rose_since(0)
+    if is_solved or not (run.truncated >= NEARLY_ALL and (gives_no_signal or is_in_vain)):
         return None
     return (
-        f"{run.late('truncated/mean'):.0%} of the rollouts reach a limit before they end, at "
-        f"{run.late('length/mean'):.0f} tokens on average, and the reward does not rise. Raise sampling.max_tokens, "
-        "or else model.seq_len or the environment's max_turns."
+        f"{run.truncated:.0%} of the rollouts reach a limit before they end, and the reward does not rise. Raise "
+        "sampling.max_tokens, or else model.seq_len or the environment's max_turns."
+    )
+
+
+def _fallen_reward(run: Trends) -> str | None:
+    if not (peak := run.lost_peak):
+        return None
+    key, step = "reward/unfiltered", peak[-1]["step"]
+    return (
+        f"it was {mean_of(peak, key):.3g} up to step {step}, and is now {run.late(key):.3g}. Unless the data or the "
+        f"reward changed there, go back to a checkpoint from step {step} or before with ckpt.start_from, and lower "
+        f"trainer.optim.lr from {mean_of(peak, 'lr'):g} or set trainer.loss.kl_weight."
+    )
+
+
+def _flat_reward(run: Trends) -> str | None:
+    if len(run.steps) < 10 * PATIENCE or not run.is_stalled or run.reward_rose_since(0):
+        return None
+    return (
+        f"it was {run.early('reward/unfiltered'):.3g} at first, and is {run.late('reward/unfiltered'):.3g} after "
+        f"{len(run.steps)} steps. Check with `tandem rollouts` that the better replies get the higher rewards. If they "
+        "do, raise trainer.optim.lr or groups_per_step."
     )
 
 
@@ -70,9 +91,8 @@ def _constant_rewards(run: Trends) -> str | None:
     share, reward = run.late("reward/equal_share"), run.late("reward/unfiltered")
     if not share >= NEARLY_ALL or values_of(run.steps[-1:], "teacher/kl"):
         return None
-    truncated = run.late("truncated/mean")
-    also = f" Also, {truncated:.0%} of the replies are cut off, so sampling.max_tokens may be too low."
-    also = also if truncated > 0.5 else ""
+    also = f" Also, {run.truncated:.0%} of the replies are cut off, so sampling.max_tokens may be too low."
+    also = also if run.truncated > 0.5 else ""
     if not any(values_of(run.steps, "reward/std")) and len(set(values_of(run.steps, "reward/unfiltered"))) == 1:
         return (
             f"every rollout has had a reward of {reward:g}, so there is nothing to learn from. Try the environment's "
@@ -121,11 +141,12 @@ def _evaluation_falls(run: Trends) -> str | None:
     for key, lines in run.evaluated("reward").items():
         best, last = max(lines, key=itemgetter(key)), lines[-1]
         error = math.hypot(*(mean_of([each], key.removesuffix("reward") + "stderr") for each in (best, last)))
-        if best[key] - last[key] > STANDARD_ERRORS * error and run.reward_rose_since(best["step"]):
+        if best[key] - last[key] > STANDARD_ERRORS * error and not run.lost_peak:
+            contrast = ", while the training reward rose" if run.reward_rose_since(best["step"]) else ""
             return (
-                f"{key} fell from {best[key]:.3g} at step {best['step']} to {last[key]:.3g}, while the training reward "
-                "rose. Read `tandem rollouts --eval` for a reward that is being gamed, add data or "
-                f'trainer.loss.kl_weight, and set ckpt.keep_best = "{key}".'
+                f"{key} fell from {best[key]:.3g} at step {best['step']} to {last[key]:.3g}{contrast}. Read "
+                "`tandem rollouts --eval` for a reward that is being gamed, add data or trainer.loss.kl_weight, and "
+                f'set ckpt.keep_best = "{key}".'
             )
     for key, lines in run.evaluated("loss").items():
         best, last = min(lines, key=itemgetter(key)), lines[-1]
@@ -177,9 +198,11 @@ _RULES: list[dict[str, Callable[[Trends], str | None]]] = [
         BROKEN: _broken_by_updates,
         "Lengths are exploding": _length_explosion,
         "Replies are cut off": _truncation,
+        FALLEN: _fallen_reward,
         "Entropy has collapsed": _entropy_collapse,
         "Rewards are constant": _constant_rewards,
         "Training is too far off-policy": _off_policy,
+        "The reward is not rising": _flat_reward,
     },
     {"Servers and trainer are drifting apart": _growing_mismatch},
     {"Held-out results are getting worse": _evaluation_falls},

@@ -51,6 +51,7 @@ def group_metrics(step: int, groups: list[Group]) -> dict[str, float]:
         "length/mean": means["length"],
         "length/max": max(rollout.size for group in trained for rollout in group.scored),
         "truncated/mean": means["truncated"],
+        "truncated/unfiltered": fmean(rollout.is_truncated for group in groups for rollout in group.scored),
         "tokens/trained": num_trained,
         "tokens/wasted": sum(rollout.size for group in groups for rollout in group.rollouts) - num_trained,
         "rollouts/trained": sum(len(group.trainable) for group in trained),

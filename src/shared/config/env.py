@@ -172,7 +172,10 @@ class EnvConfig(Section):
         labels = [reward.label for reward in self.reward] + ["environment"] * bool(self.environment)
         labels += ["agent"] * self.has_agent
         if len(set(labels)) < len(labels):
-            raise ValueError(f"each reward needs a `name` of its own, but they are {labels}")
+            raise ValueError(
+                f"each reward needs a `name` of its own, but they are {labels}. Give one as a table, or a dict, with "
+                "the keys `function` and `name`"
+            )
         return self
 
 

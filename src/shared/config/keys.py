@@ -11,6 +11,16 @@ from pydantic.fields import FieldInfo
 from shared.config.root import Config
 from shared.config.section import Section
 
+_TRL_NAMES = {
+    "learning_rate": "trainer.optim.lr",
+    "num_generations": "group_size",
+    "max_completion_length": "sampling.max_tokens",
+    "num_train_epochs": "epochs",
+    "loss_type": "trainer.loss.function",
+    "save_steps": "ckpt.interval",
+    "eval_steps": "eval.interval",
+}
+
 
 def explain(detail: Mapping[str, Any]) -> str:
     """One of pydantic's errors, as a sentence."""
@@ -18,6 +28,10 @@ def explain(detail: Mapping[str, Any]) -> str:
     parts = [part for part in detail["loc"] if "[" not in str(part) and not str(part).startswith("constrained-")]
     key = ".".join(map(str, parts))
     match detail["type"]:
+        case "extra_forbidden" if "." in str(parts[-1]):
+            return f"{key}: one key cannot have a dot in it. Write it as nested tables, or as nested dicts"
+        case "extra_forbidden" if parts[-1] in _TRL_NAMES:
+            return f"{key}: unknown key. Did you mean {_TRL_NAMES[parts[-1]]}?"
         case "extra_forbidden":
             pattern = ".".join("N" if isinstance(part, int) else part for part in parts)
             same_leaf = [known for known in FIELDS if known.rpartition(".")[2] == parts[-1]]

@@ -23,7 +23,7 @@ class CheckpointConfig(Section):
     keep_weights_every: PositiveInt | None = None
     """Keep the model of every k-th step under weights/. The last step's is always kept."""
     keep_best: str | None = None
-    """An evaluation metric, as "eval/NAME/reward". weights/best holds its highest model, or its lowest loss or KL."""
+    """An evaluation metric, as "eval/NAME/reward". The model that scores best on it is kept as weights/best."""
     start_from: Path | None = None
     """Another run's checkpoint, as "outputs/first/checkpoints/step_10". This run is a branch that begins there."""
     resume_step: NonNegativeInt | Literal["latest"] | None = None

@@ -61,7 +61,7 @@ class LossConfig(Section):
     clip_high: NonNegativeFloat | None = None
     """And at 1 + clip_high. By default 0.28 for ppo, 4 for cispo and 0.0004 for gspo."""
     average: Literal["token", "sequence", "constant"] | None = None
-    """The mean over all tokens (the default), over each sequence's mean (gspo's), or over sequences x max_tokens."""
+    """How the tokens' losses are averaged: token, sequence or constant. By default token, and sequence for gspo."""
     kl_weight: NonNegativeFloat = 0
     """The weight of a KL penalty to the starting model. Without LoRA, the trainer then holds a second model."""
 

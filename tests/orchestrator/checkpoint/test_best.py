@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from orchestrator.checkpoint.best import needed_records, read_record
 from shared.errors import InputError
-from shared.runtime.layout import steps_in
+from shared.runtime.layout import RunFolder, steps_in
 from tests.orchestrator.test_supervised import sft
 from tests.support.threads import urls_flag
 
@@ -38,6 +38,16 @@ def test_a_rewind_brings_back_the_best_of_its_own_history(project, train):
     train(f"{BEST} --ckpt.resume-step 2 --max-steps 2")
     assert read_record(project.run).step == 1 and list(steps_in(project.run.evaluations)) == [0, 1, 2]
     assert (project.run.superseded(2).best_so_far / "step_3" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("flags", ["", "--inference.colocate"])
+def test_the_weights_that_a_branch_starts_from_take_part(project, train, flags):
+    project.set_reward(BY_STEP)
+    train(f"--ckpt.keep-weights-every 4 {flags}")
+    parent, project.run = project.run, RunFolder(project.folder / "branch")
+    train(f"{BEST} --max-steps 5 --output-dir {project.run.root} --ckpt.start-from {parent.checkpoint_at(4)} {flags}")
+    assert (read_record(project.run).step, read_record(project.run).value) == (4, 4)
+    torch.testing.assert_close(weights_in(project.run.best), weights_in(parent.weights_at(4)), rtol=0, atol=0)
 
 
 def test_the_best_loss_is_the_lowest(project):

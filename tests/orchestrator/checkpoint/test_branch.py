@@ -47,6 +47,7 @@ def test_a_branch_with_other_data_needs_a_new_buffer_and_a_refusal_leaves_no_run
         ("", "has other data since the checkpoint"),
         ("--max-steps 2", "must be more than 2"),
         (f"--ckpt.start-from {parent.root}", "is no checkpoint. That run has .*step_2"),
+        (f"--ckpt.start-from {parent.weights_at(2)}", "is no checkpoint. It is a model already"),
         (f"--output-dir {parent.root}", "Give the branch an output_dir of its own"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -54,3 +55,10 @@ def test_a_branch_with_other_data_needs_a_new_buffer_and_a_refusal_leaves_no_run
     train(f"{flags} --buffer.from-scratch --ckpt.resume-step latest")
     assert [step["step"] for step in project.steps()] == [1, 2, 3, 4] and not audit(project.run.root).breaches
     assert all(("c" in row["prompt"]) == (row["step"] > 2) for row in project.rollouts())
+
+
+def test_a_branch_with_no_data_left_is_refused(project, train, branch):
+    project.write_data("train.jsonl", [{"prompt": f"c{number}", "answer": 1} for number in range(4)])
+    train(once := "--epochs 1 --groups-per-step 2")
+    with pytest.raises(InputError, match=r"epochs: .* used up the data at step 2"):
+        train(f"{once} {branch()[1]}")

@@ -1,6 +1,7 @@
 """Each rule on a run that is broken in its way, and none on the examples' recorded metrics."""
 
 import asyncio
+import random
 import re
 from pathlib import Path
 
@@ -9,11 +10,13 @@ import pytest
 from orchestrator.monitor.closing import write_closing
 from orchestrator.monitor.diagnosis import LiveDiagnosis, diagnose
 from orchestrator.monitor.metrics_file import read_metrics
+from orchestrator.monitor.trends import Trends
 from shared.runtime.teardown import Teardown
 from tests.orchestrator.monitor.test_report import Page
 from tests.support.threads import urls_flag
 
-HEALTHY = sorted((Path(__file__).parents[2] / "fixtures" / "healthy").glob("*.jsonl"))
+HEALTHY = Path(__file__).parents[2] / "fixtures" / "healthy"
+EXAMPLES = ("addition", "dapo", "diffusion", "own_csv", "running_total", "sft", "distill", "sentiment", "agent")
 NO_EVAL = "--eval.env [] --ckpt.interval 99"
 
 
@@ -70,6 +73,21 @@ def test_entropy_that_collapses_with_no_gain(project, diagnosed):
     diagnosed("Entropy has collapsed", "trainer.loss.kl_weight", reward, f"{flags} --buffer.max-staleness 0")
 
 
+def test_replies_that_are_cut_off_and_masked():
+    masked = {"truncated/mean": 0.75, "truncated/unfiltered": 0.97, "reward/unfiltered": 0.1}
+    assert [finding.title for finding in diagnose(steady(lambda _: masked))] == ["Replies are cut off"]
+
+
+def test_a_reward_that_rises_and_then_collapses(diagnosed):
+    reward = """
+def many_a(prompts, completions, trainer_state):
+    return [0 if trainer_state.global_step >= 8 else 10 + (each < "c") for each in completions]
+"""
+    flags = f"{NO_EVAL} --max-steps 12 --buffer.max-staleness 0 --trainer.optim.lr 1e-5"
+    said = diagnosed("The reward has fallen", "ckpt.start_from", reward, flags)
+    assert "group_size" not in said and "trained model" not in said
+
+
 def test_a_loss_that_masks_most_tokens(diagnosed):
     flags = f"{NO_EVAL} --trainer.loss.max-shift 0 --buffer.max-staleness 3 --inference.sync-interval 4"
     diagnosed("Training is too far off-policy", "buffer.max_staleness", flags=flags)
@@ -110,15 +128,52 @@ def test_waits_and_gaps(changes, said):
     assert re.match(said, str(finding)) and not diagnose(steady(lambda _: {}))
 
 
+@pytest.mark.parametrize(
+    ("reward", "said"),
+    [
+        (lambda step: step / 150 if step <= 120 else 0, "The reward has fallen: it was 0.637 up to step 120, .* 1e-06"),
+        (lambda step: 0.8 - step / 400, "The reward has fallen: .* up to step 50,"),
+        (lambda _: 0.3, "The reward is not rising: .*after 200 steps"),
+    ],
+)
+def test_a_long_run_that_does_not_end_well(reward, said):
+    [finding] = diagnose(steady(lambda step: {"reward/unfiltered": reward(step)}, 200))
+    assert re.match(said, str(finding))
+
+
+@pytest.mark.parametrize("groups", [1, 8, 512])
+def test_noise_alone_is_no_fall(groups):
+    def step(_):
+        rewards = [draw.random() < 0.5 for _ in range(groups)]  # the worst case: a group's rollouts all agree
+        mean = sum(rewards) / groups
+        return {"reward/unfiltered": mean, "reward/std": (mean * (1 - mean)) ** 0.5, "groups/trained": groups}
+
+    draw = random.Random(0)
+    for lines in (steady(step, 80) for _ in range(10)):
+        assert not any(Trends(lines[:end]).lost_peak for end in range(1, 81))
+
+
+def test_a_solved_task_is_not_blamed_on_truncation():
+    solved = {"reward/unfiltered": 1, "reward/std": 0, "reward/equal_share": 1}
+    assert not diagnose(steady(lambda step: {"truncated/mean": 1} | (solved if step > 10 else {})))
+
+
+def test_an_evaluation_that_falls_while_the_reward_stays_high():
+    scores = ((0, 0.8), (20, 0.4))
+    evaluations = [{"step": n, "time/eval": 1, "eval/x/reward": score, "eval/x/stderr": 0.03} for n, score in scores]
+    [finding] = diagnose(steady(lambda _: {"reward/unfiltered": 0.95}) + evaluations)
+    assert "eval/x/reward fell from 0.8 at step 0 to 0.4. " in finding.advice
+
+
 def test_a_held_out_loss_that_rises():
     evaluations = [{"step": step, "time/eval": 1, "eval/x/loss": loss} for step, loss in ((0, 2), (10, 1), (20, 1.5))]
     [finding] = diagnose([{"step": n, "time/step": 1, "loss": 1 / n} for n in range(1, 21)] + evaluations)
     assert "eval/x/loss rose from 1 at step 10 to 1.5" in finding.advice
 
 
-@pytest.mark.parametrize("path", HEALTHY, ids=lambda path: path.stem)
-def test_the_examples_get_no_warning_at_any_step(path, caplog):
-    live, lines = LiveDiagnosis([]), read_metrics(path)
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_examples_get_no_warning_at_any_step(name, caplog):
+    live, lines = LiveDiagnosis([]), read_metrics(HEALTHY / f"{name}.jsonl")
     for line in lines:
         live.on_metrics(line["step"], line)
     assert len(lines) > 8 and not caplog.messages and not diagnose(lines)
