@@ -13,7 +13,8 @@ Lines = list[dict[str, Any]]
 
 MIN_WINDOW, MAX_WINDOW = 3, 50  # steps
 LONG_RUN = 60  # steps, after which a gain at the start no longer counts as learning now
-FALL_IN_ERRORS, FALL_IN_DEVIATIONS = 3.5, 0.4  # the first rules out chance, and the second a fall too small to matter
+MIN_GROUPS = 12  # in a window, for its standard error to mean something
+FALL_IN_ERRORS, FALL_IN_DEVIATIONS = 4, 0.4  # the first rules out chance, and the second a fall too small to matter
 
 
 def values_of(lines: Lines, key: str) -> list[float]:
@@ -72,14 +73,15 @@ class Trends:
     def lost_peak(self) -> Lines:
         """The window with the highest reward, if the last one is far below it. Otherwise no steps."""
         rewards, size = values_of(self.steps, "reward/unfiltered"), self.window
-        if len(rewards) != len(self.steps) or len(rewards) < 2 * size:
+        num_groups = size * mean_of(self.steps, "groups/trained")
+        if len(rewards) != len(self.steps) or len(rewards) < 2 * size or not num_groups >= MIN_GROUPS:
             return []
         sums = [0, *accumulate(rewards)]
         start = max(reversed(range(len(rewards) - 2 * size + 1)), key=lambda first: sums[first + size] - sums[first])
         peak = self.steps[start : start + size]
         between_steps = math.sqrt(fmean((after - before) ** 2 for before, after in pairwise(rewards)) / 2)
         deviation = math.hypot(mean_of(self.steps, "reward/std"), between_steps)
-        error = deviation * math.sqrt(2 / (size * mean_of(self.steps, "groups/trained")))
+        error = deviation * math.sqrt(2 / num_groups)
         fall = mean_of(peak, "reward/unfiltered") - self.late("reward/unfiltered")
         return peak if fall > max(FALL_IN_ERRORS * error, FALL_IN_DEVIATIONS * deviation) else []
 
