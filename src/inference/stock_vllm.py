@@ -25,7 +25,9 @@ def find_vllm(inference: InferenceConfig, *, has_gpu: bool) -> str | None:
         if not program and inference.vllm_command:
             raise InputError(f"inference.vllm_command: there is no program {inference.vllm_command}")
         if not program and inference.backend == "vllm":
-            raise InputError("inference.backend: vLLM is not installed. Run with `uv run --extra vllm`.")
+            raise InputError(
+                "inference.backend: vLLM is not installed. Run with `uv run --extra vllm`, or install tandem-rl[vllm]."
+            )
     if not program and (inference.tensor_parallel > 1 or inference.vllm_args):
         raise InputError(
             "inference.tensor_parallel and inference.vllm_args need vLLM, but the server is the embedded one"

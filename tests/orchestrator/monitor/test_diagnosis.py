@@ -15,7 +15,7 @@ from shared.runtime.teardown import Teardown
 from tests.orchestrator.monitor.test_report import Page
 from tests.support.threads import urls_flag
 
-HEALTHY = Path(__file__).parents[2] / "fixtures" / "healthy"
+HEALTHY = Path(__file__).parents[2] / "fixtures" / "healthy"  # metrics.jsonl of whole runs of the examples in configs/
 EXAMPLES = ("addition", "dapo", "diffusion", "own_csv", "running_total", "sft", "distill", "sentiment", "agent")
 NO_EVAL = "--eval.env [] --ckpt.interval 99"
 
