@@ -23,7 +23,12 @@ from shared.runtime.processes import PARENT_VARIABLE, module_command
 from tandem.inputs import as_files
 
 _TRL_ARGUMENTS = {"train_dataset": "data", "eval_dataset": "eval_data", "reward_funcs": "reward"}
-_RESUME_FLAG, _RESUME_ARGUMENT = "--ckpt.resume-step latest", 'ckpt={"resume_step": "latest"}'
+_FLAGS_AS_ARGUMENTS = {  # those that the log advises
+    "--ckpt.resume-step latest": 'ckpt={"resume_step": "latest"}',
+    "--buffer.from-scratch": 'buffer={"from_scratch": True}',
+    "--max-steps": "max_steps",
+    "--epochs": "epochs",
+}
 
 
 @dataclass(frozen=True)
@@ -124,6 +129,12 @@ def _config_files(config: str | Path | Sequence[str | Path] | None) -> list[Path
     return [Path(each).expanduser() for each in ([config] if isinstance(config, str | Path) else config or [])]
 
 
+def _in_python_terms(line: str) -> str:
+    for flag, argument in _FLAGS_AS_ARGUMENTS.items():
+        line = line.replace(flag, argument)
+    return line
+
+
 def _launch(config: Config) -> None:
     """In a process of its own, since a notebook has an event loop already. It ends if this one does."""
     environ = {CONFIG_VARIABLE: config.for_child(), PARENT_VARIABLE: str(os.getpid()), "PYTHONUNBUFFERED": "1"}
@@ -140,7 +151,7 @@ def _launch(config: Config) -> None:
         assert process.stdout
         while process.returncode is None:
             try:
-                for line in (each.replace(_RESUME_FLAG, _RESUME_ARGUMENT) for each in process.stdout):
+                for line in map(_in_python_terms, process.stdout):
                     print(line, end="", flush=True)  # a notebook shows only what goes through sys.stdout
                     last_lines.append(line)
                 process.wait()

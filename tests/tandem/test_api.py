@@ -110,6 +110,12 @@ def test_a_folder_of_rl_is_refused(train, use):
         use(None)
 
 
+def test_a_checkpoint_to_start_from_is_refused(project):
+    config = tomli.loads(to_toml(project.config("--ckpt.start-from other/checkpoints/step_2")))
+    with pytest.raises(tandem.InputError, match="start_from is for `rl`"):
+        asyncio.run(tandem.connect(config).__aenter__())
+
+
 def test_a_script_can_start_its_own_trainer_and_server(project):
     async def main():
         async with tandem.connect(project.config_path, start_trainer=True) as client:

@@ -74,3 +74,8 @@ def test_the_command_keeps_text_as_text_and_its_exit_code_tells(project, no_weig
     done = command("tandem", args=["check", *project.args(no_weights), "--reply", "b"])
     assert done.wait() == 1 and SHOWN in done.output and "\x1b" not in done.output
     assert "your reply 'b': many_a 1" in done.output and "ZeroDivisionError" in done.output.splitlines()[-1]
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(project, command):
+    done = command("tandem", args=["check", *project.args(""), "--reply", "\u00eb"], env={"PYTHONIOENCODING": "ascii"})
+    assert "\\xeb" in done.succeeds().output

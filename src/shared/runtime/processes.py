@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import io
 import os
 import resource
 import signal
@@ -102,6 +103,8 @@ def run_program(main: Callable[[], int | None], *, outlive_sigterm_as_child: boo
         threading.Thread(target=_follow_parent, name="follow-parent", daemon=True).start()
     for signum in stop_signals():
         signal.signal(signum, stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for text that the locale cannot show
     log_to_terminal()
     with suppress(ValueError, OSError):  # each request in flight holds a socket
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
