@@ -42,6 +42,7 @@ def test_every_benchmark_is_listed():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("script", RUNS)
 def test_it_runs_to_its_end(tmp_path, pipeline_of, script):
     if script.startswith(("bench_sft.py", "bench_trl.py")) and not importlib.util.find_spec("trl"):

@@ -18,6 +18,12 @@ LONG = "--model.seq-len 512"
 needs_vllm = [pytest.mark.slow, pytest.mark.skipif(not VLLM, reason="TANDEM_TEST_VLLM is not set")]
 
 
+def pytest_itemcollected(item):
+    """vLLM is slow to start, so a test that starts one for itself is exhaustive."""
+    if "vllm" in item.name.partition("[")[2] and "server" not in item.fixturenames:
+        item.add_marker(pytest.mark.exhaustive)
+
+
 @pytest.fixture(scope="package", params=["embedded", pytest.param("vllm", marks=needs_vllm)])
 def backend(request):
     """The flags that choose it."""

@@ -68,6 +68,7 @@ def test_the_gap_stays_small(tmp_path, backend, kind, flags):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not VLLM, reason="TANDEM_TEST_VLLM is not set")
 @pytest.mark.parametrize("kind", ["moe", "sinks"])
 def test_vllm_serves_an_export_with_experts_as_the_trainer_scores_it(tmp_path, kind):

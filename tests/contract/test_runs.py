@@ -57,6 +57,7 @@ def test_lora_on_a_server_that_tandem_starts(project, model, backend, command):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_on_two_servers_survives_one_being_killed_and_restarted(project, backend, server, command):
     with serving(project, backend) as second:
         # The cap leaves the cores to the server that restarts.

@@ -83,7 +83,9 @@ def plain_gradient(folder):
 
 
 @pytest.fixture(
-    scope="module", params=[1, 2, pytest.param(3, marks=pytest.mark.slow)], ids=lambda size: f"{size} ranks"
+    scope="module",
+    params=[1, 2, pytest.param(3, marks=[pytest.mark.slow, pytest.mark.exhaustive])],
+    ids=lambda size: f"{size} ranks",
 )
 def gradients(request, model_of, tmp_path_factory):
     folders = {kind: str(model_of(kind)) for kind in KINDS}

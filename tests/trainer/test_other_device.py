@@ -115,6 +115,7 @@ def settings_for(folder, lora=None, **trainer):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_8b_model_takes_a_step_with_the_settings_that_fit(tmp_path):
     settings = settings_for(make_config_only(tmp_path, "Qwen/Qwen3-8B"))
     assert in_a_process(settings) == (True, (4096, False), 0)
