@@ -85,6 +85,7 @@ def test_a_run_on_two_servers_survives_one_being_killed_and_restarted(project, b
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_weights_reach_a_server_that_knows_nothing_of_the_run_folder(project, model, backend, command, tmp_path):
     network = f"--inference.weight-transport network --inference.weights-dir {tmp_path}/received"
     with serving(project, f"{backend} {network} --output-dir /nowhere") as server:

@@ -22,6 +22,7 @@ from tests.support.threads import trainer_thread, urls_flag, wait_until
 
 ENDLESS = "--max-steps 100000 --ckpt.interval 100000"
 slow = pytest.mark.slow
+exhaustive = [slow, pytest.mark.exhaustive]
 
 
 def inject(project, source):
@@ -36,8 +37,8 @@ def inject(project, source):
     [
         (signal.SIGINT, False, 1),
         pytest.param(signal.SIGTERM, True, 2, marks=slow),
-        pytest.param(signal.SIGTERM, False, 1, marks=slow),
-        pytest.param(signal.SIGINT, True, 2, marks=slow),
+        pytest.param(signal.SIGTERM, False, 1, marks=exhaustive),
+        pytest.param(signal.SIGINT, True, 2, marks=exhaustive),
     ],
 )
 def test_a_signal_leaves_a_whole_checkpoint_and_its_own_exit_code(project, command, train, signum, to_all, ranks):
@@ -120,7 +121,7 @@ def test_a_second_ctrl_c_exits_at_once(server, command):
     [
         ("inference", 1, "the server was killed by SIGKILL"),
         ("trainer", 2, "rank 1 was killed by SIGKILL"),
-        ("trainer", 1, "the trainer"),
+        pytest.param("trainer", 1, "the trainer", marks=exhaustive),
         ("orchestrator", 1, "the orchestrator was killed by SIGKILL"),
     ],
 )
@@ -134,7 +135,7 @@ def test_the_death_of_any_process_ends_all_and_is_named(command, module, ranks, 
 
 
 @slow
-@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("signum", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=exhaustive)])
 @pytest.mark.parametrize(("victim", "survivor"), [("trainer", "orchestrator"), ("orchestrator", "trainer")])
 def test_started_separately_each_ends_when_the_other_dies_or_freezes(server, command, victim, survivor, signum):
     flags = f"{ENDLESS} {urls_flag(server)} --trainer.heartbeat-timeout 2"

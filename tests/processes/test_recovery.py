@@ -12,6 +12,7 @@ from tests.support.threads import free_port, urls_flag, wait_until
 
 ENDLESS = "--max-steps 100000 --eval.interval 5"
 slow = pytest.mark.slow
+exhaustive = [slow, pytest.mark.exhaustive]
 
 
 def last_rank(command):
@@ -35,8 +36,8 @@ def recovers(project, command, count=1):
     ("signum", "flags", "cause"),
     [
         (signal.SIGKILL, "", "killed by SIGKILL"),
-        pytest.param(signal.SIGSTOP, "--inference.stall-timeout 3", "no progress", marks=slow),
-        pytest.param(signal.SIGKILL, "--inference.colocate --model.lora.rank 2", "killed by SIGKILL", marks=slow),
+        pytest.param(signal.SIGSTOP, "--inference.stall-timeout 3", "no progress", marks=exhaustive),
+        pytest.param(signal.SIGKILL, "--inference.colocate --model.lora.rank 2", "killed by SIGKILL", marks=exhaustive),
     ],
 )
 def test_a_server_of_our_own_is_restarted(project, command, signum, flags, cause):
@@ -52,8 +53,8 @@ def test_a_server_of_our_own_is_restarted(project, command, signum, flags, cause
     ("signum", "flags"),
     [
         (signal.SIGKILL, "--ckpt.interval 3"),
-        pytest.param(signal.SIGKILL, "--ckpt.interval 3 --trainer.ranks 2 --inference.colocate", marks=slow),
-        pytest.param(signal.SIGSTOP, "--ckpt.interval 9999 --trainer.heartbeat-timeout 3", marks=slow),
+        pytest.param(signal.SIGKILL, "--ckpt.interval 3 --trainer.ranks 2 --inference.colocate", marks=exhaustive),
+        pytest.param(signal.SIGSTOP, "--ckpt.interval 9999 --trainer.heartbeat-timeout 3", marks=exhaustive),
     ],
 )
 def test_a_trainer_is_replaced_and_what_its_checkpoint_allows_is_kept(project, server, command, signum, flags):
@@ -86,6 +87,7 @@ def test_restarts_of_the_trainer_and_of_the_run_share_one_limit(project, server,
 
 
 @slow
+@pytest.mark.exhaustive
 def test_started_separately_the_ranks_come_back_at_the_same_address(project, server, command):
     address = f"tcp://127.0.0.1:{free_port()}"
     flags = f"{ENDLESS} {urls_flag(server)} --ckpt.max-restarts 1 --trainer.ranks 2 --trainer.address {address}"

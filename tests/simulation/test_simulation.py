@@ -22,9 +22,10 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "tandem")
 
 
-def test_no_seed_breaks_the_bound_or_loses_or_repeats_a_group():
+@pytest.mark.parametrize("first", [0, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
+def test_no_seed_breaks_the_bound_or_loses_or_repeats_a_group(first):
     outcomes, faults = set(), Counter()
-    for seed in [*range(400), 1323, 5823, 7753]:  # the last ones have each found a fault
+    for seed in [*range(first, first + 200), 1323, 5823, 7753]:  # the last ones have each found a fault
         try:
             world = play(seed)
         except BaseException as error:
