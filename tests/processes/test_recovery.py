@@ -23,6 +23,7 @@ def recovers(project, command, count=1):
     """Returns the marks, once it has taken some more steps and has been stopped."""
     wait_until(lambda: command.output.count("Recovered") >= count or command.process.poll() is not None)
     assert command.output.count("Recovered") == count, command.output
+    wait_until(lambda: len(read_metrics(project.run.recoveries)) >= count)  # the file is written after the log
     marks = read_metrics(project.run.recoveries)
     wait_until(lambda: len(project.steps()) > marks[-1]["step"] + 3 or command.process.poll() is not None)
     command.process.terminate()
