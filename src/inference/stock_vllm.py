@@ -9,7 +9,7 @@ from pathlib import Path
 from shared.config import Config, InferenceConfig, ModelConfig
 from shared.config.cli import API_KEY_VARIABLE
 from shared.config.model_files import has_file
-from shared.errors import InputError
+from shared.errors import InputError, missing_extra
 from shared.runtime.placement import Gpu
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
@@ -25,9 +25,7 @@ def find_vllm(inference: InferenceConfig, *, has_gpu: bool) -> str | None:
         if not program and inference.vllm_command:
             raise InputError(f"inference.vllm_command: there is no program {inference.vllm_command}")
         if not program and inference.backend == "vllm":
-            raise InputError(
-                "inference.backend: vLLM is not installed. Run with `uv run --extra vllm`, or install tandem-rl[vllm]."
-            )
+            raise missing_extra("inference.backend", "vLLM", "vllm")
     if not program and (inference.tensor_parallel > 1 or inference.vllm_args):
         raise InputError(
             "inference.tensor_parallel and inference.vllm_args need vLLM, but the server is the embedded one"

@@ -89,6 +89,8 @@ class Loop:
 
     async def _train(self) -> None:
         await self.weight_sync.sync(self.trainer.weights)
+        if self.best:
+            await self.best.judge_start(self.buffer.step)
         self.timer.restart()
         async with asyncio.TaskGroup() as tasks:
             publishing = tasks.create_task(self._publish(tasks))

@@ -118,9 +118,8 @@ async def orchestrate(
     if isinstance(trainer, TrainerClient):
         run_log.listeners.append(LiveDiagnosis(lines).on_metrics)
         if config.ckpt.keep_best:
-            loop.best = BestWeights(config, partial(trainer.save_model, is_final=False))
-            await weight_sync.sync(trainer.weights)  # colocated servers need weights before the trainer takes a turn
-            await loop.best.judge_start(buffer.step, list(filter(is_evaluation, lines)))
+            evaluations = list(filter(is_evaluation, lines))
+            loop.best = BestWeights(config, partial(trainer.save_model, is_final=False), evaluations)
         recovery = TrainerRecovery(loop, trainer, checkpoints, num_restarts_left(config))
     await (loop.run(recovery.supervise) if recovery else loop.run())
 

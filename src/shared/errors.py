@@ -48,3 +48,10 @@ def describe_exit(returncode: int) -> str:
         names = {each.value: each.name for each in signal.Signals}
         return f"was killed by {names.get(-returncode, f'signal {-returncode}')}"
     return f"exited with code {returncode}"
+
+
+def missing_extra(key: str, package: str, extra: str) -> InputError:
+    """For a setting that needs an optional package."""
+    return InputError(
+        f"{key}: {package} is not installed. Run with `uv run --extra {extra}`, or install tandem-rl[{extra}]."
+    )

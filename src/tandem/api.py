@@ -94,7 +94,8 @@ class Client:
         self._turn = asyncio.Lock()
         self._seeds = (seed_for(config.seed, str(trainer.weights.attempt), each) for each in itertools.count())
         self._num_sampling = 0
-        self._metrics = OwnMetrics(RunFolder(config.output_dir), trainer.weights.attempt)
+        self._run = RunFolder(config.output_dir)
+        self._metrics = OwnMetrics(self._run, trainer.weights.attempt)
 
     @property
     def version(self) -> int:
@@ -235,7 +236,7 @@ class Client:
     async def save_state(self, name: str) -> Path:
         """Write model and optimizer to states/NAME in the run folder, whole or not at all."""
         async with self._trainers_turn():
-            partial = partial_of(path := self._path("states", name))
+            partial = partial_of(path := _named(self._run.states, name))
             try:
                 await self._trainer.save_state(partial)
                 await asyncio.to_thread(publish, partial, path)
@@ -245,7 +246,7 @@ class Client:
 
     async def load_state(self, name: str) -> None:
         """Go back to a saved state, and drop the pending gradient. The servers keep their weights."""
-        if not (path := self._path("states", name)).exists():
+        if not (path := _named(self._run.states, name)).exists():
             raise InputError(f"{path} holds no saved state")
         async with self._trainers_turn():
             await self._trainer.load_state(path)
@@ -253,13 +254,8 @@ class Client:
     async def save_model(self, name: str) -> Path:
         """Write the model to models/NAME in the run folder, for `from_pretrained` or vLLM."""
         async with self._trainers_turn():
-            await self._trainer.save_model(path := self._path("models", name))
+            await self._trainer.save_model(path := _named(self._run.models, name))
         return path
-
-    def _path(self, folder: str, name: str) -> Path:
-        if not name or Path(name).name != name or name == "..":
-            raise InputError(f"{name!r} should be a plain name, which then lies in {self.config.output_dir / folder}")
-        return self.config.output_dir / folder / name
 
     @asynccontextmanager
     async def _trainers_turn(self) -> AsyncIterator[None]:
@@ -269,6 +265,12 @@ class Client:
             finally:
                 if self._num_sampling:
                     await self._trainer.yield_device()
+
+
+def _named(folder: Path, name: str) -> Path:
+    if not name or Path(name).name != name or name == "..":
+        raise InputError(f"{name!r} should be a plain name, which then lies in {folder}")
+    return folder / name
 
 
 def _number(name: str, value: Any) -> float:

@@ -1,6 +1,5 @@
 """`tandem eval`: scoring a published model, saved weights or a checkpoint, with no trainer."""
 
-import json
 import re
 import secrets
 import shlex
@@ -12,8 +11,6 @@ from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-
-import tomli
 
 from orchestrator.checkpoint.manifest import is_checkpoint, read_manifest
 from orchestrator.clients import connect_servers
@@ -31,6 +28,7 @@ from shared.config import Config, LoraConfig
 from shared.config.adapters import ADAPTER_CONFIG
 from shared.config.model_files import MODEL_INDEX, read_model_json
 from shared.config.tables import differences
+from shared.config.toml_files import read_last_config
 from shared.errors import InputError
 from shared.runtime.files import remove
 from shared.runtime.layout import RunFolder
@@ -75,9 +73,9 @@ def _step_of(weights: Path | None) -> int:
 def _trained_as(weights: Path) -> dict[str, Any]:
     """The [model] table behind saved weights, as far as their run folder or their adapter's config tells it."""
     for run in map(RunFolder, weights.resolve().parents):
-        if run.identity.is_file() and run.config.is_file():
-            return {"overrides": {}, **tomli.loads(run.config.read_text(encoding="utf-8-sig"))["model"]}
-    base = weights.is_dir() and (read_model_json(str(weights), ADAPTER_CONFIG) or {}).get("base_model_name_or_path")
+        if run.identity.is_file() and (model := read_last_config(run).get("model")):
+            return {"overrides": {}, **model}
+    base = _adapter_config(weights).get("base_model_name_or_path")
     return {"name": base} if base else {}
 
 
@@ -157,9 +155,15 @@ async def _evaluate(config: Config, weights: Path | None, step: int, output: Run
     return metrics
 
 
+def _adapter_config(weights: Path) -> dict[str, Any]:
+    return (weights.is_dir() and read_model_json(str(weights), ADAPTER_CONFIG, "--weights")) or {}
+
+
 def _adapter_in(weights: Path) -> LoraConfig | None:
     if (weights / ADAPTER_CONFIG).is_file():
-        return LoraConfig(rank=json.loads((weights / ADAPTER_CONFIG).read_text(encoding="utf-8"))["r"])
+        if not isinstance(rank := _adapter_config(weights).get("r"), int) or rank < 1:
+            raise InputError(f"--weights: {weights} is no LoRA adapter, since its {ADAPTER_CONFIG} has no rank `r`")
+        return LoraConfig(rank=rank)
     if not (any(weights.glob("*.safetensors")) or (weights / MODEL_INDEX).is_file()):
         raise InputError(
             f"--weights: {weights} holds no model, adapter or checkpoint. A run keeps its own in weights/step_N."

@@ -14,6 +14,7 @@ from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
 from shared.config import Config
 from shared.config.adapters import with_adapters_merged
+from shared.config.advice import FROM_PYTHON_VARIABLE
 from shared.config.cli import CONFIG_VARIABLE
 from shared.config.sources import load_config, output_dir_of
 from shared.errors import InputError, TandemError
@@ -23,12 +24,6 @@ from shared.runtime.processes import PARENT_VARIABLE, module_command
 from tandem.inputs import as_files
 
 _TRL_ARGUMENTS = {"train_dataset": "data", "eval_dataset": "eval_data", "reward_funcs": "reward"}
-_FLAGS_AS_ARGUMENTS = {  # those that the log advises
-    "--ckpt.resume-step latest": 'ckpt={"resume_step": "latest"}',
-    "--buffer.from-scratch": 'buffer={"from_scratch": True}',
-    "--max-steps": "max_steps",
-    "--epochs": "epochs",
-}
 
 
 @dataclass(frozen=True)
@@ -93,11 +88,9 @@ def train(
     files = _config_files(config)
     if wrong := sorted(settings.keys() & _TRL_ARGUMENTS):
         raise InputError(f"{wrong[0]}: this argument is called `{_TRL_ARGUMENTS[wrong[0]]}` here")
-    for key, kind, example in (("output_dir", str | Path, "a path"), ("eval", Mapping, 'a dict, as {"interval": 10}')):
-        if settings.get(key) is None:
-            settings.pop(key, None)
-        elif not isinstance(settings[key], kind):
-            raise InputError(f"{key}: should be {example}, but it is {settings[key]!r:.80}")
+    settings = {key: value for key, value in settings.items() if value is not None or key not in ("output_dir", "eval")}
+    if not isinstance(settings.get("eval", {}), Mapping):
+        raise InputError(f'eval: should be a dict, as {{"interval": 10}}, but it is {settings["eval"]!r:.80}')
     if model is not None:
         if not isinstance(model, str | Path | Mapping):
             raise InputError(
@@ -129,15 +122,14 @@ def _config_files(config: str | Path | Sequence[str | Path] | None) -> list[Path
     return [Path(each).expanduser() for each in ([config] if isinstance(config, str | Path) else config or [])]
 
 
-def _in_python_terms(line: str) -> str:
-    for flag, argument in _FLAGS_AS_ARGUMENTS.items():
-        line = line.replace(flag, argument)
-    return line
-
-
 def _launch(config: Config) -> None:
     """In a process of its own, since a notebook has an event loop already. It ends if this one does."""
-    environ = {CONFIG_VARIABLE: config.for_child(), PARENT_VARIABLE: str(os.getpid()), "PYTHONUNBUFFERED": "1"}
+    environ = {
+        CONFIG_VARIABLE: config.for_child(),
+        PARENT_VARIABLE: str(os.getpid()),
+        FROM_PYTHON_VARIABLE: "1",
+        "PYTHONUNBUFFERED": "1",
+    }
     last_lines, is_interrupted = deque[str](maxlen=200), False
     with subprocess.Popen(
         module_command("tandem.launcher"),
@@ -151,7 +143,7 @@ def _launch(config: Config) -> None:
         assert process.stdout
         while process.returncode is None:
             try:
-                for line in map(_in_python_terms, process.stdout):
+                for line in process.stdout:
                     print(line, end="", flush=True)  # a notebook shows only what goes through sys.stdout
                     last_lines.append(line)
                 process.wait()

@@ -22,6 +22,7 @@ from shared.runtime.layout import steps_in
 from tandem.audit import audit
 from tandem.evaluate import evaluate
 from tandem.rollouts import Filters, show_rollouts
+from tests.support.marks import exhaustive
 from tests.support.pipelines import GUIDANCE, draw
 from tests.support.threads import orchestrate_here, trainer_thread, urls_flag
 
@@ -150,7 +151,7 @@ def test_saved_trajectories_are_trained_unless_the_settings_changed(project, tra
     assert outcomes == {"expired" if change else "trained"} and not audit(project.run.root).breaches
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=exhaustive)])
 def test_a_kill_repeats_no_saved_trajectory(project, command, train, server, ranks):
     flags = "--buffer.max-staleness 4 --eval.env [] --ckpt.interval 1 --ckpt.keep 2 --diffusion.micro-batch-size 1"
     rl = command("rl", f"{flags} --max-steps 10000 --trainer.ranks {ranks}")

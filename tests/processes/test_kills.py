@@ -17,12 +17,12 @@ from orchestrator.checkpoint.manifest import read_manifest
 from orchestrator.servers.engine import seed_for
 from shared.runtime.layout import steps_in
 from tandem.audit import audit
+from tests.support.marks import exhaustive
 from tests.support.models import VOCAB
 from tests.support.threads import trainer_thread, urls_flag, wait_until
 
 ENDLESS = "--max-steps 100000 --ckpt.interval 100000"
 slow = pytest.mark.slow
-exhaustive = [slow, pytest.mark.exhaustive]
 
 
 def inject(project, source):

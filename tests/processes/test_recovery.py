@@ -8,11 +8,11 @@ from orchestrator.monitor.metrics_file import read_metrics
 from orchestrator.servers.engine import seed_for
 from tandem.audit import audit
 from tests.processes.test_kills import inject
+from tests.support.marks import exhaustive
 from tests.support.threads import free_port, urls_flag, wait_until
 
 ENDLESS = "--max-steps 100000 --eval.interval 5"
 slow = pytest.mark.slow
-exhaustive = [slow, pytest.mark.exhaustive]
 
 
 def last_rank(command):

@@ -15,6 +15,9 @@ from shared.errors import TandemError
 from tandem.plan.clock import run_virtually
 from tests.simulation.servers import Machine
 from tests.simulation.world import World, play, random_config
+from tests.support.marks import exhaustive
+
+FOUND_A_FAULT = (1323, 5823, 7753)  # seeds
 
 
 @pytest.fixture(autouse=True)
@@ -22,10 +25,10 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "tandem")
 
 
-@pytest.mark.parametrize("first", [0, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
-def test_no_seed_breaks_the_bound_or_loses_or_repeats_a_group(first):
+@pytest.mark.parametrize("seeds", [[*range(200), *FOUND_A_FAULT], pytest.param(range(200, 400), marks=exhaustive)])
+def test_no_seed_breaks_the_bound_or_loses_or_repeats_a_group(seeds):
     outcomes, faults = set(), Counter()
-    for seed in [*range(first, first + 200), 1323, 5823, 7753]:  # the last ones have each found a fault
+    for seed in seeds:
         try:
             world = play(seed)
         except BaseException as error:

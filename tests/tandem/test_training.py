@@ -66,6 +66,7 @@ def test_a_function_keeps_its_name_until_it_or_a_variable_of_its_changes(tmp_pat
         ({"train_dataset": ["x"]}, "is called `data`"),
         ({"learning_rate": 1e-5}, "Did you mean trainer.optim.lr"),
         ({"trainer.optim.lr": 1e-5, "output_dir": None, "eval": None}, "nested dicts"),
+        ({"output_dir": 3}, "output_dir: should be a path"),
         ({"eval": True}, "eval: should be a dict"),
         ({"config": {"max_steps": 1}}, "names TOML files"),
         ({"config": None}, "model.name: required"),
@@ -90,3 +91,14 @@ def test_runs_on_the_same_inputs_do_not_differ_and_the_configs_evaluation_is_poi
     assert "The evaluation keeps the config's own data and reward" in caplog.text
     with pytest.raises(tandem.InputError, match="no run folder"):
         tandem.Run(project.folder / "nope")
+
+
+def test_only_the_advice_is_put_in_python_terms(project, server):
+    with pytest.raises(tandem.InputError, match="--max-steps"):
+        tandem.train(
+            config=project.config_path,
+            inference={"urls": [server.url]},
+            env={"prompt_column": "--max-steps"},
+            data=[{"prompt": "a"}],
+            reward="math",
+        )

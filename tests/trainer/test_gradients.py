@@ -9,6 +9,7 @@ import torch
 
 from shared.config import Config
 from shared.rpc.samples import Sample
+from tests.support.marks import exhaustive
 from tests.support.models import ARCHITECTURES, VOCAB, load_reference
 from tests.support.ranks import on_ranks, whole
 from tests.support.threads import single_world
@@ -84,7 +85,7 @@ def plain_gradient(folder):
 
 @pytest.fixture(
     scope="module",
-    params=[1, 2, pytest.param(3, marks=[pytest.mark.slow, pytest.mark.exhaustive])],
+    params=[1, 2, pytest.param(3, marks=exhaustive)],
     ids=lambda size: f"{size} ranks",
 )
 def gradients(request, model_of, tmp_path_factory):

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from shared.config import Config
 from shared.modeling.loading import empty_model
 from shared.rpc.samples import Sample
+from tests.support.marks import exhaustive
 from tests.support.models import make_config_only
 from trainer import state
 from trainer.learner import Learner
@@ -126,10 +127,7 @@ def test_an_8b_model_takes_a_step_with_the_settings_that_fit(tmp_path):
     [
         ("llama", {"loss": {"function": "gspo", "kl_weight": 0.1}, "replicas": 2}),
         pytest.param("hybrid", {"lora": {"rank": 2}, "activation_checkpointing": True}, marks=pytest.mark.slow),
-        *(
-            pytest.param(kind, {}, marks=[pytest.mark.slow, pytest.mark.exhaustive])
-            for kind in ("softcap", "sinks", "moe", "own head")
-        ),
+        *(pytest.param(kind, {}, marks=exhaustive) for kind in ("softcap", "sinks", "moe", "own head")),
     ],
 )
 def test_each_family_takes_a_step_and_leaves_the_device(model_of, kind, options):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from shared.errors import InputError
 from shared.runtime.layout import SPARE_EXPORT
+from tests.support.marks import exhaustive
 from tests.support.models import ARCHITECTURES, load_reference
 from tests.support.ranks import on_ranks, whole
 from tests.support.threads import single_world
@@ -63,7 +64,7 @@ def saved(model_of, tmp_path_factory):
     return folder, on_ranks(2, save_slowly_at_every_step, folder, str(model_of("llama")), str(folder))
 
 
-@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=exhaustive)])
 def test_state_saved_on_two_ranks_gives_the_same_next_update_and_a_tied_export(saved, model_of, ranks):
     folder, weights = saved
     args = str(model_of("llama")), str(folder)

@@ -58,6 +58,7 @@ class BestWeights:
 
     config: Config
     save: Callable[[Path], Awaitable[None]]
+    earlier_evaluations: list[dict[str, Any]]  # those in the run folder when the run started
 
     def __post_init__(self) -> None:
         self._run, self._metric = RunFolder(self.config.output_dir), str(self.config.ckpt.keep_best)
@@ -66,9 +67,9 @@ class BestWeights:
     async def save_candidate(self) -> None:
         await self.save(self._candidate)
 
-    async def judge_start(self, step: int, evaluations: list[dict[str, Any]]) -> None:
+    async def judge_start(self, step: int) -> None:
         """A branch or a resume does not evaluate its first weights again, so they enter with the score they have."""
-        for metrics in evaluations:
+        for metrics in self.earlier_evaluations:
             if metrics["step"] == step and metrics.get(self._metric) is not None and self._is_record(step, metrics):
                 await self.save_candidate()
                 await self.judge(step, metrics, step)

@@ -13,6 +13,7 @@ from orchestrator.checkpoint.best import link_best
 from orchestrator.checkpoint.manifest import BrokenCheckpoint, Manifest, read_manifest
 from orchestrator.monitor.metrics_file import move_later_lines
 from shared.config import Config
+from shared.config.advice import setting
 from shared.errors import InputError
 from shared.runtime.files import discard, recover, write_text
 from shared.runtime.layout import RunFolder, is_kept, steps_in
@@ -54,7 +55,7 @@ def claim(config: Config) -> Iterator[RunFolder]:
     except filelock.Timeout:
         raise InputError(
             f"a live run is using {run.root}. Choose another output_dir, or stop that run and "
-            "continue it with --ckpt.resume-step latest."
+            f"continue it with {setting('ckpt.resume_step', 'latest')}."
         ) from None
     except OSError as error:
         raise InputError(f"output_dir: cannot write in {run.root}: {error.strerror}") from None
@@ -71,7 +72,7 @@ def claim(config: Config) -> Iterator[RunFolder]:
             raise InputError(f"output_dir: {run.root} is no run folder, and a run would overwrite {found[0]} in it")
         if config.ckpt.resume_step is None and has_training(run):
             raise InputError(
-                f"{run.root} holds an earlier run. Continue it with --ckpt.resume-step latest, "
+                f"{run.root} holds an earlier run. Continue it with {setting('ckpt.resume_step', 'latest')}, "
                 "or choose another output_dir."
             )
         yield run

@@ -13,6 +13,7 @@ import xxhash
 from orchestrator.checkpoint.migrations import FORMAT, upgrade_manifest
 from orchestrator.checkpoint.rollout_settings import hash_code
 from shared.config import Config
+from shared.config.advice import setting
 from shared.config.tables import differences
 from shared.errors import InputError
 from shared.runtime.layout import RunFolder, steps_in
@@ -114,7 +115,7 @@ def read_named_checkpoint(folder: Path, key: str) -> Manifest:
         hint = f"That run has {known}" if known else "A run keeps its own in checkpoints/step_N"
         if any(folder.glob("*.safetensors")):
             hint = "It is a model already, which model.name can take"
-        elif folder.parent.name == "states":
+        elif folder.absolute().parent == RunFolder.around(folder).states:
             hint = "A loop of your own gets a model from such a state with `load_state` and `save_model`"
         raise InputError(f"{key}: {folder} is no checkpoint. {hint}")
     return read_manifest(folder)
@@ -146,6 +147,6 @@ def check_same_origin(saved: Origin, now: Origin, *, new_buffer: bool) -> None:
     for env, before, after in [] if new_buffer else differences(saved.data, now.data):
         change = "is new" if before is None else "is gone" if after is None else "has other data"
         raise InputError(
-            f"env {env} {change} since the checkpoint. Put it back as it was, or add --buffer.from-scratch "
-            "to keep the weights and optimizer and start a new buffer."
+            f"env {env} {change} since the checkpoint. Put it back as it was, or add "
+            f"{setting('buffer.from_scratch', True)} to keep the weights and optimizer and start a new buffer."
         )

@@ -4,8 +4,6 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-import tomli
-
 from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.buffer import Buffer, BufferState
 from orchestrator.buffer.sampler import ProblemSampler
@@ -15,6 +13,7 @@ from orchestrator.checkpoint.manifest import Manifest, Origin
 from orchestrator.checkpoint.rollout_settings import changed_settings
 from orchestrator.envs.environment import Environment
 from shared.config import Config
+from shared.config.toml_files import read_last_config
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
 
@@ -63,9 +62,7 @@ def starting_buffer(config: Config, start: Start | None, origin: Origin, envs: d
 def _changes(config: Config, start: Start, origin: Origin) -> dict[str, str | None]:
     """For each environment, why its finished groups are out of date."""
     checkpoint = start.manifest
-    saved, last_config = checkpoint.config, RunFolder.around(start.path).config
-    if saved is None and last_config.exists():  # format 1 has no more than that of the last start
-        saved = tomli.loads(last_config.read_text(encoding="utf-8"))
+    saved = checkpoint.config or read_last_config(RunFolder.around(start.path))  # format 1 saved no config of its own
     settings = changed_settings(saved, config.without_secrets()) if saved else {}
     changes = {}
     for env, hashes in origin.code.items():

@@ -7,6 +7,7 @@ from orchestrator.monitor.metrics_file import is_step, read_metrics
 from orchestrator.monitor.report import write_report
 from orchestrator.monitor.trends import has_updated
 from shared.config import Config
+from shared.config.advice import setting
 from shared.errors import InputError, describe
 from shared.runtime.layout import RunFolder, is_kept, steps_in
 from shared.runtime.logs import log
@@ -38,11 +39,12 @@ async def write_closing(config: Config, run: RunFolder, teardown: Teardown, atte
         if any(finding.title in (BROKEN, FALLEN) for finding in findings):
             return log.warning(f"The last weights are in {kept[-1]}")
         log.info(f"The trained model is in {kept[-1]}")
-    without = ", and without --buffer.from-scratch" if config.buffer.from_scratch else ""
+    resume = setting("ckpt.resume_step", "latest")
+    without = f", and without {setting('buffer.from_scratch', True)}" if config.buffer.from_scratch else ""
     if saved and not teardown.failure:
-        end = "--max-steps" if config.max_steps and saved[-1] >= config.max_steps else "--epochs"
-        log.info(f"To train on, run with --ckpt.resume-step latest and a higher {end}{without}")
+        end = setting("max_steps" if config.max_steps and saved[-1] >= config.max_steps else "epochs")
+        log.info(f"To train on, run with {resume} and a higher {end}{without}")
     elif saved and config.buffer.from_scratch and newest_attempt(run) <= attempt_before:
         log.info("Continue this run with the same command")
     elif saved:
-        log.info(f"Continue this run from step {saved[-1]} with --ckpt.resume-step latest{without}")
+        log.info(f"Continue this run from step {saved[-1]} with {resume}{without}")

@@ -4,10 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-import tomli
-
 from shared.config.tables import flatten
-from shared.errors import InputError
+from shared.config.toml_files import read_last_config
 from shared.runtime.layout import RunFolder
 
 _LEFT_OUT = ("output_dir", "urls", "vllm_args")  # the first always differs, and the others may hold a secret
@@ -23,11 +21,7 @@ def config_differences(runs: list[RunFolder]) -> dict[str, list[str]]:
 
 
 def _settings_of(run: RunFolder) -> dict[str, str]:
-    """Empty for a loop of the user's own, which leaves no config."""
-    try:
-        tables = tomli.loads(run.config.read_text(encoding="utf-8-sig")) if run.config.exists() else {}
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {run.config}: {error}") from None
+    tables = read_last_config(run)
     texts = {key: json.dumps(value, ensure_ascii=False) for key, value in flatten(_by_place(tables)).items()}
     inputs = RunFolder(Path(tables.get("output_dir", ""))).inputs  # its files are named after their content
     return {key: text.replace(f'"{inputs}/', f'"{inputs.name}/') for key, text in texts.items()}

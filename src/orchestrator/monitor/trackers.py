@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from orchestrator.monitor.metrics_file import is_step
 from shared.config import Config
-from shared.errors import InputError, describe
+from shared.errors import describe, missing_extra
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
 from shared.runtime.teardown import Teardown
@@ -115,9 +115,7 @@ class TrackerThread:
 def check_installed(config: Config) -> None:
     for name in ("wandb", "tensorboard"):
         if getattr(config.log, name) and not importlib.util.find_spec(name):
-            raise InputError(
-                f"log.{name}: {name} is not installed. Run with `uv run --extra {name}`, or install tandem-rl[{name}]."
-            )
+            raise missing_extra(f"log.{name}", name, name)
 
 
 def start_trackers(config: Config, run_id: str, first_step: int, teardown: Teardown) -> list[TrackerThread]:

@@ -29,6 +29,7 @@ from shared.config.model_files import MODEL_INDEX, has_file
 from shared.config.paths import anchor_paths
 from shared.config.root import Config
 from shared.config.tables import flatten
+from shared.config.toml_files import read_toml
 from shared.errors import InputError
 
 Tree = dict[str, Any]
@@ -55,15 +56,8 @@ class _Files(TomlConfigSettingsSource):
         return files  # the library would pass over a missing file in silence, and over a pipe too
 
     def _read_file(self, file_path: Any) -> Tree:
-        try:
-            tree = tomli.loads(file_path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            hint = "" if file_path.suffix else f". The recipes are {', '.join(RECIPES)}"
-            raise InputError(f"cannot read the config {file_path}: {error.strerror}{hint}") from None
-        except UnicodeDecodeError:
-            raise InputError(f"{file_path} is not UTF-8 text: save it as UTF-8") from None
-        except tomli.TOMLDecodeError as error:
-            raise InputError(f"{file_path} is not valid TOML: {error}") from None
+        is_recipe = not (file_path.suffix or file_path.exists())
+        tree = read_toml(file_path, f". The recipes are {', '.join(RECIPES)}" if is_recipe else "")
         anchor_paths(tree, file_path.absolute().parent)
         return tree
 
@@ -84,7 +78,9 @@ def load_config(
 def output_dir_of(files: Sequence[Path], environ: Mapping[str, str], over_files: Tree) -> Path:
     """That of a config which cannot be checked yet."""
     given = _files_over_variables(files, environ) | over_files
-    return Path(given.get("output_dir", Config.model_fields["output_dir"].default)).expanduser().resolve()
+    if not isinstance(path := given.get("output_dir", Config.model_fields["output_dir"].default), str | Path):
+        raise InputError(f"output_dir: should be a path, but it is {path!r:.80}")
+    return Path(path).expanduser().resolve()
 
 
 def _files_over_variables(files: Sequence[Path] | Tree, environ: Mapping[str, str]) -> Tree:

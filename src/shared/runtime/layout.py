@@ -81,6 +81,16 @@ class RunFolder:
         return self.root / "inputs"
 
     @property
+    def states(self) -> Path:
+        """What a loop of the user's own writes with `save_state`."""
+        return self.root / "states"
+
+    @property
+    def models(self) -> Path:
+        """What such a loop writes with `save_model`."""
+        return self.root / "models"
+
+    @property
     def rollouts(self) -> Path:
         return self.root / "rollouts"
 

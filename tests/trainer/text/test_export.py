@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from shared.config import LoraConfig
 from shared.errors import InputError, TandemError
 from shared.modeling.loading import empty_model
+from tests.support.marks import exhaustive
 from tests.support.models import load_reference, make_model_that_sees
 from tests.support.ranks import on_ranks, whole
 from tests.support.threads import single_world
@@ -46,7 +47,7 @@ def export_all(world, folders, out):
     return results
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=exhaustive)])
 def test_ranks_write_a_model_an_adapter_and_its_merge_together(model_of, tmp_path, ranks):
     folders = {kind: str(model_of(kind)) for kind in ADAPTERS}
     for kind, updated in on_ranks(ranks, export_all, tmp_path, folders, tmp_path).items():
@@ -176,7 +177,7 @@ def replicated(world, model, folder):
     return gradient, updated, loaded, next(iter(learner.parameters.values())).device_mesh.shape[:]
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=exhaustive)])
 def test_replicas_give_the_same_gradient_checkpoint_and_export(model_of, tmp_path, ranks):
     (gradient, norm), updated, loaded, mesh = on_ranks(ranks, replicated, tmp_path, str(model_of("moe")), tmp_path)
     expected = plain_gradient(model_of("moe"))

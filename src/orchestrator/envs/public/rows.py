@@ -9,7 +9,7 @@ import sys
 
 from orchestrator.data.columns import Row
 from shared.config import EnvConfig
-from shared.errors import InputError
+from shared.errors import InputError, missing_extra
 from shared.runtime.processes import SAME_HASHES, module_command
 
 _SOURCES = {  # the package that each needs, and the module with its `make_rows`
@@ -24,10 +24,7 @@ MAX_SIZE = 1_000_000
 def public_rows(env: EnvConfig, split: str) -> list[Row]:
     source, _, name = env.data.partition(":")
     if not importlib.util.find_spec(package := _SOURCES[source][0]):
-        raise InputError(
-            f"env {env.name}: {package} is not installed. Run with `uv run --extra {source}`, "
-            f"or install tandem-rl[{source}]."
-        )
+        raise missing_extra(f"env {env.name}", package, source)
     if env.subset or split not in _DEFAULTS:
         raise InputError(f"env {env.name}: {env.data} has the splits train and test, and no subsets")
     settings = _DEFAULTS[split] | env.data_args
