@@ -26,6 +26,7 @@ from orchestrator.checkpoint.checkpointer import Checkpointer
 from orchestrator.checkpoint.history import Identity
 from orchestrator.checkpoint.manifest import Origin
 from orchestrator.monitor.run_log import RunLog
+from orchestrator.monitor.setups import Setups
 from orchestrator.rollouts.rollout import Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.weights import WeightsId
@@ -63,7 +64,7 @@ async def measure(problems):
                 await asyncio.sleep(0.001)
 
         async with Teardown() as teardown:
-            origin, run_log = Origin.of(config, {}), RunLog(config, buffer, teardown, {})
+            origin, run_log = Origin.of(config, {}), RunLog(config, buffer, teardown, {}, Setups({}, {}))
             parts = config, Identity("bench"), origin, {"default": problems}, buffer, trainer, run_log, teardown
             checkpoints = Checkpointer(*parts)
             teardown.spawn(tick())

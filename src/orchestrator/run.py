@@ -10,16 +10,17 @@ from orchestrator.checkpoint.best import BestWeights
 from orchestrator.checkpoint.branch import check_has_data_left, copy_history
 from orchestrator.checkpoint.checkpointer import Checkpointer
 from orchestrator.checkpoint.manifest import Origin, check_same_origin
-from orchestrator.checkpoint.resume import Start, choose_start, starting_buffer
+from orchestrator.checkpoint.resume import Start, choose_start, comparable_evaluations, starting_buffer
 from orchestrator.clients import connect, connect_simulated, connect_supervised
 from orchestrator.envs.environment import Environment, open_environments
 from orchestrator.envs.teacher import Teacher
 from orchestrator.loop import Loop
 from orchestrator.monitor import throughput
 from orchestrator.monitor.diagnosis import LiveDiagnosis
-from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
+from orchestrator.monitor.metrics_file import is_step, read_metrics, setup_key
 from orchestrator.monitor.recoveries import RecoveryLog
 from orchestrator.monitor.run_log import RunLog
+from orchestrator.monitor.setups import Setups
 from orchestrator.monitor.terminal import TerminalView
 from orchestrator.monitor.trackers import start_trackers
 from orchestrator.rollouts.evaluation import Evaluator
@@ -55,6 +56,7 @@ async def orchestrate(
     teacher = await Teacher.open(config, teardown)
     envs, eval_envs = await open_environments(config, config.env, workers, teacher)
     origin = Origin.of(config, {name: env.problems.fingerprint for name, env in envs.items()})
+    setups = Setups.of(config, envs, eval_envs)
     if start:
         check_same_origin(start.manifest.origin, origin, new_buffer=config.buffer.from_scratch)
         verb, mark = ("Branching", None) if start.is_branch else ("Resuming", RECOVERY)
@@ -76,10 +78,11 @@ async def orchestrate(
         await asyncio.to_thread(copy_history, start.path, buffer.step, run)
     recoveries.begin(lambda: buffer.step)
     write_text(run.config, to_toml(config.resuming(None)))  # read back, the resume keys would rewind the run again
+    evaluations = comparable_evaluations(config, setups, buffer.step, identity.attempt)
     lines = read_metrics(run.metrics)
     trackers = start_trackers(config, identity.run, buffer.step + bool(start), teardown)
 
-    run_log = RunLog(config, buffer, teardown, eval_envs)
+    run_log = RunLog(config, buffer, teardown, eval_envs, setups)
     teardown.push("writing the last metrics", run_log.flush)
     problems = {name: env.problems.rows for name, env in envs.items()}
     checkpoints = Checkpointer(config, identity, origin, problems, buffer, trainer, run_log, teardown)
@@ -110,16 +113,16 @@ async def orchestrate(
         else Evaluator(config, fleet, eval_envs, run_log.write_eval_rollouts),
         run_log,
         checkpoints,
-        {line["step"] for line in lines if is_evaluation(line)},
+        {line["step"] for line in evaluations},
     )
     view = TerminalView(loop, lines, Console())
     view.show(teardown)
     run_log.listeners += [view.on_metrics, *(tracker.on_metrics for tracker in trackers)]
     if isinstance(trainer, TrainerClient):
         run_log.listeners.append(LiveDiagnosis(lines).on_metrics)
-        if config.ckpt.keep_best:
-            evaluations = list(filter(is_evaluation, lines))
-            loop.best = BestWeights(config, partial(trainer.save_model, is_final=False), evaluations)
+        if metric := config.ckpt.keep_best:
+            save = partial(trainer.save_model, is_final=False)
+            loop.best = BestWeights(config, save, setups.evaluation[setup_key(metric)], evaluations)
         recovery = TrainerRecovery(loop, trainer, checkpoints, num_restarts_left(config))
     await (loop.run(recovery.supervise) if recovery else loop.run())
 

@@ -20,6 +20,10 @@ class TrainerLost(TandemError):
     """The trainer died, or its connection broke. Another could go on from the last checkpoint."""
 
 
+class TrainerRefused(TandemError):
+    """The trainer could not carry out one request, and goes on."""
+
+
 class Setback(Exception):
     """One attempt at a group failed, through no fault of its server. Another attempt may not."""
 

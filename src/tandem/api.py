@@ -32,9 +32,9 @@ from shared.config.sources import load_config
 from shared.errors import InputError, TandemError
 from shared.rpc import samples as wire_samples
 from shared.rpc import wire
-from shared.runtime.files import partial_of, publish, remove
 from shared.runtime.layout import RunFolder
 from shared.runtime.teardown import Teardown
+from tandem import own_states
 from tandem.own_metrics import OwnMetrics
 from tandem.own_trainer import start_own_trainer
 
@@ -236,20 +236,13 @@ class Client:
     async def save_state(self, name: str) -> Path:
         """Write model and optimizer to states/NAME in the run folder, whole or not at all."""
         async with self._trainers_turn():
-            partial = partial_of(path := _named(self._run.states, name))
-            try:
-                await self._trainer.save_state(partial)
-                await asyncio.to_thread(publish, partial, path)
-            finally:
-                remove(partial)
+            await own_states.save_state(self.config, self._trainer, path := _named(self._run.states, name))
         return path
 
     async def load_state(self, name: str) -> None:
         """Go back to a saved state, and drop the pending gradient. The servers keep their weights."""
-        if not (path := _named(self._run.states, name)).exists():
-            raise InputError(f"{path} holds no saved state")
         async with self._trainers_turn():
-            await self._trainer.load_state(path)
+            await own_states.load_state(self.config, self._trainer, _named(self._run.states, name))
 
     async def save_model(self, name: str) -> Path:
         """Write the model to models/NAME in the run folder, for `from_pretrained` or vLLM."""
@@ -268,8 +261,8 @@ class Client:
 
 
 def _named(folder: Path, name: str) -> Path:
-    if not name or Path(name).name != name or name == "..":
-        raise InputError(f"{name!r} should be a plain name, which then lies in {folder}")
+    if not (isinstance(name, str) and name) or Path(name).name != name or name == "..":
+        raise InputError(f"{name!r} should be a plain name in a string, which then lies in {folder}")
     return folder / name
 
 

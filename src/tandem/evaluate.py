@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from orchestrator.checkpoint.manifest import is_checkpoint, read_manifest
 from orchestrator.clients import connect_servers
@@ -24,11 +23,7 @@ from orchestrator.training.weight_files import SavedWeights
 from orchestrator.training.weight_network import as_configured, check_transport
 from orchestrator.training.weight_sync import WeightSync
 from orchestrator.workers.pool import WorkerPools
-from shared.config import Config, LoraConfig
-from shared.config.adapters import ADAPTER_CONFIG
-from shared.config.model_files import MODEL_INDEX, read_model_json
-from shared.config.tables import differences
-from shared.config.toml_files import read_last_config
+from shared.config import Config
 from shared.errors import InputError
 from shared.runtime.files import remove
 from shared.runtime.layout import RunFolder
@@ -36,6 +31,7 @@ from shared.runtime.logs import log
 from shared.runtime.processes import module_command
 from shared.runtime.teardown import Teardown
 from tandem.export import base_model
+from tandem.saved_models import adapter_in, check_weights, model_mismatch
 
 
 async def evaluate(config: Config, weights: Path | None, output: Path | None = None) -> dict[str, float]:
@@ -56,8 +52,8 @@ async def evaluate(config: Config, weights: Path | None, output: Path | None = N
     with ExitStack() as stack:
         if weights and is_checkpoint(weights):
             weights = stack.enter_context(_exported(config, weights, output))
-        elif weights and (mismatch := _mismatch(config, _trained_as(weights))):  # a model may only have moved
-            log.warning(f"--weights: {weights} {mismatch}. If the two differ, the scores are not those of that model.")
+        elif weights:
+            check_weights(config, weights)
         return await _evaluate(config, weights, step, RunFolder(output))
 
 
@@ -70,28 +66,12 @@ def _step_of(weights: Path | None) -> int:
     return int(found[1]) if found else 0
 
 
-def _trained_as(weights: Path) -> dict[str, Any]:
-    """The [model] table behind saved weights, as far as their run folder or their adapter's config tells it."""
-    for run in map(RunFolder, weights.resolve().parents):
-        if run.identity.is_file() and (model := read_last_config(run).get("model")):
-            return {"overrides": {}, **model}
-    base = _adapter_config(weights).get("base_model_name_or_path")
-    return {"name": base} if base else {}
-
-
-def _mismatch(config: Config, trained: dict[str, Any]) -> str | None:
-    """The servers build the config's model, and take only tensors from the weights."""
-    known: dict[str, Any] = {key: trained[key] for key in ("name", "overrides") if key in trained}
-    for key, before, now in differences(known, config.model.model_dump(mode="json", include=set(known))):
-        return f"was trained with model.{key} = {before!r}, but the config has {now!r}"
-    return None
-
-
 @contextmanager
 def _exported(config: Config, checkpoint: Path, output: Path) -> Iterator[Path]:
     """Beside the output, which is likelier than a temporary folder to lie on a disk that the servers can read."""
     manifest = read_manifest(checkpoint, verify=False)
-    if mismatch := _mismatch(config, manifest.origin.model | {"name": base_model(checkpoint, manifest)}):
+    trained = {"name": base_model(checkpoint, manifest), "overrides": manifest.origin.model.get("overrides", {})}
+    if mismatch := model_mismatch(config, trained):
         raise InputError(f"--weights: {checkpoint} {mismatch}")
     log.info(f"Exporting {checkpoint}")
     folder = output / "weights"
@@ -116,7 +96,7 @@ def _exported(config: Config, checkpoint: Path, output: Path) -> Iterator[Path]:
 async def _evaluate(config: Config, weights: Path | None, step: int, output: RunFolder) -> dict[str, float]:
     config = config.model_copy(deep=True)
     config.teacher = None if all(env.may_give_rewards for env in config.eval.env) else config.teacher
-    config.model.lora = _adapter_in(weights) if weights else None
+    config.model.lora = adapter_in(weights) if weights else None
     config.output_dir = Path(tempfile.mkdtemp(prefix="tandem-eval-"))
     metrics: dict[str, float] = {}
 
@@ -153,19 +133,3 @@ async def _evaluate(config: Config, weights: Path | None, step: int, output: Run
 
         metrics |= await Evaluator(config, fleet, envs, keep).evaluate(Progress(0, 0))
     return metrics
-
-
-def _adapter_config(weights: Path) -> dict[str, Any]:
-    return (weights.is_dir() and read_model_json(str(weights), ADAPTER_CONFIG, "--weights")) or {}
-
-
-def _adapter_in(weights: Path) -> LoraConfig | None:
-    if (weights / ADAPTER_CONFIG).is_file():
-        if not isinstance(rank := _adapter_config(weights).get("r"), int) or rank < 1:
-            raise InputError(f"--weights: {weights} is no LoRA adapter, since its {ADAPTER_CONFIG} has no rank `r`")
-        return LoraConfig(rank=rank)
-    if not (any(weights.glob("*.safetensors")) or (weights / MODEL_INDEX).is_file()):
-        raise InputError(
-            f"--weights: {weights} holds no model, adapter or checkpoint. A run keeps its own in weights/step_N."
-        )
-    return None

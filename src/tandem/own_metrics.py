@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 
-from orchestrator.monitor.metrics_file import append_line, move_later_lines
+from orchestrator.monitor.metrics_file import append_line, move_lines
 from shared.errors import InputError
 from shared.runtime.layout import RunFolder
 
@@ -35,7 +35,7 @@ class OwnMetrics:
             self._num_rewinds += 1
             is_new_start = self._last_step is None and step == 0
             aside = self._aside / f"metrics_{self._num_rewinds}.jsonl"
-            move_later_lines(self._run.metrics, -1 if is_new_start else step, aside)
+            move_lines(self._run.metrics, lambda line: is_new_start or line["step"] > step, aside)
 
     def _write(self, step: int, metrics: Mapping[str, float]) -> None:
         append_line(self._run.metrics, {"step": step, **metrics})

@@ -89,8 +89,9 @@ def train(
     if wrong := sorted(settings.keys() & _TRL_ARGUMENTS):
         raise InputError(f"{wrong[0]}: this argument is called `{_TRL_ARGUMENTS[wrong[0]]}` here")
     settings = {key: value for key, value in settings.items() if value is not None or key not in ("output_dir", "eval")}
-    if not isinstance(settings.get("eval", {}), Mapping):
-        raise InputError(f'eval: should be a dict, as {{"interval": 10}}, but it is {settings["eval"]!r:.80}')
+    for key, table, example in (("eval", settings.get("eval"), '"interval": 10'), ("env", env, '"max_turns": 4')):
+        if not isinstance(table, Mapping | None):
+            raise InputError(f"{key}: should be a dict, as {{{example}}}, but it is {table!r:.80}")
     if model is not None:
         if not isinstance(model, str | Path | Mapping):
             raise InputError(
@@ -117,9 +118,11 @@ def train(
 
 
 def _config_files(config: str | Path | Sequence[str | Path] | None) -> list[Path]:
-    if isinstance(config, Mapping):
+    is_several = isinstance(config, Sequence | None) and not isinstance(config, str)
+    files: Any = (config or []) if is_several else [config]
+    if not all(isinstance(each, str | Path) for each in files):
         raise InputError("config: names TOML files and recipes. Pass a dict of settings as `**settings`.")
-    return [Path(each).expanduser() for each in ([config] if isinstance(config, str | Path) else config or [])]
+    return [Path(each).expanduser() for each in files]
 
 
 def _launch(config: Config) -> None:

@@ -17,7 +17,6 @@ from trainer import state
 from trainer.endpoint import Endpoint
 from trainer.heartbeat import BEAT_SECONDS, Heartbeat
 from trainer.learner import Learner
-from trainer.state_index import read_index
 from trainer.world import join_world
 
 
@@ -140,4 +139,4 @@ class Service:
                 if allowed.isdisjoint(Path(path).resolve().parents):
                     raise ValueError(f"{path} is outside the run folder {self._config.output_dir}")
                 if isinstance(verb, wire.LoadState):
-                    read_index(Path(path))
+                    state.check_fits(self._learner, Path(path))

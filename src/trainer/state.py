@@ -1,6 +1,7 @@
 """Saving and loading model and optimizer, in a form that does not depend on the number of ranks."""
 
 import threading
+from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from shared.errors import TandemError
 from trainer.learner import Learner
 from trainer.policy import Policy
-from trainer.state_index import SafeReader
+from trainer.state_index import SafeReader, read_index
 
 
 class Snapshot(dcp.DefaultSavePlanner):
@@ -66,6 +67,22 @@ def _to_host(tensor: Tensor) -> Tensor:
     With non_blocking it would be pinned, in blocks that torch rounds up to powers of two and never gives back.
     """
     return tensor.to("cpu", copy=True)
+
+
+def check_fits(learner: Learner, path: Path) -> None:
+    """Raises ValueError for a state at which `load` would fail halfway. One rank can call it alone."""
+    index = read_index(path)
+    for name, parameter in learner.parameters.items():
+        if getattr(index.state_dict_metadata.get(f"model.{name}"), "size", None) != parameter.shape:
+            raise ValueError(
+                f"{path} has no {name} of the shape {list(parameter.shape)}. "
+                "It was saved with another model.name, model.overrides or model.lora."
+            )
+    in_order = sorted(index.storage_data.values(), key=attrgetter("offset"))
+    ends = {each.relative_path: each.offset + each.length for each in in_order}
+    for name, end in ends.items():
+        if not (path / name).is_file() or (path / name).stat().st_size < end:
+            raise ValueError(f"{path} is broken: {name} is missing or incomplete")
 
 
 def load(learner: Learner, path: Path) -> None:

@@ -84,12 +84,45 @@ def test_a_mistake_is_an_error_that_leaves_the_client_as_it_was(use):
             (client.sample("a", 2, temperature=0), "or 0 with n = 1"),
             (client.load_state("absent"), "holds no saved state"),
             (client.save_state("../up"), "plain name"),
+            (client.save_model(5), "plain name in a string"),
         ]:
             with pytest.raises(tandem.InputError, match=message):
                 await call
         return await client.optim_step()
 
     assert use(work)["tokens/computed"] == 0
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])  # format 1 has none
+def test_a_damaged_state_is_refused_and_the_trainer_goes_on(use, has_manifest):
+    async def work(client):
+        [data] = (state := await client.save_state("a")).glob("*.distcp")
+        whole = data.read_bytes()
+        if not has_manifest:
+            (state / "manifest.json").unlink()
+        await client.forward_backward([client.supervised_sample("1", "a")])
+        for damaged in [whole[:-1], *[whole[::-1]] * has_manifest]:
+            data.write_bytes(damaged)
+            with pytest.raises(tandem.InputError, match=f"is broken: {data.name}"):
+                await client.load_state("a")
+        assert (await client.optim_step())["grad_norm"] > 0
+        data.write_bytes(whole)
+        await client.load_state("a")
+        return client.version
+
+    assert use(work) == 0
+
+
+def test_a_state_of_another_model_is_refused_or_pointed_out(use, caplog):
+    async def load_both(client):
+        with pytest.raises(tandem.InputError, match=r"has no .*lora_A.* of the shape \[2, 32\]"):
+            await client.load_state("wider")
+        await client.load_state("scaled")
+
+    use(lambda client: client.save_state("wider"), "--model.lora.rank 4")
+    use(lambda client: client.save_state("scaled"), "--model.lora.rank 2 --model.lora.alpha 1")
+    use(load_both, "--model.lora.rank 2 --model.lora.alpha 8")
+    assert "scaled was saved with model.lora.alpha = 1.0, but the config has 8.0" in caplog.text
 
 
 def test_a_sample_can_have_an_advantage_for_each_token(use):

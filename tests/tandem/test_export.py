@@ -82,18 +82,3 @@ def test_eval_notices_weights_of_another_model(project, server, train, caplog):
     settings = json.loads((path := adapter / "adapter_config.json").read_text())
     path.write_text(json.dumps(settings | {"base_model_name_or_path": "other/model"}))
     assert "was trained with model.name = 'other/model'" in run(adapter)
-
-
-@pytest.mark.parametrize(("text", "message"), [("{", "is no JSON object"), ("{}", "no rank"), ('{"r": 0}', "no rank")])
-def test_eval_names_a_damaged_adapter_config(project, tmp_path, text, message):
-    (tmp_path / "adapter_config.json").write_text(text)
-    with pytest.raises(InputError, match=f"--weights: .* {message}"):
-        asyncio.run(evaluate(project.config(), tmp_path))
-
-
-def test_eval_names_a_damaged_config_beside_the_weights(project):
-    (weights := project.run.weights_at(2)).mkdir(parents=True)
-    project.run.identity.write_text("{}")
-    project.run.config.write_text("[model")
-    with pytest.raises(InputError, match=r"config\.toml is not valid TOML"):
-        asyncio.run(evaluate(project.config(), weights))

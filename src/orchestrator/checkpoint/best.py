@@ -29,6 +29,7 @@ class Record(msgspec.Struct):
     step: int
     metric: str
     value: float
+    setup: int | None = None  # of the evaluation that gave the value
 
 
 def read_record(run: RunFolder) -> Record | None:
@@ -58,7 +59,8 @@ class BestWeights:
 
     config: Config
     save: Callable[[Path], Awaitable[None]]
-    earlier_evaluations: list[dict[str, Any]]  # those in the run folder when the run started
+    setup: int
+    earlier_evaluations: list[dict[str, Any]]  # those of this setup that the run folder had at the start
 
     def __post_init__(self) -> None:
         self._run, self._metric = RunFolder(self.config.output_dir), str(self.config.ckpt.keep_best)
@@ -78,7 +80,8 @@ class BestWeights:
         """`step` is the one that training has reached meanwhile."""
         try:
             if self._is_record(evaluated_step, metrics):
-                await asyncio.to_thread(self._keep, Record(evaluated_step, self._metric, metrics[self._metric]), step)
+                record = Record(evaluated_step, self._metric, metrics[self._metric], self.setup)
+                await asyncio.to_thread(self._keep, record, step)
         except OSError as error:
             raise TandemError(f"cannot write {self._run.best}: {error}") from None
         finally:
@@ -86,7 +89,6 @@ class BestWeights:
 
     def _is_record(self, step: int, metrics: dict[str, float]) -> bool:
         env, best = "/".join(self._metric.split("/")[:2]), read_record(self._run)
-        best = best if best and best.metric == self._metric else None
         if self._metric not in metrics and not (best or metrics[f"{env}/failed"]):
             known = ", ".join(key for key in metrics if key.startswith(f"{env}/"))
             raise InputError(f"ckpt.keep_best: the evaluation has no {self._metric}. It has {known}")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.checkpoint.manifest import Manifest, read_named_checkpoint
-from orchestrator.monitor.metrics_file import read_metrics, write_metrics
+from orchestrator.monitor.metrics_file import INHERITED, read_metrics, write_metrics
 from shared.config import Config
 from shared.config.advice import setting
 from shared.errors import InputError, TandemError
@@ -40,7 +40,8 @@ def copy_history(checkpoint: Path, step: int, run: RunFolder) -> None:
             for path in (path for each, path in steps_in(source).items() if each <= step):
                 with publishing(target / path.name) as partial:
                     (shutil.copytree if path.is_dir() else shutil.copyfile)(path, partial)
-        write_metrics(run.metrics, [line for line in read_metrics(parent.metrics) if line["step"] <= step])
+        lines = [line | {INHERITED: 1} for line in read_metrics(parent.metrics) if line["step"] <= step]
+        write_metrics(run.metrics, lines)
     except OSError as error:
         raise TandemError(f"cannot copy the history of {parent.root}: {error}") from None
     if len(steps_in(run.rollouts)) < step:

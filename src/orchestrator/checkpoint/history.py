@@ -11,7 +11,7 @@ import msgspec
 
 from orchestrator.checkpoint.best import link_best
 from orchestrator.checkpoint.manifest import BrokenCheckpoint, Manifest, read_manifest
-from orchestrator.monitor.metrics_file import move_later_lines
+from orchestrator.monitor.metrics_file import is_evaluation, move_lines
 from shared.config import Config
 from shared.config.advice import setting
 from shared.errors import InputError
@@ -131,15 +131,36 @@ def rewind(run: RunFolder, step: int, attempt: int) -> None:
     """
     aside = run.superseded(attempt)
     for source in (run.checkpoints, *run.step_logs, run.weights, run.best_so_far):
-        target = aside.root / source.relative_to(run.root)
         recover(source)
         for path in [path for later, path in reversed(steps_in(source).items()) if later > step]:
             if source == run.weights and not is_kept(path):
                 discard(path)
             else:
-                target.mkdir(parents=True, exist_ok=True)
-                shutil.move(path, target / path.name)  # a rename, unless the source is a link to another disk
+                _move(path, run, aside)
     link_best(run)
-    move_later_lines(run.metrics, step, aside.metrics)
+    move_lines(run.metrics, lambda line: line["step"] > step, aside.metrics)
     if aside.root.exists():
         log.info(f"Moved what came after step {max(step, 0)} to {aside.root}")
+
+
+def supersede_evaluation(run: RunFolder, step: int, attempt: int) -> None:
+    """Make room for another evaluation of this step."""
+    aside = run.superseded(attempt)
+    move_lines(run.metrics, lambda line: is_evaluation(line) and line["step"] == step, aside.metrics)
+    for path in filter(None, (steps_in(folder).get(step) for folder in (run.evaluations, run.eval_images))):
+        _move(path, run, aside)
+
+
+def supersede_best(run: RunFolder, attempt: int) -> Path:
+    """Begin the search for the best weights anew. Returns where those found so far have gone."""
+    aside, records = run.superseded(attempt), steps_in(run.best_so_far)
+    for path in records.values():
+        _move(path, run, aside)
+    link_best(run)
+    return aside.best_so_far / records[max(records)].name
+
+
+def _move(path: Path, run: RunFolder, aside: RunFolder) -> None:
+    target = aside.root / path.relative_to(run.root)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.move(path, target)  # a rename, unless the source is a link to another disk

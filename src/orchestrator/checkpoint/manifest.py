@@ -104,8 +104,13 @@ def read_manifest(folder: Path, *, verify: bool = True) -> Manifest:
     return manifest
 
 
-def is_checkpoint(folder: Path) -> bool:
+def has_manifest(folder: Path) -> bool:
     return (folder / _NAME).is_file()
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """A state from `save_state` has a manifest too, but with torch's index beside it."""
+    return has_manifest(folder) and not (folder / ".metadata").exists()
 
 
 def read_named_checkpoint(folder: Path, key: str) -> Manifest:
@@ -130,6 +135,12 @@ def _checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
         return dict(threads.map(checksum, names))
 
 
+def model_changes(saved: Origin, now: Origin) -> list[tuple[str, Any, Any]]:
+    """The keys of [model] that differ, with both values. A model folder may have moved together with the run."""
+    has_moved = saved.model_from_run is not None and saved.model_from_run == now.model_from_run
+    return [each for each in differences(saved.model, now.model) if not (each[0] == "name" and has_moved)]
+
+
 def check_same_origin(saved: Origin, now: Origin, *, new_buffer: bool) -> None:
     if saved.is_simulated != now.is_simulated:
         kinds = ("simulated, so it has no weights", "real") if saved.is_simulated else ("real", "simulated")
@@ -137,13 +148,11 @@ def check_same_origin(saved: Origin, now: Origin, *, new_buffer: bool) -> None:
             f"trainer.simulate: the checkpoint is of a run that was {kinds[0]}, and this run is {kinds[1]}. "
             "Choose another output_dir."
         )
-    has_moved = saved.model_from_run is not None and saved.model_from_run == now.model_from_run
-    for key, before, after in differences(saved.model, now.model):
-        if not (key == "name" and has_moved):
-            raise InputError(
-                f"model.{key} is {after!r}, but the checkpoint was made with {before!r}. "
-                "Set it back to resume, or start a new run with another output_dir."
-            )
+    for key, before, after in model_changes(saved, now):
+        raise InputError(
+            f"model.{key} is {after!r}, but the checkpoint was made with {before!r}. "
+            "Set it back to resume, or start a new run with another output_dir."
+        )
     for env, before, after in [] if new_buffer else differences(saved.data, now.data):
         change = "is new" if before is None else "is gone" if after is None else "has other data"
         raise InputError(

@@ -1,17 +1,22 @@
-"""Where a run starts, and its buffer: a new one, or a checkpoint's without what no longer fits the config."""
+"""Where a run starts, and what it takes over from there: all that still fits the config."""
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.buffer import Buffer, BufferState
 from orchestrator.buffer.sampler import ProblemSampler
+from orchestrator.checkpoint.best import read_record
 from orchestrator.checkpoint.branch import read_parent
-from orchestrator.checkpoint.history import choose_checkpoint
+from orchestrator.checkpoint.history import choose_checkpoint, supersede_best, supersede_evaluation
 from orchestrator.checkpoint.manifest import Manifest, Origin
 from orchestrator.checkpoint.rollout_settings import changed_settings
 from orchestrator.envs.environment import Environment
+from orchestrator.monitor.metrics_file import is_evaluation, read_metrics, setup_key
+from orchestrator.monitor.setups import Setups
 from shared.config import Config
 from shared.config.toml_files import read_last_config
 from shared.runtime.layout import RunFolder
@@ -57,6 +62,21 @@ def starting_buffer(config: Config, start: Start | None, origin: Origin, envs: d
     for reason, count in reasons.items():
         log.warning(f"{count} buffered groups will be generated again. For each, {reason}")
     return buffer
+
+
+def comparable_evaluations(config: Config, setups: Setups, step: int, attempt: int) -> list[dict[str, Any]]:
+    """Those since the evaluation last changed. After a change, this step's and the best weights are set aside."""
+    run, metric = RunFolder(config.output_dir), config.ckpt.keep_best
+    earlier = list(filter(is_evaluation, read_metrics(run.metrics)))
+    comparable = list(takewhile(lambda line: setups.is_current(line, if_unknown=not metric), reversed(earlier)))
+    if earlier and not comparable:
+        log.info(f"The earlier evaluations may not compare with this config's, so step {step} is evaluated first")
+        supersede_evaluation(run, step, attempt)
+    best = read_record(run)
+    if metric and best and (best.metric, best.setup) != (metric, setups.evaluation[setup_key(metric)]):
+        moved = supersede_best(run, attempt)
+        log.warning(f"The best model so far was scored in another way, so the search begins anew. It is now {moved}")
+    return comparable
 
 
 def _changes(config: Config, start: Start, origin: Origin) -> dict[str, str | None]:

@@ -17,16 +17,23 @@ _NEUTRAL_KEYS |= {"reward_timeout", "turn_timeout", "max_concurrent_calls", "max
 
 def hash_code(config: Config) -> dict[str, dict[str, str]]:
     """For each environment, the files of its rewards, tools, class, agent and advantages. Not what they import."""
-    hashes: dict[str, dict[str, str]] = {}
-    for env in config.env:
-        specs = [config.advantage.function, env.environment, env.agent, *env.tools]
-        specs += [each.function for each in env.reward]
-        paths = [Path(spec.rpartition(":")[0]) for spec in specs if spec and ".py:" in spec]
-        paths += [path for word in env.agent_command[1:] if os.path.isfile(path := (env.agent_dir or Path()) / word)]  # noqa: PTH113
-        own = hashes[env.name] = {}
-        for path in dict.fromkeys(paths):  # files in two folders may have one name
-            own[path.name] = own.get(path.name, "") + xxhash.xxh3_128_hexdigest(path.read_bytes())
+    return {env.name: _hash_files(env, config.advantage.function) for env in config.env}
+
+
+def _hash_files(env: EnvConfig, advantage: str | None = None) -> dict[str, str]:
+    specs = [advantage, env.environment, env.agent, *env.tools, *(each.function for each in env.reward)]
+    paths = [Path(spec.rpartition(":")[0]) for spec in specs if spec and ".py:" in spec]
+    paths += [path for word in env.agent_command[1:] if os.path.isfile(path := (env.agent_dir or Path()) / word)]  # noqa: PTH113
+    hashes: dict[str, str] = {}
+    for path in dict.fromkeys(paths):  # files in two folders may have one name
+        hashes[path.name] = hashes.get(path.name, "") + xxhash.xxh3_128_hexdigest(path.read_bytes())
     return hashes
+
+
+def describe_task(env: EnvConfig) -> list[Any]:
+    """The settings and code that decide its rollouts and rewards. Defaults are left out, since keys may be added."""
+    settings = env.model_dump(mode="json", exclude=_NEUTRAL_KEYS, exclude_defaults=True)
+    return [_without_folders(settings), _hash_files(env)]
 
 
 def changed_settings(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, list[str]]:

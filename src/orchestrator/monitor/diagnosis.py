@@ -233,7 +233,7 @@ class LiveDiagnosis:
             self._last_step = step
         self._lines.append({"step": step, **metrics})
         is_due = step % (1 + step // 100) == 0 or not is_step(metrics)  # a look takes longer as the run grows
-        for finding in diagnose(self._lines) if is_due and step >= MIN_WINDOW else []:
+        for finding in diagnose(self._lines) if is_due and len(Trends(self._lines).steps) >= MIN_WINDOW else []:
             if finding.title not in self._warned:
                 self._warned.add(finding.title)
                 log.warning(f"Diagnosis at step {step}. {finding}")

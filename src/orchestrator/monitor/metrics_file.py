@@ -2,12 +2,21 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from shared.runtime.files import write_text
+
+SETUP = "setup"  # see setups.py
+INHERITED = "inherited"  # marks the lines that a branch has copied from its parent
+
+
+def setup_key(metric: str) -> str:
+    """The key of the hash that belongs to this metric of an evaluation."""
+    return "/".join([*metric.split("/")[:2], SETUP])
 
 
 def is_step(line: dict[str, Any]) -> bool:
@@ -29,13 +38,13 @@ def write_metrics(path: Path, lines: list[dict[str, Any]]) -> None:
     write_text(path, msgspec.json.Encoder().encode_lines(lines).decode())
 
 
-def move_later_lines(path: Path, step: int, aside: Path) -> None:
+def move_lines(path: Path, is_undone: Callable[[dict[str, Any]], bool], aside: Path) -> None:
     """Also one that a kill cut short."""
     lines = _lines_of(path)
-    kept = [line for line in lines if (entry := _parse(line)) and entry["step"] <= step]
+    kept = [line for line in lines if (entry := _parse(line)) and not is_undone(entry)]
     if len(kept) < len(lines):
         surviving = set(kept)
-        write_text(aside, "".join(line for line in lines if line not in surviving))
+        write_text(aside, "".join([*(line for line in lines if line not in surviving), *_lines_of(aside)]))
         write_text(path, "".join(kept))
 
 

@@ -10,6 +10,7 @@ from orchestrator.monitor.evaluation_log import EvaluationLog
 from orchestrator.monitor.image_log import ImageLog
 from orchestrator.monitor.metrics_file import append_line
 from orchestrator.monitor.rollout_log import write_rollouts
+from orchestrator.monitor.setups import Setups
 from orchestrator.rollouts.evaluation import Results
 from shared.config import Config
 from shared.errors import TandemError
@@ -23,16 +24,17 @@ class RunLog:
     """Records each step and evaluation in the run folder, and tells its listeners."""
 
     def __init__(
-        self, config: Config, buffer: Buffer, teardown: Teardown, eval_envs: Mapping[str, Environment]
+        self, config: Config, buffer: Buffer, teardown: Teardown, eval_envs: Mapping[str, Environment], setups: Setups
     ) -> None:
         self.listeners: list[Listener] = []
         self._config, self._buffer, self._teardown = config, buffer, teardown
-        self._run = RunFolder(config.output_dir)
+        self._run, self._setups = RunFolder(config.output_dir), setups
         self._train_images = ImageLog.half_of(config, self._run.train_images)
         self._evaluations = EvaluationLog(config, self._run, eval_envs)
         self._last_write: asyncio.Task[None] | None = None
 
     def write_step(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
+        metrics = metrics | self._setups.step
         rules = {"max_staleness": self._config.buffer.max_staleness, "first_draw": self._buffer.contents.first_draw}
 
         def write() -> None:
@@ -49,6 +51,7 @@ class RunLog:
         self._queue(lambda: self._evaluations.write(step, results))
 
     def write_evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        metrics = metrics | self._setups.evaluation
         self._queue(lambda: self._append(step, metrics))
         self._announce(step, metrics)
 

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 from statistics import fmean
 from typing import Any
 
-from orchestrator.monitor.metrics_file import is_evaluation, is_step
+from orchestrator.monitor.metrics_file import INHERITED, SETUP, is_evaluation, is_step, setup_key
 
 Lines = list[dict[str, Any]]
 
@@ -27,7 +27,12 @@ def mean_of(lines: Lines, key: str) -> float:
 
 
 def has_updated(steps: Lines) -> bool:
-    return any(not step.get("update_skipped") and step.get("lr") != 0 for step in steps)
+    """A parent's steps do not count for a branch."""
+    return any(not (step.get("update_skipped") or step.get(INHERITED)) and step.get("lr") != 0 for step in steps)
+
+
+def _since_last_change(lines: Lines, key: str) -> Lines:
+    return list(takewhile(lambda line: line.get(key) == lines[-1].get(key), reversed(lines)))[::-1]
 
 
 def reward_rose(before: Lines, after: Lines) -> bool:
@@ -47,7 +52,8 @@ class Trends:
 
     @cached_property
     def steps(self) -> Lines:
-        return list(filter(is_step, self.lines))
+        """Since the task last changed."""
+        return _since_last_change(list(filter(is_step, self.lines)), SETUP)
 
     @cached_property
     def evaluations(self) -> Lines:
@@ -86,17 +92,22 @@ class Trends:
         return peak if fall > max(FALL_IN_ERRORS * error, FALL_IN_DEVIATIONS * deviation) else []
 
     def reward_rose_since(self, step: int) -> bool:
-        before = self.steps[: max(step, self.window)][-self.window :]
+        num_before = sum(line["step"] <= step for line in self.steps)
+        before = self.steps[: max(num_before, self.window)][-self.window :]
         return reward_rose(before, self.steps[-self.window :])
 
     @property
     def is_stalled(self) -> bool:
         """The run has rewards, and they are not rising."""
-        since = len(self.steps) // 2 if len(self.steps) >= LONG_RUN else 0
+        since = self.steps[len(self.steps) // 2 - 1]["step"] if len(self.steps) >= LONG_RUN else 0
         return math.isfinite(self.late("reward/std")) and not self.reward_rose_since(since)
 
     def evaluated(self, metric: str) -> dict[str, Lines]:
-        """For each evaluation environment that has the metric, the evaluations that give it."""
+        """For each evaluation environment that has the metric, the evaluations that give it in today's setup."""
         keys = {key for line in self.evaluations[-1:] for key in line if key.split("/")[::2] == ["eval", metric]}
         found = {key: [line for line in self.evaluations if values_of([line], key)] for key in sorted(keys)}
-        return {key: lines for key, lines in found.items() if key.count("/") == 2 and lines}
+        return {
+            key: _since_last_change(lines, setup_key(key))
+            for key, lines in found.items()
+            if key.count("/") == 2 and lines
+        }

@@ -13,7 +13,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from shared.config import Config
 from shared.config.cli import SECRET_VARIABLE
-from shared.errors import InputError, Stopped, TandemError, TrainerLost, describe, exit_code_of
+from shared.errors import InputError, Stopped, TandemError, TrainerLost, TrainerRefused, describe, exit_code_of
 from shared.rpc import sockets, wire
 from shared.rpc.samples import Sample, elide_repeat
 from shared.runtime import exit_reason
@@ -174,7 +174,7 @@ class TrainerConnection:
                 self._failure = InputError(f"the trainer refused to connect: {message.message}")
                 answer.set_exception(self._failure)
             else:
-                answer.set_exception(TandemError(f"the trainer reports: {message.message}"))
+                answer.set_exception(TrainerRefused(f"the trainer reports: {message.message}"))
 
     async def _close(self) -> None:
         failure = self._teardown.failure

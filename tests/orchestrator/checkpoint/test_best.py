@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from orchestrator.checkpoint.best import needed_records, read_record
+from orchestrator.monitor.diagnosis import diagnose
+from orchestrator.monitor.metrics_file import read_metrics
 from shared.errors import InputError
 from shared.runtime.layout import RunFolder, steps_in
 from tests.orchestrator.test_supervised import sft
@@ -48,6 +50,42 @@ def test_the_weights_that_a_branch_starts_from_take_part(project, train, flags):
     train(f"{BEST} --max-steps 5 --output-dir {project.run.root} --ckpt.start-from {parent.checkpoint_at(4)} {flags}")
     assert (read_record(project.run).step, read_record(project.run).value) == (4, 4)
     torch.testing.assert_close(weights_in(project.run.best), weights_in(parent.weights_at(4)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("change", ["code", "data", "sampling"])
+def test_scores_from_before_the_evaluation_changed_do_not_compete(project, train, caplog, change):
+    project.set_reward(BY_STEP)
+    train(BEST)
+    flags = f"{BEST} --ckpt.resume-step latest --max-steps 5" + " --eval.max-tokens 3" * (change == "sampling")
+    project.set_reward(BY_STEP + "# edited" * (change == "code"))
+    if change == "data":
+        project.write_data("test.jsonl", [{"prompt": "b9"}])
+    train(flags)
+    assert (read_record(project.run).step, read_record(project.run).value) == (4, 4)
+    assert [line["step"] for line in project.evals()] == [0, 1, 2, 3, 4, 5]
+    assert [line["eval/letters/setup"] == project.evals()[0]["eval/letters/setup"] for line in project.evals()] == [
+        True
+    ] * 4 + [False] * 2
+    aside = project.run.superseded(2)
+    assert f"It is now {aside.best_so_far / 'step_3'}" in caplog.text and weights_in(aside.best_so_far / "step_3")
+    assert aside.evaluation_at(4).exists() and [line["step"] for line in read_metrics(aside.metrics)] == [4]
+
+
+def test_a_resume_that_changes_only_the_training_keeps_the_best_and_evaluates_nothing_twice(project, train):
+    project.set_reward(BY_STEP)
+    train(BEST)
+    train(f"{BEST} --ckpt.resume-step latest --max-steps 5 --sampling.temperature 0.9 --trainer.optim.lr 1e-4")
+    assert read_record(project.run).step == 3 and not project.run.superseded(2).root.exists()
+
+
+def test_a_branch_with_another_evaluation_scores_its_start_itself(project, train):
+    project.set_reward(BY_STEP)
+    train()
+    project.set_reward(BY_STEP.replace("[1, 3, 2, 5, 4, 0]", "[0, 0, 0, 0, 1, 2]"))
+    parent, project.run = project.run, RunFolder(project.folder / "branch")
+    train(f"{BEST} --max-steps 5 --output-dir {project.run.root} --ckpt.start-from {parent.checkpoint_at(4)}")
+    assert [line["eval/letters/reward"] for line in project.evals()] == [1, 2, 1, 2]
+    assert read_record(project.run).step == 5 and not diagnose(read_metrics(project.run.metrics))
 
 
 def test_the_best_loss_is_the_lowest(project):

@@ -1,0 +1,50 @@
+"""Telling which metrics of a run can be compared. A resume or a branch may change the data, a reward or sampling.
+
+So each line of `metrics.jsonl` has a hash of what decided its rewards: `setup` for a step, and `eval/NAME/setup` for
+each environment of an evaluation.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import xxhash
+
+from orchestrator.checkpoint.rollout_settings import describe_task
+from orchestrator.envs.environment import Environment
+from orchestrator.monitor.metrics_file import SETUP
+from shared.config import Config
+
+_COMMON_KEYS: dict[str, Any] = {
+    "supervised": True,
+    "diffusion": True,
+    "teacher": {"name"},
+    "model": {"seq_len", "image_args"},
+}
+
+
+@dataclass(frozen=True)
+class Setups:
+    """The hashes for this start of the run, as metrics."""
+
+    step: dict[str, int]
+    evaluation: dict[str, int]
+
+    @classmethod
+    def of(cls, config: Config, envs: Mapping[str, Environment], eval_envs: Mapping[str, Environment]) -> "Setups":
+        def setup(envs: list[Environment], keys: dict[str, Any]) -> int:
+            settings = config.model_dump(mode="json", include=_COMMON_KEYS | keys, exclude_defaults=True)
+            tasks = [[env.config.weight, env.problems.fingerprint, describe_task(env.config)] for env in envs]
+            return xxhash.xxh32_intdigest(msgspec.json.encode([settings, tasks], order="sorted"))
+
+        eval_keys: dict[str, Any] = {"eval": set(type(config.eval).model_fields) - {"env", "interval"}}
+        eval_keys |= {} if config.eval.max_tokens else {"sampling": {"max_tokens"}}
+        return cls(
+            {SETUP: setup(list(envs.values()), {"sampling": True, "group_size": True})},
+            {f"eval/{name}/{SETUP}": setup([env], eval_keys) for name, env in eval_envs.items()},
+        )
+
+    def is_current(self, evaluation: dict[str, Any], *, if_unknown: bool) -> bool:
+        """Format 1 has no hashes, and an environment may be new."""
+        return all(evaluation[key] == now if key in evaluation else if_unknown for key, now in self.evaluation.items())

@@ -1,0 +1,98 @@
+"""Checking that weights which a user names are whole, and fit the config's model.
+
+The servers build that model and take only tensors from the weights, so they would score another one in silence.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from shared.config import Config, LoraConfig, ModelConfig
+from shared.config.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from shared.config.model_files import MODEL_INDEX, read_model_json
+from shared.config.tables import differences, flatten
+from shared.config.toml_files import read_last_config
+from shared.errors import InputError
+from shared.modeling.architecture import load_architecture
+from shared.runtime.layout import RunFolder
+from shared.runtime.logs import log
+
+# Fields of config.json that leave the model's logits as they are. Other trainers change several of them.
+_NEUTRAL_FIELD = re.compile(
+    r"(^|\.)(_.*|architectures|auto_map\..*|(torch_)?dtype|.*_version|use_cache|(bos|eos|pad)_token_id|.*(dropout|pdrop)"
+    r"|initializer_range|max_position_embeddings|output_.*|return_dict|.*_loss_coef|gradient_checkpointing"
+    r"|(id2label|label2id|task_specific_params)\..*)$"
+)
+
+
+def check_weights(config: Config, weights: Path) -> None:
+    """For a model or an adapter."""
+    if not any(any(weights.glob(pattern)) for pattern in ("*.safetensors", "adapter_model.*", MODEL_INDEX)):
+        wanted = ADAPTER_WEIGHTS if (weights / ADAPTER_CONFIG).is_file() else "model, adapter or checkpoint"
+        raise InputError(f"--weights: {weights} holds no {wanted}. A run keeps its own in weights/step_N.")
+    for path in weights.glob("**/*.safetensors" if config.diffusion else "*.safetensors"):
+        try:
+            with safe_open(path, "numpy"):
+                pass
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"--weights: {path} is damaged or incomplete: {error}") from None
+    if (weights / "config.json").is_file() and not (config.diffusion or adapter_in(weights)):
+        _check_architecture(config.model, weights)
+    if difference := model_mismatch(config, _trained_as(weights)):  # a model may only have moved
+        log.warning(f"--weights: {weights} {difference}. If the two differ, the scores are not those of that model.")
+
+
+def adapter_in(weights: Path) -> LoraConfig | None:
+    if not (weights / ADAPTER_CONFIG).is_file():
+        return None
+    if not isinstance(rank := _adapter_config(weights).get("r"), int) or rank < 1:
+        raise InputError(f"--weights: {weights} is no LoRA adapter, since its {ADAPTER_CONFIG} has no rank `r`")
+    return LoraConfig(rank=rank)
+
+
+def model_mismatch(config: Config, trained: dict[str, Any]) -> str | None:
+    """`trained` has keys of [model]. Those that it lacks are not compared."""
+    for key, before, now in differences(trained, config.model.model_dump(mode="json", include=set(trained))):
+        return f"was trained with model.{key} = {before!r}, but the config has {now!r}"
+    return None
+
+
+def _check_architecture(model: ModelConfig, weights: Path) -> None:
+    """A difference that `model.overrides` makes may be on purpose, such as a longer context."""
+    try:
+        saved = _fields(ModelConfig(name=str(weights.resolve())))
+    except InputError as error:
+        raise InputError(f"--weights: {str(error).removeprefix('model.name: ')}") from None
+    built, published = _fields(model), _fields(ModelConfig(name=model.name))
+    for key, theirs, ours in sorted(differences(saved, built), key=lambda each: each[0] != "model_type"):
+        is_known = (key in saved and key in built) or key.startswith("quantization_config")
+        if is_known and not _NEUTRAL_FIELD.search(key):
+            message = f"--weights: {weights} has {key} = {theirs!r}, but the config's model has {ours!r}"
+            if ours == published.get(key):
+                raise InputError(f"{message}. To score it as it is, give it as --model.name instead.")
+            log.warning(f"{message}, by model.overrides")
+
+
+def _fields(model: ModelConfig) -> dict[str, Any]:
+    """Those of the language model, which some trainers save without its vision tower."""
+    return flatten(load_architecture(model).get_text_config().to_dict())
+
+
+def _trained_as(weights: Path) -> dict[str, Any]:
+    """The [model] keys behind saved weights, as far as their run folder or their adapter's config tells them."""
+    for run in map(RunFolder, weights.resolve().parents):
+        try:
+            model = read_last_config(run).get("model") if run.identity.is_file() else None
+        except InputError as error:
+            log.warning(f"--weights: cannot tell which model they were trained from, since {error}")
+        else:
+            if isinstance(model, dict):
+                return {"name": model.get("name"), "overrides": model.get("overrides", {})}
+    base = _adapter_config(weights).get("base_model_name_or_path")
+    return {"name": base} if base else {}
+
+
+def _adapter_config(weights: Path) -> dict[str, Any]:
+    return read_model_json(str(weights), ADAPTER_CONFIG, "--weights") or {}
