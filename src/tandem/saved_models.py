@@ -11,18 +11,19 @@ from safetensors import SafetensorError, safe_open
 
 from shared.config import Config, LoraConfig, ModelConfig
 from shared.config.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from shared.config.model_files import MODEL_INDEX, read_model_json
+from shared.config.model_files import MODEL_INDEX, SHARD_INDEX, read_model_json
 from shared.config.tables import differences, flatten
 from shared.config.toml_files import read_last_config
 from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
+from shared.modeling.diffusion.spec import read_spec
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
 
 # Fields of config.json that leave the model's logits as they are. Other trainers change several of them.
 _NEUTRAL_FIELD = re.compile(
     r"(^|\.)(_.*|architectures|auto_map\..*|(torch_)?dtype|.*_version|use_cache|(bos|eos|pad)_token_id|.*(dropout|pdrop)"
-    r"|initializer_range|max_position_embeddings|output_.*|return_dict|.*_loss_coef|gradient_checkpointing"
+    r"|initializer_range|max_position_embeddings|output_.*|return_dict|sample_size|.*_loss_coef|gradient_checkpointing"
     r"|(id2label|label2id|task_specific_params)\..*)$"
 )
 
@@ -32,14 +33,16 @@ def check_weights(config: Config, weights: Path) -> None:
     if not any(any(weights.glob(pattern)) for pattern in ("*.safetensors", "adapter_model.*", MODEL_INDEX)):
         wanted = ADAPTER_WEIGHTS if (weights / ADAPTER_CONFIG).is_file() else "model, adapter or checkpoint"
         raise InputError(f"--weights: {weights} holds no {wanted}. A run keeps its own in weights/step_N.")
-    for path in weights.glob("**/*.safetensors" if config.diffusion else "*.safetensors"):
+    files = set(weights.glob("**/*.safetensors" if config.diffusion else "*.safetensors"))
+    shards = (read_model_json(str(weights), SHARD_INDEX, "--weights") or {}).get("weight_map", {}).values()
+    for path in sorted(files | {weights / name for name in shards}):
         try:
             with safe_open(path, "numpy"):
                 pass
         except (OSError, SafetensorError) as error:
             raise InputError(f"--weights: {path} is damaged or incomplete: {error}") from None
-    if (weights / "config.json").is_file() and not (config.diffusion or adapter_in(weights)):
-        _check_architecture(config.model, weights)
+    if not adapter_in(weights):
+        _check_architecture(config, weights)
     if difference := model_mismatch(config, _trained_as(weights)):  # a model may only have moved
         log.warning(f"--weights: {weights} {difference}. If the two differ, the scores are not those of that model.")
 
@@ -59,13 +62,22 @@ def model_mismatch(config: Config, trained: dict[str, Any]) -> str | None:
     return None
 
 
-def _check_architecture(model: ModelConfig, weights: Path) -> None:
+def _check_architecture(config: Config, weights: Path) -> None:
     """A difference that `model.overrides` makes may be on purpose, such as a longer context."""
+
+    def fields(model: ModelConfig) -> dict[str, Any]:
+        """Of the part that is trained. Some trainers save a language model without its vision tower."""
+        if config.diffusion:
+            return flatten(read_spec(model.name).denoiser)
+        return flatten(load_architecture(model).get_text_config().to_dict())
+
+    if not (weights / (name := MODEL_INDEX if config.diffusion else "config.json")).is_file():
+        return log.warning(f"--weights: {weights} has no {name}, so nothing shows that it is the config's architecture")
     try:
-        saved = _fields(ModelConfig(name=str(weights.resolve())))
+        saved = fields(ModelConfig(name=str(weights.resolve())))
     except InputError as error:
         raise InputError(f"--weights: {str(error).removeprefix('model.name: ')}") from None
-    built, published = _fields(model), _fields(ModelConfig(name=model.name))
+    built, published = fields(config.model), fields(ModelConfig(name=config.model.name))
     for key, theirs, ours in sorted(differences(saved, built), key=lambda each: each[0] != "model_type"):
         is_known = (key in saved and key in built) or key.startswith("quantization_config")
         if is_known and not _NEUTRAL_FIELD.search(key):
@@ -73,11 +85,6 @@ def _check_architecture(model: ModelConfig, weights: Path) -> None:
             if ours == published.get(key):
                 raise InputError(f"{message}. To score it as it is, give it as --model.name instead.")
             log.warning(f"{message}, by model.overrides")
-
-
-def _fields(model: ModelConfig) -> dict[str, Any]:
-    """Those of the language model, which some trainers save without its vision tower."""
-    return flatten(load_architecture(model).get_text_config().to_dict())
 
 
 def _trained_as(weights: Path) -> dict[str, Any]:

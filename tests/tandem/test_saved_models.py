@@ -1,6 +1,7 @@
 """What `tandem eval --weights` checks before it starts a server."""
 
 import asyncio
+import json
 import shutil
 
 import numpy as np
@@ -12,6 +13,7 @@ from shared.errors import InputError
 from tandem.evaluate import evaluate
 from tandem.saved_models import check_weights
 from tests.support.models import ARCHITECTURES, make_model, make_model_that_sees
+from tests.support.project import ImageProject
 
 
 def write_adapter(folder, config='{"r": 2}'):
@@ -39,6 +41,24 @@ def test_another_architecture_is_refused(project, tmp_path, kind, fields, messag
     refuses(project, make_model(tmp_path / "other", kind, **fields), f"{message}.* --model.name")
 
 
+def test_another_denoiser_is_refused(tmp_path, pipeline_of):
+    project, other = (
+        ImageProject(tmp_path, pipeline_of("ddpm")),
+        shutil.copytree(pipeline_of("ddpm"), tmp_path / "other"),
+    )
+    check_weights(project.config(), other)
+    changed = shutil.copytree(other, tmp_path / "changed")
+    path = changed / "unet" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"act_fn": "relu"}))
+    refuses(project, changed, "act_fn = 'relu'")
+
+
+def test_weights_with_no_config_get_a_warning(project, tmp_path, caplog):
+    (make_model(tmp_path / "bare") / "config.json").unlink()
+    check_weights(project.config(), tmp_path / "bare")
+    assert "has no config.json" in caplog.text
+
+
 def test_fields_that_leave_the_logits_alone_and_overrides_are_not_refused(project, tmp_path, caplog):
     other = make_model(tmp_path / "other", use_cache=False, pad_token_id=0, attention_dropout=0.1, own_note="x")
     check_weights(project.config(), other)
@@ -58,6 +78,11 @@ def test_a_model_fits_its_own_config_saved_again(project, tmp_path, model_of, ca
 
 def test_damaged_and_missing_files_are_named(project, tmp_path):
     model, adapter = make_model(tmp_path / "model"), write_adapter(tmp_path / "adapter")
+    (model / "config.json").write_text('{"model_type": "llama", "hidden_size": "x"}')
+    refuses(project, model, "hidden_size")
+    (index := model / "model.safetensors.index.json").write_text('{"weight_map": {"a": "model-2.safetensors"}}')
+    refuses(project, model, "model-2.safetensors is damaged or incomplete")
+    index.unlink()
     (model / "config.json").write_text("{")
     refuses(project, model, "not a valid JSON file")
     for path in (model / "model.safetensors", adapter / "adapter_model.safetensors"):

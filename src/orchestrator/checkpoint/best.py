@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from orchestrator.monitor.metrics_file import setup_key
 from shared.config import Config
 from shared.errors import InputError, TandemError
 from shared.runtime.files import PARTIAL, discard, publish
@@ -30,6 +31,12 @@ class Record(msgspec.Struct):
     metric: str
     value: float
     setup: int | None = None  # of the evaluation that gave the value
+
+    def describe(self, evaluations: list[dict[str, Any]]) -> str:
+        """A run that goes on without `ckpt.keep_best` may have changed its evaluation since."""
+        has_changed = evaluations and evaluations[-1].get(setup_key(self.metric)) != self.setup
+        since = " before the evaluation changed" if has_changed else ""
+        return f"from step {self.step}, with {self.metric} {self.value:.3g}{since}"
 
 
 def read_record(run: RunFolder) -> Record | None:

@@ -3,7 +3,7 @@
 from orchestrator.checkpoint.best import read_record
 from orchestrator.checkpoint.history import newest_attempt
 from orchestrator.monitor.diagnosis import BROKEN, FALLEN, diagnose
-from orchestrator.monitor.metrics_file import is_step, read_metrics
+from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
 from orchestrator.monitor.report import write_report
 from orchestrator.monitor.trends import has_updated
 from shared.config import Config
@@ -28,7 +28,7 @@ async def write_closing(config: Config, run: RunFolder, teardown: Teardown, atte
             log.info(f"The report is {run.report}")
     kept, saved = [path for path in steps_in(run.weights).values() if is_kept(path)], list(steps_in(run.checkpoints))
     if best := read_record(run):
-        log.info(f"The best model is {run.best}, from step {best.step}, with {best.metric} {best.value:.3g}")
+        log.info(f"The best model is {run.best}, {best.describe(list(filter(is_evaluation, lines)))}")
     findings = [] if config.trainer.simulate else diagnose(lines)
     for finding in findings:
         log.warning(f"Diagnosis. {finding}")

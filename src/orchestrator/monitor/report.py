@@ -18,10 +18,10 @@ from orchestrator.checkpoint.best import read_record
 from orchestrator.monitor.config_differences import config_differences
 from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.monitor.lines import HEADLINES, headline
-from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
+from orchestrator.monitor.metrics_file import SETUP, is_evaluation, is_step, read_metrics, setup_key
 from orchestrator.monitor.report_pictures import evaluation_grid, extremes
 from orchestrator.monitor.rollout_log import read_rollouts
-from orchestrator.monitor.trends import has_updated
+from orchestrator.monitor.trends import has_updated, since_last_change
 from shared.errors import InputError
 from shared.runtime.files import write_text
 from shared.runtime.layout import RunFolder, steps_in
@@ -194,15 +194,18 @@ def _section(run: _Run, colour: str) -> dict[str, Any]:
         shown = ranked if has_rewards else {"Examples": rows[:NUM_EXAMPLES]}
         examples.append({"step": step, "lists": shown, "has_rewards": has_rewards})
     evaluations = [line for line in run.lines if is_evaluation(line)]
-    ends = {name: (run.steps, key) for name, key in filter(None, [run.headline])}
-    ends |= {key: (evaluations, key) for key in run.keys(tuple(f"eval/*/{name}" for name in HEADLINES))}
+    ends = {name: (since_last_change(run.steps, SETUP), key) for name, key in filter(None, [run.headline])}
+    for key in run.keys(tuple(f"eval/*/{name}" for name in HEADLINES)):
+        ends[key] = since_last_change(evaluations, setup_key(key)), key
     values = {name: [line[key] for line in lines if line.get(key) is not None] for name, (lines, key) in ends.items()}
     facts = [f"{len(run.steps)} steps in {sum(line['time/step'] for line in run.steps):,.0f} s"]
     facts += [f"{name} {each[0]:.3f} → {each[-1]:.3f}" for name, each in values.items() if each]
+    if any(lines[0] not in (*run.steps[:1], *evaluations[:1]) for lines, _ in ends.values() if lines):
+        facts.append("these figures begin where the task or its evaluation last changed")
     if run.steps and not has_updated(run.steps):
         facts.append("no step changed the weights")
     if best := read_record(run.folder):
-        facts.append(f"weights/best is from step {best.step}")
+        facts.append(f"weights/best is {best.describe(evaluations)}")
     return {
         "name": run.name,
         "colour": colour,

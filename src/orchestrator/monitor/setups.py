@@ -14,14 +14,11 @@ import xxhash
 from orchestrator.checkpoint.rollout_settings import describe_task
 from orchestrator.envs.environment import Environment
 from orchestrator.monitor.metrics_file import SETUP
-from shared.config import Config
+from shared.config import Config, EvalConfig
+from shared.config.tables import flatten
 
-_COMMON_KEYS: dict[str, Any] = {
-    "supervised": True,
-    "diffusion": True,
-    "teacher": {"name"},
-    "model": {"seq_len", "image_args"},
-}
+_COMMON_KEYS: dict[str, Any] = {"supervised": True, "teacher": {"name"}, "model": {"seq_len", "image_args"}}
+_PICTURE_KEYS = {"guidance", "height", "width"}
 
 
 @dataclass(frozen=True)
@@ -34,14 +31,25 @@ class Setups:
     @classmethod
     def of(cls, config: Config, envs: Mapping[str, Environment], eval_envs: Mapping[str, Environment]) -> "Setups":
         def setup(envs: list[Environment], keys: dict[str, Any]) -> int:
-            settings = config.model_dump(mode="json", include=_COMMON_KEYS | keys, exclude_defaults=True)
+            settings = flatten(config.model_dump(mode="json", include=_COMMON_KEYS | keys, exclude_defaults=True))
             tasks = [[env.config.weight, env.problems.fingerprint, describe_task(env.config)] for env in envs]
             return xxhash.xxh32_intdigest(msgspec.json.encode([settings, tasks], order="sorted"))
 
-        eval_keys: dict[str, Any] = {"eval": set(type(config.eval).model_fields) - {"env", "interval"}}
-        eval_keys |= {} if config.eval.max_tokens else {"sampling": {"max_tokens"}}
+        step_keys = {
+            "sampling": True,
+            "group_size": True,
+            "diffusion": {*_PICTURE_KEYS, "steps", "stochastic_steps", "noise"},
+        }
+        eval_keys = {
+            "eval": set(EvalConfig.model_fields) - {"env", "interval"},
+            "sampling": set() if config.eval.max_tokens else {"max_tokens"},
+            "diffusion": {
+                *_PICTURE_KEYS,
+                "eval_steps" if config.diffusion and config.diffusion.eval_steps else "steps",
+            },
+        }
         return cls(
-            {SETUP: setup(list(envs.values()), {"sampling": True, "group_size": True})},
+            {SETUP: setup(list(envs.values()), step_keys)},
             {f"eval/{name}/{SETUP}": setup([env], eval_keys) for name, env in eval_envs.items()},
         )
 

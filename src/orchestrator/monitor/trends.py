@@ -31,7 +31,8 @@ def has_updated(steps: Lines) -> bool:
     return any(not (step.get("update_skipped") or step.get(INHERITED)) and step.get("lr") != 0 for step in steps)
 
 
-def _since_last_change(lines: Lines, key: str) -> Lines:
+def since_last_change(lines: Lines, key: str) -> Lines:
+    """The last lines that agree on this hash of their setup."""
     return list(takewhile(lambda line: line.get(key) == lines[-1].get(key), reversed(lines)))[::-1]
 
 
@@ -53,7 +54,7 @@ class Trends:
     @cached_property
     def steps(self) -> Lines:
         """Since the task last changed."""
-        return _since_last_change(list(filter(is_step, self.lines)), SETUP)
+        return since_last_change(list(filter(is_step, self.lines)), SETUP)
 
     @cached_property
     def evaluations(self) -> Lines:
@@ -107,7 +108,7 @@ class Trends:
         keys = {key for line in self.evaluations[-1:] for key in line if key.split("/")[::2] == ["eval", metric]}
         found = {key: [line for line in self.evaluations if values_of([line], key)] for key in sorted(keys)}
         return {
-            key: _since_last_change(lines, setup_key(key))
+            key: since_last_change(lines, setup_key(key))
             for key, lines in found.items()
             if key.count("/") == 2 and lines
         }

@@ -7,6 +7,7 @@ from typing import Any
 from shared.errors import InputError
 
 MODEL_INDEX = "model_index.json"  # only a diffusers pipeline has one
+SHARD_INDEX = "model.safetensors.index.json"
 PROCESSOR_FILES = (  # of a model that sees
     *("preprocessor_config.json", "video_preprocessor_config.json"),
     *("processor_config.json", "chat_template.json"),

@@ -6,6 +6,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import RopeParameters
 
@@ -42,7 +43,7 @@ def _published(model: ModelConfig) -> PreTrainedConfig:
     try:
         read = AutoConfig.from_pretrained if Path(model.name).exists() else _from_hub
         published: PreTrainedConfig = copy.deepcopy(read(model.name))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, StrictDataclassError) as error:
         raise InputError(f"model.name: cannot load {model.name}: {error}") from None
     return published
 

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from shared.config import ModelConfig
-from shared.config.model_files import PROCESSOR_FILES, has_file, model_file, read_model_json
+from shared.config.model_files import PROCESSOR_FILES, SHARD_INDEX, has_file, model_file, read_model_json
 from shared.modeling.architecture import load_architecture
 from shared.modeling.loading import TOWER_MODULES, compute_dtype
 from shared.modeling.vision.layout import FAMILIES
@@ -24,7 +24,6 @@ from trainer.export import SAFETENSORS_TYPES, Source, TensorFile, sources_of
 from trainer.world import World
 
 WEIGHTS_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
 _NO_HEAD_IN_VLLM = ("gemma2", "gemma3n_text")  # it refuses a file that has one
 
 
@@ -78,7 +77,7 @@ class Exporter:
         if not ignored:
             return {}
         name, sources, own = self._config.name, {}, self._model.state_dict()
-        index = read_model_json(name, _INDEX_FILE) if has_file(name, _INDEX_FILE) else None
+        index = read_model_json(name, SHARD_INDEX) if has_file(name, SHARD_INDEX) else None
         files = sorted(set(index["weight_map"].values())) if index else [WEIGHTS_FILE]
         for path in filter(None, (model_file(name, each) for each in files if has_file(name, each))):
             with safe_open(path, "pt") as file:

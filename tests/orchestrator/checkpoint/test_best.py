@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from orchestrator.checkpoint.best import needed_records, read_record
 from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.monitor.metrics_file import read_metrics
+from orchestrator.monitor.report import write_report
 from shared.errors import InputError
 from shared.runtime.layout import RunFolder, steps_in
 from tests.orchestrator.test_supervised import sft
@@ -76,6 +77,22 @@ def test_a_resume_that_changes_only_the_training_keeps_the_best_and_evaluates_no
     train(BEST)
     train(f"{BEST} --ckpt.resume-step latest --max-steps 5 --sampling.temperature 0.9 --trainer.optim.lr 1e-4")
     assert read_record(project.run).step == 3 and not project.run.superseded(2).root.exists()
+
+
+def test_the_report_does_not_pass_off_old_scores_as_those_of_a_changed_evaluation(project, train):
+    def report():
+        write_report([project.run.root], project.run.report)
+        return project.run.report.read_text()
+
+    project.set_reward(BY_STEP)
+    train(BEST)
+    assert (
+        "reward 1.000 → 4.000" in (page := report()) and "last changed" not in page and "evaluation changed" not in page
+    )
+    project.set_reward(BY_STEP.replace("4, 0]", "40, 50]"))
+    train("--ckpt.resume-step latest --max-steps 5")
+    assert "reward 40.000 → 50.000" in (page := report()) and "its evaluation last changed" in page
+    assert "from step 3, with eval/letters/reward 5 before the evaluation changed" in page
 
 
 def test_a_branch_with_another_evaluation_scores_its_start_itself(project, train):
