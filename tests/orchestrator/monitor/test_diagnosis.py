@@ -81,7 +81,7 @@ def test_a_rate_that_is_far_too_large(diagnosed, staleness):
 
 def test_entropy_that_collapses_with_no_gain(project, diagnosed):
     (project.folder / "own.py").write_text("def loss(logprobs): return -logprobs * (logprobs.detach() > -3)")
-    reward = "def many_a(): return __import__('random').random()"
+    reward = "def many_a(prompts, completions): return list(range(len(completions)))"  # it varies, and cannot rise
     flags = f"{NO_EVAL} --trainer.loss.function {project.folder}/own.py:loss --trainer.optim.lr 0.02 --max-steps 19"
     diagnosed("Entropy has collapsed", "trainer.loss.kl_weight", reward, f"{flags} --buffer.max-staleness 0")
 
@@ -114,7 +114,8 @@ def test_a_reward_that_rises_while_the_evaluation_falls(project, diagnosed):
 
 def test_a_reward_that_pays_for_length(diagnosed, start_server):
     reward = "def many_a(completion_ids): return len(completion_ids)"
-    flags = f"{NO_EVAL} --trainer.optim.lr 0.01 --max-steps 12 --sampling.max-tokens 150 --model.seq-len 200"
+    flags = f"{NO_EVAL} --trainer.optim.lr 0.01 --max-steps 16 --sampling.max-tokens 150 --model.seq-len 200"
+    flags += " --buffer.max-staleness 0"  # so that timing does not decide what the model learns
     flags += f" {urls_flag(start_server(flags=flags))}"
     diagnosed("Lengths are exploding", "advantage.overlong_share", reward, flags)
 
