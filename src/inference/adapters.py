@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from shared.config.adapters import ADAPTER_CONFIG
+
 _KEYS = (f"adapter{number}" for number in itertools.count())
 
 
@@ -22,7 +24,7 @@ class Adapters:
     def load(self, name: str, path: str) -> None:
         import peft  # it takes a second to import
 
-        if not (Path(path) / "adapter_config.json").is_file():
+        if not (Path(path) / ADAPTER_CONFIG).is_file():
             raise FileNotFoundError(f"{path} is not an adapter that this server can see")
         key = next(_KEYS)
         # An adapter has the published model's names, also where only its language model is loaded here.

@@ -10,14 +10,14 @@ from orchestrator.checkpoint.best import BestWeights
 from orchestrator.checkpoint.branch import check_has_data_left, copy_history
 from orchestrator.checkpoint.checkpointer import Checkpointer
 from orchestrator.checkpoint.manifest import Origin, check_same_origin
-from orchestrator.checkpoint.resume import Start, choose_start, comparable_evaluations, starting_buffer
+from orchestrator.checkpoint.resume import Start, choose_start, starting_buffer, starting_metrics
 from orchestrator.clients import connect, connect_simulated, connect_supervised
 from orchestrator.envs.environment import Environment, open_environments
 from orchestrator.envs.teacher import Teacher
 from orchestrator.loop import Loop
 from orchestrator.monitor import throughput
 from orchestrator.monitor.diagnosis import LiveDiagnosis
-from orchestrator.monitor.metrics_file import is_step, read_metrics, setup_key
+from orchestrator.monitor.metrics_file import is_step, setup_key
 from orchestrator.monitor.recoveries import RecoveryLog
 from orchestrator.monitor.run_log import RunLog
 from orchestrator.monitor.setups import Setups
@@ -78,8 +78,7 @@ async def orchestrate(
         await asyncio.to_thread(copy_history, start.path, buffer.step, run)
     recoveries.begin(lambda: buffer.step)
     write_text(run.config, to_toml(config.resuming(None)))  # read back, the resume keys would rewind the run again
-    evaluations = comparable_evaluations(config, setups, buffer.step, identity.attempt)
-    lines = read_metrics(run.metrics)
+    lines, evaluations = starting_metrics(config, setups, buffer.step, identity.attempt)
     trackers = start_trackers(config, identity.run, buffer.step + bool(start), teardown)
 
     run_log = RunLog(config, buffer, teardown, eval_envs, setups)

@@ -4,6 +4,8 @@ The servers build that model and take only tensors from the weights, so they wou
 """
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +36,7 @@ def check_weights(config: Config, weights: Path) -> None:
         wanted = ADAPTER_WEIGHTS if (weights / ADAPTER_CONFIG).is_file() else "model, adapter or checkpoint"
         raise InputError(f"--weights: {weights} holds no {wanted}. A run keeps its own in weights/step_N.")
     files = set(weights.glob("**/*.safetensors" if config.diffusion else "*.safetensors"))
-    shards = (read_model_json(str(weights), SHARD_INDEX, "--weights") or {}).get("weight_map", {}).values()
+    shards = _read_json(weights, SHARD_INDEX).get("weight_map", {}).values()
     for path in sorted(files | {weights / name for name in shards}):
         try:
             with safe_open(path, "numpy"):
@@ -50,7 +52,7 @@ def check_weights(config: Config, weights: Path) -> None:
 def adapter_in(weights: Path) -> LoraConfig | None:
     if not (weights / ADAPTER_CONFIG).is_file():
         return None
-    if not isinstance(rank := _adapter_config(weights).get("r"), int) or rank < 1:
+    if not isinstance(rank := _read_json(weights, ADAPTER_CONFIG).get("r"), int) or rank < 1:
         raise InputError(f"--weights: {weights} is no LoRA adapter, since its {ADAPTER_CONFIG} has no rank `r`")
     return LoraConfig(rank=rank)
 
@@ -73,10 +75,8 @@ def _check_architecture(config: Config, weights: Path) -> None:
 
     if not (weights / (name := MODEL_INDEX if config.diffusion else "config.json")).is_file():
         return log.warning(f"--weights: {weights} has no {name}, so nothing shows that it is the config's architecture")
-    try:
+    with _named_as_weights():
         saved = fields(ModelConfig(name=str(weights.resolve())))
-    except InputError as error:
-        raise InputError(f"--weights: {str(error).removeprefix('model.name: ')}") from None
     built, published = fields(config.model), fields(ModelConfig(name=config.model.name))
     for key, theirs, ours in sorted(differences(saved, built), key=lambda each: each[0] != "model_type"):
         is_known = (key in saved and key in built) or key.startswith("quantization_config")
@@ -97,9 +97,19 @@ def _trained_as(weights: Path) -> dict[str, Any]:
         else:
             if isinstance(model, dict):
                 return {"name": model.get("name"), "overrides": model.get("overrides", {})}
-    base = _adapter_config(weights).get("base_model_name_or_path")
+    base = _read_json(weights, ADAPTER_CONFIG).get("base_model_name_or_path")
     return {"name": base} if base else {}
 
 
-def _adapter_config(weights: Path) -> dict[str, Any]:
-    return read_model_json(str(weights), ADAPTER_CONFIG, "--weights") or {}
+def _read_json(weights: Path, name: str) -> dict[str, Any]:
+    with _named_as_weights():
+        return read_model_json(str(weights), name) or {}
+
+
+@contextmanager
+def _named_as_weights() -> Iterator[None]:
+    """The readers of a model's files blame `model.name`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"--weights: {str(error).removeprefix('model.name: ')}") from None

@@ -14,10 +14,10 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from shared.config import LoraConfig
+from shared.config.adapters import ADAPTER_WEIGHTS
 from shared.errors import InputError
 from trainer.export import Source, sources_of
 
-ADAPTER_FILE = "adapter_model.safetensors"
 _EXPERTS = ("gate_proj", "up_proj", "down_proj")  # peft maps these names to the fused tensors of a mixture of experts
 
 
@@ -78,7 +78,7 @@ def merged_sources(
     """The base with an exported adapter added to each shard. `keys` maps `adapter_sources` to the file's keys."""
 
     def read(base: Source, name: str, layer: Any) -> Tensor:
-        with safe_open(adapter / ADAPTER_FILE, "pt") as file:
+        with safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
             down, up = (file.get_tensor(keys[f"{name}.lora_{part}.weight"]) for part in "AB")
         return base.read().cpu().float() + _delta(layer, down, up, base.like, base.rows_on(rank))
 

@@ -68,6 +68,11 @@ class Project:
     def config(self, flags=""):
         return parse(self.args(flags), {})
 
+    def branch(self, step):
+        """Turn to a branch's folder. Gives the parent, and the flags that start the branch."""
+        parent, self.run = self.run, RunFolder(self.folder / "branch")
+        return parent, f"--output-dir {self.run.root} --ckpt.start-from {parent.checkpoint_at(step)}"
+
     def steps(self):
         return [line for line in read_metrics(self.run.metrics) if "time/step" in line]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.monitor.metrics_file import setup_key
+from orchestrator.monitor.metrics_file import eval_prefix, setup_key
 from shared.config import Config
 from shared.errors import InputError, TandemError
 from shared.runtime.files import PARTIAL, discard, publish
@@ -95,7 +95,7 @@ class BestWeights:
             await asyncio.to_thread(discard, self._candidate)
 
     def _is_record(self, step: int, metrics: dict[str, float]) -> bool:
-        env, best = "/".join(self._metric.split("/")[:2]), read_record(self._run)
+        env, best = eval_prefix(self._metric), read_record(self._run)
         if self._metric not in metrics and not (best or metrics[f"{env}/failed"]):
             known = ", ".join(key for key in metrics if key.startswith(f"{env}/"))
             raise InputError(f"ckpt.keep_best: the evaluation has no {self._metric}. It has {known}")

@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.buffer import Buffer, BufferState
@@ -17,6 +16,7 @@ from orchestrator.checkpoint.rollout_settings import changed_settings
 from orchestrator.envs.environment import Environment
 from orchestrator.monitor.metrics_file import is_evaluation, read_metrics, setup_key
 from orchestrator.monitor.setups import Setups
+from orchestrator.monitor.trends import Lines
 from shared.config import Config
 from shared.config.toml_files import read_last_config
 from shared.runtime.layout import RunFolder
@@ -64,19 +64,24 @@ def starting_buffer(config: Config, start: Start | None, origin: Origin, envs: d
     return buffer
 
 
-def comparable_evaluations(config: Config, setups: Setups, step: int, attempt: int) -> list[dict[str, Any]]:
-    """Those since the evaluation last changed. After a change, this step's and the best weights are set aside."""
+def starting_metrics(config: Config, setups: Setups, step: int, attempt: int) -> tuple[Lines, Lines]:
+    """All lines so far, and the evaluations since those last changed.
+
+    After a change, this step's evaluation and the best weights are set aside.
+    """
     run, metric = RunFolder(config.output_dir), config.ckpt.keep_best
-    earlier = list(filter(is_evaluation, read_metrics(run.metrics)))
+    lines = read_metrics(run.metrics)
+    earlier = list(filter(is_evaluation, lines))
     comparable = list(takewhile(lambda line: setups.is_current(line, if_unknown=not metric), reversed(earlier)))
     if earlier and not comparable:
         log.info(f"The earlier evaluations may not compare with this config's, so step {step} is evaluated first")
         supersede_evaluation(run, step, attempt)
+        lines = read_metrics(run.metrics)
     best = read_record(run)
     if metric and best and (best.metric, best.setup) != (metric, setups.evaluation[setup_key(metric)]):
         moved = supersede_best(run, attempt)
         log.warning(f"The best model so far was scored in another way, so the search begins anew. It is now {moved}")
-    return comparable
+    return lines, comparable
 
 
 def _changes(config: Config, start: Start, origin: Origin) -> dict[str, str | None]:

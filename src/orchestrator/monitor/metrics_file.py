@@ -14,9 +14,14 @@ SETUP = "setup"  # see setups.py
 INHERITED = "inherited"  # marks the lines that a branch has copied from its parent
 
 
+def eval_prefix(metric: str) -> str:
+    """`eval/NAME`, for a metric of an evaluation."""
+    return "/".join(metric.split("/")[:2])
+
+
 def setup_key(metric: str) -> str:
     """The key of the hash that belongs to this metric of an evaluation."""
-    return "/".join([*metric.split("/")[:2], SETUP])
+    return f"{eval_prefix(metric)}/{SETUP}"
 
 
 def is_step(line: dict[str, Any]) -> bool:

@@ -20,14 +20,13 @@ def model_file(model: str, name: str) -> Path | None:
     return path if path and path.is_file() else None
 
 
-def read_model_json(model: str, name: str, key: str = "model.name") -> dict[str, Any] | None:
-    """`key` is where the user named the model."""
+def read_model_json(model: str, name: str) -> dict[str, Any] | None:
     if not (path := model_file(model, name)):
         return None
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, TypeError, ValueError) as error:
-        raise InputError(f"{key}: {path} is no JSON object: {error}") from None
+        raise InputError(f"model.name: {path} is no JSON object: {error}") from None
 
 
 def has_file(model: str, name: str) -> bool | None:

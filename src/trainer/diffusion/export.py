@@ -10,13 +10,14 @@ import diffusers
 from safetensors.torch import load_file
 
 from shared.config import ModelConfig
+from shared.config.adapters import ADAPTER_WEIGHTS
 from shared.config.model_files import MODEL_INDEX
 from shared.modeling.diffusion.families import Process
 from shared.modeling.diffusion.loading import folder_of
 from shared.modeling.loading import compute_dtype
 from shared.runtime.files import copy_linked
 from trainer.export import Source, TensorFile, sources_of
-from trainer.lora import ADAPTER_FILE, adapter_sources, merged_sources
+from trainer.lora import adapter_sources, merged_sources
 from trainer.world import World
 
 _PREFIX = "base_model.model."  # of each key in peft's file
@@ -33,7 +34,7 @@ class PipelineExporter:
     def export(self, path: Path) -> Callable[[], None]:
         if self._config.lora:
             sources = {_PREFIX + name: each for name, each in adapter_sources(self._model).items()}
-            return partial(TensorFile(ADAPTER_FILE, sources).publish, path, self._world, self._finish_adapter)
+            return partial(TensorFile(ADAPTER_WEIGHTS, sources).publish, path, self._world, self._finish_adapter)
         return partial(
             self._denoiser_file(sources_of(self._model, self._dtype)).publish, path, self._world, self._finish
         )
@@ -56,7 +57,7 @@ class PipelineExporter:
         pipeline_class, name = getattr(diffusers, self._spec.pipeline_class), self._spec.denoiser_name
         if hasattr(pipeline_class, "save_lora_weights"):  # the unconditional pipelines take no adapters
             settings = self._model.peft_config["default"].to_dict()
-            tensors = {key.removeprefix(_PREFIX): each for key, each in load_file(folder / ADAPTER_FILE).items()}
+            tensors = {key.removeprefix(_PREFIX): each for key, each in load_file(folder / ADAPTER_WEIGHTS).items()}
             parts = {f"{name}_lora_layers": tensors, f"{name}_lora_adapter_metadata": settings}
             pipeline_class.save_lora_weights(folder, **parts)
 

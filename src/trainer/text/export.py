@@ -16,6 +16,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from shared.config import ModelConfig
+from shared.config.adapters import ADAPTER_WEIGHTS
 from shared.config.model_files import PROCESSOR_FILES, SHARD_INDEX, has_file, model_file, read_model_json
 from shared.modeling.architecture import load_architecture
 from shared.modeling.loading import TOWER_MODULES, compute_dtype
@@ -42,10 +43,10 @@ class Exporter:
             return partial(
                 self._model_file(sources_of(self._model, self._dtype)).publish, path, self._world, self._finish
             )
-        from trainer.lora import ADAPTER_FILE, adapter_sources
+        from trainer.lora import adapter_sources
 
         sources = {self._adapter_keys[name]: each for name, each in adapter_sources(self._model).items()}
-        return partial(TensorFile(ADAPTER_FILE, sources).publish, path, self._world, self._finish_adapter)
+        return partial(TensorFile(ADAPTER_WEIGHTS, sources).publish, path, self._world, self._finish_adapter)
 
     def merge(self, adapter: Path) -> Callable[[], None]:
         from trainer.lora import merged_sources

@@ -9,7 +9,7 @@ from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.monitor.metrics_file import read_metrics
 from orchestrator.monitor.report import write_report
 from shared.errors import InputError
-from shared.runtime.layout import RunFolder, steps_in
+from shared.runtime.layout import steps_in
 from tests.orchestrator.test_supervised import sft
 from tests.support.threads import urls_flag
 
@@ -47,8 +47,8 @@ def test_a_rewind_brings_back_the_best_of_its_own_history(project, train):
 def test_the_weights_that_a_branch_starts_from_take_part(project, train, flags):
     project.set_reward(BY_STEP)
     train(f"--ckpt.keep-weights-every 4 {flags}")
-    parent, project.run = project.run, RunFolder(project.folder / "branch")
-    train(f"{BEST} --max-steps 5 --output-dir {project.run.root} --ckpt.start-from {parent.checkpoint_at(4)} {flags}")
+    parent, start = project.branch(4)
+    train(f"{BEST} --max-steps 5 {start} {flags}")
     assert (read_record(project.run).step, read_record(project.run).value) == (4, 4)
     torch.testing.assert_close(weights_in(project.run.best), weights_in(parent.weights_at(4)), rtol=0, atol=0)
 
@@ -64,9 +64,8 @@ def test_scores_from_before_the_evaluation_changed_do_not_compete(project, train
     train(flags)
     assert (read_record(project.run).step, read_record(project.run).value) == (4, 4)
     assert [line["step"] for line in project.evals()] == [0, 1, 2, 3, 4, 5]
-    assert [line["eval/letters/setup"] == project.evals()[0]["eval/letters/setup"] for line in project.evals()] == [
-        True
-    ] * 4 + [False] * 2
+    setups = [line["eval/letters/setup"] for line in project.evals()]
+    assert [each == setups[0] for each in setups] == [True] * 4 + [False] * 2
     aside = project.run.superseded(2)
     assert f"It is now {aside.best_so_far / 'step_3'}" in caplog.text and weights_in(aside.best_so_far / "step_3")
     assert aside.evaluation_at(4).exists() and [line["step"] for line in read_metrics(aside.metrics)] == [4]
@@ -99,8 +98,8 @@ def test_a_branch_with_another_evaluation_scores_its_start_itself(project, train
     project.set_reward(BY_STEP)
     train()
     project.set_reward(BY_STEP.replace("[1, 3, 2, 5, 4, 0]", "[0, 0, 0, 0, 1, 2]"))
-    parent, project.run = project.run, RunFolder(project.folder / "branch")
-    train(f"{BEST} --max-steps 5 --output-dir {project.run.root} --ckpt.start-from {parent.checkpoint_at(4)}")
+    _, start = project.branch(4)
+    train(f"{BEST} --max-steps 5 {start}")
     assert [line["eval/letters/reward"] for line in project.evals()] == [1, 2, 1, 2]
     assert read_record(project.run).step == 5 and not diagnose(read_metrics(project.run.metrics))
 

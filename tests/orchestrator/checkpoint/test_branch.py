@@ -4,7 +4,6 @@ import pytest
 
 from orchestrator.checkpoint.history import read_identity
 from shared.errors import InputError
-from shared.runtime.layout import RunFolder
 from tandem.audit import audit
 from tests.support.threads import urls_flag
 
@@ -13,21 +12,10 @@ def contents_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.fixture
-def branch(project):
-    """Turns the project to the branch's folder, and gives its flags."""
-
-    def branch():
-        parent, project.run = project.run, RunFolder(project.folder / "branch")
-        return parent, f"--output-dir {project.run.root} --ckpt.start-from {parent.checkpoint_at(2)}"
-
-    return branch
-
-
-def test_a_branch_goes_on_exactly_as_its_parent_did_and_leaves_it_alone(project, train, start_server, branch):
+def test_a_branch_goes_on_exactly_as_its_parent_did_and_leaves_it_alone(project, train, start_server):
     same = f"--deterministic {urls_flag(start_server(flags='--deterministic'))}"
     train(same)
-    outcome, (parent, flags) = project.outcome(), branch()
+    outcome, (parent, flags) = project.outcome(), project.branch(2)
     before = contents_of(parent.root)
     train(f"{same} {flags}")
 
@@ -39,9 +27,9 @@ def test_a_branch_goes_on_exactly_as_its_parent_did_and_leaves_it_alone(project,
     assert project.outcome() == outcome
 
 
-def test_a_branch_with_other_data_needs_a_new_buffer_and_a_refusal_leaves_no_run(project, train, branch):
+def test_a_branch_with_other_data_needs_a_new_buffer_and_a_refusal_leaves_no_run(project, train):
     train("--max-steps 2")
-    parent, flags = branch()
+    parent, flags = project.branch(2)
     project.write_data("train.jsonl", [{"prompt": f"c{number}"} for number in range(20)])
     for more, message in [
         ("", "has other data since the checkpoint"),
@@ -57,8 +45,8 @@ def test_a_branch_with_other_data_needs_a_new_buffer_and_a_refusal_leaves_no_run
     assert all(("c" in row["prompt"]) == (row["step"] > 2) for row in project.rollouts())
 
 
-def test_a_branch_with_no_data_left_is_refused(project, train, branch):
+def test_a_branch_with_no_data_left_is_refused(project, train):
     project.write_data("train.jsonl", [{"prompt": f"c{number}", "answer": 1} for number in range(4)])
     train(once := "--epochs 1 --groups-per-step 2")
     with pytest.raises(InputError, match=r"epochs: .* used up the data at step 2"):
-        train(f"{once} {branch()[1]}")
+        train(f"{once} {project.branch(2)[1]}")

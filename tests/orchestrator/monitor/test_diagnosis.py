@@ -11,7 +11,6 @@ from orchestrator.monitor.closing import write_closing
 from orchestrator.monitor.diagnosis import LiveDiagnosis, diagnose
 from orchestrator.monitor.metrics_file import read_metrics
 from orchestrator.monitor.trends import Trends
-from shared.runtime.layout import RunFolder
 from shared.runtime.teardown import Teardown
 from tests.orchestrator.monitor.test_report import Page
 from tests.support.threads import urls_flag
@@ -49,10 +48,7 @@ def test_a_reward_that_is_always_0(diagnosed):
 @pytest.mark.parametrize("is_branch", [False, True])
 def test_steps_from_before_the_task_changed_are_not_compared(project, train, diagnosed, is_branch):
     train(NO_EVAL)
-    start = "--ckpt.resume-step latest"
-    if is_branch:
-        parent, project.run = project.run, RunFolder(project.folder / "branch")
-        start = f"--output-dir {project.run.root} --ckpt.start-from {parent.checkpoint_at(4)}"
+    start = project.branch(4)[1] if is_branch else "--ckpt.resume-step latest"
     flags = f"{NO_EVAL} {start} --max-steps 8 --sampling.max-tokens 50"
     said = diagnosed("Rewards are constant", "tandem check", "def many_a(): return 0", flags)
     assert ("No step changed the weights" in said) == is_branch and ("trained model" in said) != is_branch
