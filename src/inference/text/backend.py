@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 from aiohttp import web
-from transformers import AutoTokenizer
 
 from inference.text.engine import Engine
 from inference.text.requests import CompletionRequest, GenerateRequest, SamplingParams
 from inference.text.sequences import Sequence
 from shared.config import Config
 from shared.modeling.architecture import load_architecture, stop_token_ids
+from shared.modeling.tokenizer import load_tokenizer
 from shared.modeling.vision.files import from_data_url, normalized
 from shared.modeling.vision.layout import FAMILIES, ImageLayout
 from shared.runtime.cores import CoreShare
@@ -33,7 +33,7 @@ class TextBackend:
     def __init__(self, config: Config, cores: CoreShare | None) -> None:
         self.engine = Engine(config, cores)
         self._model = config.model
-        self._tokenizer = AutoTokenizer.from_pretrained(config.model.name)
+        self._tokenizer = load_tokenizer(config.model.name)
         self._eos_tokens = stop_token_ids(config.model, self._tokenizer)
 
     def jobs(self, request: Request, adapter: str | None) -> list[Sequence]:

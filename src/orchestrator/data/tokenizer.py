@@ -5,14 +5,13 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from orchestrator.data.columns import BadRow
 from orchestrator.servers.engine import ImagePrompt, TokenPrompt
 from shared.config import ModelConfig
 from shared.config.model_files import has_file, read_model_json
 from shared.errors import InputError
 from shared.modeling.architecture import load_architecture, stop_token_ids
+from shared.modeling.tokenizer import load_tokenizer
 from shared.modeling.vision.layout import FAMILIES, ImageLayout
 
 # Put inside the spelling of a control token. Text is tokenized on either side of it, so that token cannot form.
@@ -28,7 +27,7 @@ class Tokenizer:
         self._model_type = load_architecture(model).model_type
         self.sees = self._model_type in FAMILIES
         try:
-            self.own: Any = AutoTokenizer.from_pretrained(model.name)
+            self.own: Any = load_tokenizer(model.name)
         except (OSError, ValueError) as error:
             raise InputError(f"model.name: cannot load the tokenizer of {model.name}: {error}") from None
         self.stop_token_ids = tuple(stop_token_ids(model, self.own))

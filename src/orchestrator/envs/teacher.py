@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Self
 
 import numpy as np
-from transformers import AutoTokenizer
 
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.rollouts.rollout import TEACHER_KL, TEACHER_LOGPROBS, Rollout, TokenSequence
@@ -25,6 +24,7 @@ from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config, ModelConfig
 from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
+from shared.modeling.tokenizer import load_tokenizer
 from shared.rpc.samples import Floats
 from shared.runtime.logs import log
 from shared.runtime.placement import Placement, teacher_gpus, visible_gpus
@@ -119,7 +119,7 @@ class Teacher:
 
     def _check_vocabulary(self, name: str) -> None:
         try:
-            theirs = AutoTokenizer.from_pretrained(name).get_vocab()
+            theirs = load_tokenizer(name).get_vocab()
         except (OSError, ValueError) as error:
             key = "teacher.name" if self._own.name else "teacher.urls"
             raise InputError(f"{key}: cannot load the tokenizer of {name}, to compare vocabularies: {error}") from None

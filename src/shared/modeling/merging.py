@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from shared.config.model_files import PROCESSOR_FILES, has_file, model_file
+from shared.modeling.tokenizer import load_tokenizer
 from shared.runtime.files import publishing
 
 
@@ -26,7 +27,7 @@ def merge(adapter: str, base: str, folder: Path) -> None:
     with publishing(folder) as partial:
         model.merge_and_unload().save_pretrained(partial)
         source = adapter if has_file(adapter, "tokenizer_config.json") else base
-        transformers.AutoTokenizer.from_pretrained(source).save_pretrained(partial)
+        load_tokenizer(source).save_pretrained(partial)
         for name in PROCESSOR_FILES if has_tower else ():
             if path := model_file(base, name):
                 shutil.copyfile(path, partial / name)

@@ -4,10 +4,11 @@ import re
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification
 
 from shared.errors import InputError
 from shared.modeling.scoring import Batcher, label_index, scores_of
+from shared.modeling.tokenizer import load_tokenizer
 
 _INPUTS = ("completion", "text", "pair", "chat")
 
@@ -26,7 +27,7 @@ class TextClassifier:
         if report["missing_keys"]:
             raise InputError(f"{model} is no sequence classifier: it has no weights for {min(report['missing_keys'])}")
         self._model, self._label = loaded.to(device), label_index(label, loaded.config.id2label)
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(model, truncation_side="left")
+        self._tokenizer: Any = load_tokenizer(model, truncation_side="left")
         self._input = input or ("chat" if self._tokenizer.chat_template else "completion")
         if self._input not in _INPUTS:
             raise InputError(f"args.input should be one of {', '.join(_INPUTS)}, not {input!r}")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from shared.config import ModelConfig
@@ -20,6 +20,7 @@ from shared.config.adapters import ADAPTER_WEIGHTS
 from shared.config.model_files import PROCESSOR_FILES, SHARD_INDEX, has_file, model_file, read_model_json
 from shared.modeling.architecture import load_architecture
 from shared.modeling.loading import TOWER_MODULES, compute_dtype
+from shared.modeling.tokenizer import load_tokenizer
 from shared.modeling.vision.layout import FAMILIES
 from trainer.export import SAFETENSORS_TYPES, Source, TensorFile, sources_of
 from trainer.world import World
@@ -101,7 +102,7 @@ class Exporter:
     @cached_property
     def _tokenizer_files(self) -> dict[Path, bytes]:
         with tempfile.TemporaryDirectory() as folder:
-            AutoTokenizer.from_pretrained(self._config.name).save_pretrained(folder)
+            load_tokenizer(self._config.name).save_pretrained(folder)
             return {each.relative_to(folder): each.read_bytes() for each in Path(folder).rglob("*") if each.is_file()}
 
     def _add_tokenizer(self, folder: Path) -> None:
