@@ -10,9 +10,11 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from shared.errors import Stopped, describe, exit_code_of
@@ -61,9 +63,22 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *([] if is_nohup else [signal.SIGHUP])]
 
 
+class _FinderWithoutTorch(PathFinder):
+    @classmethod
+    def find_spec(
+        cls, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        # Also torchvision, torchcodec and the like, which libraries import if they find them.
+        return None if fullname.startswith("torch") else super().find_spec(fullname, path, target)
+
+
 def without_torch() -> None:
-    """transformers would load torch just for a tokenizer, which costs seconds and half a gigabyte."""
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    """Make this process look as if torch were not installed. Its children, which run users' code, do see torch.
+
+    transformers would load it just for a tokenizer, which costs seconds and half a gigabyte. None in `sys.modules`
+    would block it too, but libraries take any entry there to mean that torch is loaded.
+    """
+    sys.meta_path[:] = [_FinderWithoutTorch if finder is PathFinder else finder for finder in sys.meta_path]
 
 
 @contextmanager
