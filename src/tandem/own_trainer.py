@@ -1,17 +1,17 @@
 """A trainer that a script starts for itself."""
 
 from shared.config import Config
-from shared.config.cli import CONFIG_VARIABLE
+from shared.config.handover import spawn_with_config
 from shared.runtime import exit_reason
 from shared.runtime.layout import RunFolder
-from shared.runtime.processes import kill, spawn
+from shared.runtime.processes import kill
 from shared.runtime.teardown import Teardown
 
 
 async def start_own_trainer(config: Config, teardown: Teardown) -> None:
     run = RunFolder(config.output_dir)
     run.trainer_failure.unlink(missing_ok=True)
-    process = await spawn("trainer", {CONFIG_VARIABLE: config.for_child()}, run.log("trainer"))
+    process = await spawn_with_config("trainer", config, log_path=run.log("trainer"))
 
     async def watch() -> None:
         if (code := await process.wait()) and not teardown.failure:

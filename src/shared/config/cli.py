@@ -8,6 +8,8 @@ from pathlib import Path
 import tomli_w
 
 from shared.config.adapters import with_adapters_merged
+from shared.config.handover import CONFIG_VARIABLE as CONFIG_VARIABLE
+from shared.config.handover import inherited_config
 from shared.config.keys import FIELDS, help_lines
 from shared.config.paths import missing_files
 from shared.config.root import Config
@@ -15,7 +17,6 @@ from shared.config.sources import RECIPES, load_config
 from shared.errors import InputError
 from shared.runtime.logs import printable
 
-CONFIG_VARIABLE = "_TANDEM_CONFIG"  # how a parent hands its resolved config to a child
 SECRET_VARIABLE = "TANDEM_SECRET"
 API_KEY_VARIABLE = "TANDEM_API_KEY"
 
@@ -33,8 +34,8 @@ A recipe goes by its name in place of a file: {recipes}.
 def read_config(program: str, summary: str, args: list[str] | None = None) -> Config:
     """The config of this process. Exits after `--help` and `--dry-run`."""
     args = sys.argv[1:] if args is None else args
-    if inherited := os.environ.pop(CONFIG_VARIABLE, None):
-        return Config.model_validate_json(inherited)
+    if inherited := inherited_config():
+        return inherited
     if "--help" in args or "-h" in args:
         print(USAGE.format(program=program, summary=summary, recipes=", ".join(RECIPES)), *help_lines(), sep="\n")
         raise SystemExit(0)

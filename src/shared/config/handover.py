@@ -1,0 +1,54 @@
+"""How a parent gives its resolved config to a child: through the child's standard input.
+
+A config may hold secrets and be of any size. A command line and the environment have a limit, and other processes can
+read them; a file could be left behind.
+"""
+
+import asyncio
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from shared.config.root import Config
+from shared.runtime.processes import module_command, spawn
+
+CONFIG_VARIABLE = "_TANDEM_CONFIG"
+_ON_STDIN = "stdin"  # its value
+
+
+async def spawn_with_config(
+    module: str, config: Config, env: Mapping[str, str] | None = None, log_path: Path | None = None, **options: Any
+) -> asyncio.subprocess.Process:
+    """`spawn`, for a module that calls `read_config`."""
+    variables = {**(env or {}), CONFIG_VARIABLE: _ON_STDIN}
+    process = await spawn(module, variables, log_path, stdin=subprocess.PIPE, **options)
+    assert process.stdin
+    process.stdin.write(config.for_child().encode())
+    process.stdin.close()  # once all is written, which the event loop sees to
+    return process
+
+
+def popen_with_config(module: str, config: Config, env: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
+    """The same for a parent that has no event loop."""
+    process = subprocess.Popen(
+        module_command(module),
+        env={**os.environ, **env, CONFIG_VARIABLE: _ON_STDIN, "PYTHONUNBUFFERED": "1"},
+        stdin=subprocess.PIPE,
+        start_new_session=True,
+        **options,
+    )
+    assert process.stdin
+    with suppress(BrokenPipeError), process.stdin:  # a child that has died is reported by its exit code
+        process.stdin.write(config.for_child().encode())
+    return process
+
+
+def inherited_config() -> Config | None:
+    """None in a process that the user started."""
+    if not (value := os.environ.pop(CONFIG_VARIABLE, None)):
+        return None
+    return Config.model_validate_json(sys.stdin.buffer.read() if value == _ON_STDIN else value)
