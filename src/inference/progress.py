@@ -11,7 +11,7 @@ class LayerCounter:
 
     def watch(self, model: nn.Module) -> None:
         for layers in model.modules():
-            for layer in layers if isinstance(layers, nn.ModuleList) else ():
+            for layer in layers.children() if isinstance(layers, nn.ModuleList) else ():  # a list may hold None
                 layer.register_forward_hook(self._add)
 
     def _add(self, *_: object) -> None:

@@ -53,8 +53,8 @@ class Sample:
     """The places in `tokens` that carry loss, rising, from 1 on."""
     logprobs: list[float] | None = None
     """The sampler's, one for each position. Without them the loss is cross-entropy."""
-    advantage: float | list[float] = 0.0
-    """One for all positions, or one for each."""
+    advantage: float | list[float] | None = None
+    """One for all positions, or one for each. By default 0. It needs `logprobs`, since cross-entropy ignores it."""
     temperature: float = 1.0
 
 
@@ -207,7 +207,13 @@ class Client:
             if each.logprobs is None and loss not in (None, "cross_entropy"):
                 raise InputError(f"sample {index} has no log-probabilities, which the loss {loss} needs")
             logprobs, name = ([], "cross_entropy") if each.logprobs is None else (each.logprobs, loss)
-            sample = wire_samples.Sample.of(each.tokens, each.positions, logprobs, _advantage(each.advantage))
+            advantage = 0.0 if each.advantage is None else _advantage(each.advantage)
+            sample = wire_samples.Sample.of(each.tokens, each.positions, logprobs, advantage)
+            if not len(sample.logprobs) and each.advantage is not None and (sample.advantages != 1).any():
+                raise InputError(
+                    f"sample {index} has an advantage but no log-probabilities, so cross-entropy would train toward it "
+                    "at full weight. Give the sampler's `logprobs`, or leave the advantage out."
+                )
             call = wire.ForwardBackward([sample], _number("temperature", each.temperature), name)
             wire.check_samples(call, check_tokens, first_index=index)
             calls.setdefault((call.temperature, call.loss), []).append(sample)

@@ -21,6 +21,11 @@ from shared.rpc.samples import Sample
 from shared.runtime.usercode import load_callable
 from trainer.policy import Actions
 
+MAX_TOKEN_KL = 10  # as in verl
+# How far rounding can move an unlikely token's log-probability between two passes, in units of the compute type's
+# epsilon. That is 0.2 in bfloat16: about four standard deviations for a dense model.
+ROUNDING_IN_EPSILONS = 25
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -32,30 +37,35 @@ class Scores:
     lengths: list[int]  # tokens of each rollout
     reference_logprobs: Tensor | None = None  # [P], the starting model's
     mean_shifts: Tensor | None = None  # [P, D], of Gaussian actions from the starting model's, in deviations
+    compute_dtype: torch.dtype = torch.float32  # of the passes that gave the log-probabilities
 
     @classmethod
-    def of(cls, samples: list[Sample], actions: Actions, reference: Actions | None) -> Self:
+    def of(
+        cls, samples: list[Sample], actions: Actions, reference: Actions | None, dtype: torch.dtype = torch.float32
+    ) -> Self:
         logprobs = actions.logprobs
         lengths = [len(sample.advantages) for sample in samples]
         sampler = [each.logprobs if len(each.logprobs) else np.zeros(len(each.advantages)) for each in samples]
         advantages = logprobs.new_tensor(np.concatenate([sample.advantages for sample in samples]))
         own = logprobs, logprobs.new_tensor(np.concatenate(sampler)), advantages, lengths
         if reference is None:
-            return cls(*own)
+            return cls(*own, compute_dtype=dtype)
         shifts = None if actions.means is None or reference.means is None else actions.means - reference.means
-        return cls(*own, reference.logprobs, shifts)
+        return cls(*own, reference.logprobs, shifts, dtype)
 
     @cached_property
     def kl(self) -> Tensor:
         """`x - log x - 1`, with x the starting model's probability over p: GRPO's estimator (arXiv 2402.03300).
 
+        It is capped where x is large, since its gradient grows with x and one token could decide a step.
         Between two Gaussians it is exact instead, and a mean over their dimensions as their log-probabilities are.
         """
         if self.mean_shifts is not None:
             return self.mean_shifts.square().mean(1) / 2
         assert self.reference_logprobs is not None
         log_x = (self.reference_logprobs - self.logprobs).clamp(max=20)
-        return log_x.exp() - log_x - 1
+        kl = log_x.exp() - log_x - 1
+        return torch.where(log_x > 0, kl.clamp(max=MAX_TOKEN_KL), kl)
 
     @property
     def log_ratio(self) -> Tensor:
@@ -64,11 +74,25 @@ class Scores:
     @cached_property
     def rollout_log_ratio(self) -> Tensor:
         """For each action, the mean `log_ratio` of its rollout, with no gradient."""
-        means = self.rollout_means(self.log_ratio.detach())
-        return means.repeat_interleave(torch.tensor(self.lengths, device=means.device), output_size=sum(self.lengths))
+        return self._for_each_action(self.rollout_means(self.log_ratio.detach()))
+
+    @cached_property
+    def rollout_rounding(self) -> Tensor:
+        """For each action, how far rounding alone can move `rollout_log_ratio`.
+
+        An error in the logits moves a token's log-probability in proportion to 1 - p. The tokens' errors are
+        independent, so they add up as the root of their squares.
+        """
+        doubts = -torch.minimum(self.logprobs.detach(), self.sampler_logprobs).expm1()
+        spreads = torch.stack([part.norm() / len(part) for part in doubts.split(self.lengths)])
+        return ROUNDING_IN_EPSILONS * torch.finfo(self.compute_dtype).eps * self._for_each_action(spreads)
 
     def rollout_means(self, values: Tensor) -> Tensor:
         return torch.stack([part.mean() for part in values.split(self.lengths)])
+
+    def _for_each_action(self, of_rollouts: Tensor) -> Tensor:
+        lengths = torch.tensor(self.lengths, device=of_rollouts.device)
+        return of_rollouts.repeat_interleave(lengths, output_size=sum(self.lengths))
 
 
 def masked_ratio(scores: Scores, config: LossConfig) -> Tensor:
@@ -84,7 +108,10 @@ def masked_ratio(scores: Scores, config: LossConfig) -> Tensor:
 
 
 def ppo(scores: Scores, config: LossConfig) -> Tensor:
-    """`-min(A * r, A * clip(r))`: PPO (arXiv 1707.06347), with the higher upper bound of DAPO (arXiv 2503.14476)."""
+    """`-min(A * r, A * clip(r))`: PPO (arXiv 1707.06347), with the higher upper bound of DAPO (arXiv 2503.14476).
+
+    That formula leaves r unbounded where A < 0, so there it is clipped at `max_ratio`: the dual clip of arXiv 1912.09729.
+    """
     return _clipped(scores.log_ratio, scores.advantages, config)
 
 
@@ -92,9 +119,10 @@ def gspo(scores: Scores, config: LossConfig) -> Tensor:
     """`-min(A * s, A * clip(s))`, with `s = exp(mean(log r))` over the token's rollout: GSPO (arXiv 2507.18071).
 
     This is the paper's token-level form. It allows A to differ by token, and is the plain form where A does not.
+    The paper's bounds are tighter than bfloat16 resolves, so each is widened by what rounding can add to s.
     """
     log_s = scores.rollout_log_ratio + (scores.logprobs - scores.logprobs.detach())
-    return _clipped(log_s, scores.advantages, config)
+    return _clipped(log_s, scores.advantages, config, scores.rollout_rounding)
 
 
 def cispo(scores: Scores, config: LossConfig) -> Tensor:
@@ -107,26 +135,39 @@ def cross_entropy(scores: Scores, config: LossConfig) -> Tensor:
     return -scores.logprobs
 
 
-def _clipped(log_ratio: Tensor, advantages: Tensor, config: LossConfig) -> Tensor:
+def _clipped(log_ratio: Tensor, advantages: Tensor, config: LossConfig, slack: Tensor | float = 0) -> Tensor:
     ratio = log_ratio.clamp(max=20).exp()  # an infinite ratio would turn a clipped token's zero gradient into NaN
-    return -torch.minimum(ratio * advantages, ratio.clamp(*config.ratio_bounds) * advantages)
+    return -advantages * ratio.clamp(*_bounds(advantages, config, slack))
+
+
+def _is_clipped(log_ratio: Tensor, advantages: Tensor, config: LossConfig, slack: Tensor | float = 0) -> Tensor:
+    low, high = _bounds(advantages, config, slack)
+    return ((log_ratio.exp() < low) | (log_ratio.exp() > high)) & (advantages != 0)
+
+
+def _bounds(advantages: Tensor, config: LossConfig, slack: Tensor | float) -> tuple[Tensor, Tensor]:
+    """The ratios between which each action keeps its gradient. PPO's bounds hold only on the side that A pushes to."""
+    low, high = config.ratio_bounds
+    is_positive = advantages > 0
+    return torch.where(is_positive, 0.0, low - slack), torch.where(is_positive, high + slack, config.max_ratio)
 
 
 def _is_masked(scores: Scores, config: LossConfig) -> Tensor:
     return (scores.logprobs.exp() - scores.sampler_logprobs.exp()) * scores.advantages.sign() > config.max_shift
 
 
-def _is_clipped(log_ratio: Tensor, pushes: Tensor, config: LossConfig) -> Tensor:
-    """Past a bound, on the side that the sign of `pushes` points to."""
-    low, high = config.ratio_bounds
-    return ((log_ratio.exp() > high) & (pushes > 0)) | ((log_ratio.exp() < low) & (pushes < 0))
+def _is_weight_clipped(scores: Scores, config: LossConfig) -> Tensor:
+    ratio = scores.log_ratio.exp()
+    return (ratio != ratio.clamp(*config.ratio_bounds)) & (scores.advantages != 0)
 
 
 _CLIPPED: dict[str, Callable[[Scores, LossConfig], Tensor]] = {
     "masked_ratio": _is_masked,
     "ppo": lambda scores, config: _is_clipped(scores.log_ratio, scores.advantages, config),
-    "gspo": lambda scores, config: _is_clipped(scores.rollout_log_ratio, scores.advantages, config),
-    "cispo": lambda scores, config: _is_clipped(scores.log_ratio, scores.log_ratio * scores.advantages.abs(), config),
+    "gspo": lambda scores, config: _is_clipped(
+        scores.rollout_log_ratio, scores.advantages, config, scores.rollout_rounding
+    ),
+    "cispo": _is_weight_clipped,
 }
 _BUILT_IN = {each.__name__: each for each in (masked_ratio, ppo, gspo, cispo, cross_entropy)}
 _SUPPLIED = ("logprobs", "sampler_logprobs", "advantages", "reference_logprobs")

@@ -22,13 +22,14 @@ from shared.runtime.tasks import together
 
 SYNCS_BETWEEN_CHECKS = 3
 MIN_PATIENCE_SECONDS = 5
-SYNCS_BEFORE_WARNING = 20
+MAX_UNCHECKED_SYNCS = 20
 
 
 class LogprobCheck:
     """Compares each server with the trainer after the sync that follows its joining, and every third one after that.
 
-    Training does not wait long for a server that has the check stand behind its rollouts. It is asked at the next sync.
+    Training does not wait long for a server that has the check stand behind its rollouts. It is asked at the next sync,
+    and waited for only once it has gone unchecked for too long.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class LogprobCheck:
         self._limits: dict[Server, float] = {}
         self._last_checks: dict[Server, tuple[float | None, int]] = {}  # its `joined_at` then, and the sync's number
         self._gaps: dict[Server, float] = {}  # the latest of each that passed
-        self._num_syncs = 0
+        self._num_syncs = self._num_probes = 0
         self._last_sync = now()
 
     async def after_sync(self) -> float | None:
@@ -53,7 +54,14 @@ class LogprobCheck:
         is_first = self._num_syncs == 0
         patience = None if is_first else max(MIN_PATIENCE_SECONDS, (now() - self._last_sync) / 2)
         self._num_syncs += 1
-        faults = await self._faults(list(filter(self._is_due, self._fleet.servers)), patience)
+        due = list(filter(self._is_due, self._fleet.servers))
+        if overdue := [server.url for server in due if self._syncs_since_check(server) >= MAX_UNCHECKED_SYNCS]:
+            log.warning(
+                f"{', '.join(overdue)} has been too busy for {MAX_UNCHECKED_SYNCS} syncs to show that it takes the "
+                "updates, so training waits for it. Start vLLM with --scheduling-policy priority."
+            )
+            patience = None
+        faults = await self._confirmed_faults(due, patience)
         self._last_sync = now()
         if not faults:
             return
@@ -63,24 +71,28 @@ class LogprobCheck:
                 "or raise inference.max_logprob_gap."
             )
         await asyncio.gather(*(self._fleet.reload(server, fault) for server, fault in faults.items()))
-        if still := await self._faults([server for server in faults if server.weights], None):
+        if still := await self._confirmed_faults([server for server in faults if server.weights], None):
             raise TandemError(f"{next(iter(still.values()))}, even after a second load: it ignores updates")
         log.warning("A server had missed an update. Its last rollouts may be staler than their recorded version.")
 
     def _is_due(self, server: Server) -> bool:
         if server.weights != self._fleet.target:
             return False
-        joined_at, sync = self._last_checks.get(server, (None, 0))
-        if self._num_syncs - sync == SYNCS_BEFORE_WARNING:
-            log.warning(
-                f"{server.url} has been too busy for {SYNCS_BEFORE_WARNING} syncs to show that it takes the updates. "
-                "Start vLLM with --scheduling-policy priority."
-            )
-        return joined_at != server.joined_at or self._num_syncs - sync >= SYNCS_BETWEEN_CHECKS
+        joined_at, _ = self._last_checks.setdefault(server, (None, self._num_syncs))
+        return joined_at != server.joined_at or self._syncs_since_check(server) >= SYNCS_BETWEEN_CHECKS
+
+    def _syncs_since_check(self, server: Server) -> int:
+        return self._num_syncs - self._last_checks[server][1]
+
+    async def _confirmed_faults(self, servers: list[Server], patience: float | None) -> dict[Server, str]:
+        """Those that a second probe shows too. Rounding can take one probe past the limit, and wrong weights take all."""
+        suspects = await self._faults(servers, patience)
+        return await self._faults([server for server in suspects if server.weights], None)
 
     async def _faults(self, servers: list[Server], patience: float | None) -> dict[Server, str]:
         if not servers:
             return {}
+        self._num_probes += 1  # their seed
         probes = await together(self._sample(server, patience) for server in servers)
         await self._devices.for_model()
         faults = {}
@@ -104,7 +116,7 @@ class LogprobCheck:
         is_exact = self._limits.get(server, math.inf) <= self._probe.float32_limit
         try:
             async with asyncio.timeout(patience):
-                return await self._probe.sample(server, self._num_syncs, is_exact=is_exact)
+                return await self._probe.sample(server, self._num_probes, is_exact=is_exact)
         except (TimeoutError, ServerError, Setback):
             return []  # the fleet deals with a server that does not work
         except RequestRefused as error:

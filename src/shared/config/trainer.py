@@ -55,7 +55,7 @@ class LossConfig(Section):
     max_shift: Share = 0.2
     """masked_ratio drops a token once its probability has moved this far, the way that its advantage pushes."""
     max_ratio: float = Field(default=8, ge=1)
-    """masked_ratio's cap on a token's importance weight."""
+    """The cap on an importance weight: in masked_ratio, and where the advantage is negative in ppo and gspo."""
     clip_low: Share | None = None
     """The ratio is clipped at 1 - clip_low. By default 0.2 for ppo, 1 for cispo and 0.0003 for gspo."""
     clip_high: NonNegativeFloat | None = None
@@ -84,7 +84,8 @@ class LossConfig(Section):
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
         unused = [] if self.function in _CLIPS else ["clip_low", "clip_high"]
-        unused += [] if self.function == "masked_ratio" else ["max_shift", "max_ratio"]
+        unused += [] if self.function == "masked_ratio" else ["max_shift"]
+        unused += [] if self.function in ("masked_ratio", "ppo", "gspo") else ["max_ratio"]
         if key := self.first_changed(*unused):
             raise ValueError(f"{key} has no effect on the loss {self.function}")
         return self

@@ -50,7 +50,7 @@ class ImageScorer:
         images, texts = [image.convert("RGB") for image, _ in pairs], [text for _, text in pairs]
         if not self._reads_text:
             logits = self._model(**self._processor(images=images, return_tensors="pt").to(self._model.device)).logits
-            return scores_of(logits, self._label)
+            return scores_of(logits, self._label, self._model.config.problem_type)
         distinct = list(dict.fromkeys(texts))
         # Padded to the full length, as SigLIP was trained, so that no score depends on the rest of its batch.
         length = self._model.config.text_config.max_position_embeddings

@@ -57,8 +57,10 @@ def label_index(label: str | None, labels: dict[int, str]) -> int | None:
     return found[0]
 
 
-def scores_of(logits: torch.Tensor, label: int | None) -> list[float]:
-    """The probability of the label, or else the one output as it is."""
-    if label is None:
-        return list(logits[:, 0].tolist())
-    return list((logits.sigmoid() if logits.shape[1] == 1 else logits.float().softmax(-1))[:, label].tolist())
+def scores_of(logits: torch.Tensor, label: int | None, problem_type: str | None) -> list[float]:
+    """The label's score as transformers' pipelines give it, or with no label the one output as it is."""
+    scores = logits.float()
+    if label is not None and problem_type != "regression":
+        are_independent = problem_type == "multi_label_classification" or scores.shape[1] == 1
+        scores = scores.sigmoid() if are_independent else scores.softmax(-1)
+    return list(scores[:, label or 0].tolist())

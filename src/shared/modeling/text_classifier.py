@@ -32,21 +32,31 @@ class TextClassifier:
         if self._input not in _INPUTS:
             raise InputError(f"args.input should be one of {', '.join(_INPUTS)}, not {input!r}")
         config = loaded.config.get_text_config()
-        positions = getattr(config, "max_position_embeddings", None) or 1 << 30
+        positions = max(0, getattr(config, "max_position_embeddings", None) or 0) or 1 << 30  # XLNet's is -1
+        embedding = getattr(getattr(loaded.base_model, "embeddings", None), "position_embeddings", None)
+        if (unused := getattr(embedding, "padding_idx", None)) is not None:  # RoBERTa's positions start after it
+            positions -= unused + 1
         self._max_length = min(self._tokenizer.model_max_length, positions)
         self._pad = config.pad_token_id
-        if self._pad is None:  # it could not tell where a shorter text ends
-            self._batcher.batch_size = 1
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile(f"(?=(?:{'|'.join(map(re.escape, special)) or '(?!)'}))(.)", re.DOTALL)
-        self._score(
-            [self._encode("Yes.", [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": ""}])]
-        )
+        if not self._ignores_padding():
+            self._batcher.batch_size = 1
 
     async def __call__(self, completion: str, messages: list[dict[str, Any]]) -> dict[str, float]:
         """A text that is too long for the model loses its beginning, and the metric `truncated` counts those."""
         encoded = self._encode(completion, messages)
         return {"score": await self._batcher(encoded), "truncated": len(encoded["input_ids"]) >= self._max_length}
+
+    def _ignores_padding(self) -> bool:
+        """Whether a text scores the same beside a longer one. Not so if the model reads its last position, as XLNet."""
+        question = {"role": "user", "content": "Well?"}
+        short, long = (
+            self._encode(reply, [question, {"role": "assistant", "content": reply}]) for reply in ("Yes.", "No. " * 8)
+        )
+        alone = self._logits([short])[0]
+        tolerance = max(1e-4, 4 * torch.finfo(alone.dtype).eps) * alone.abs().max().item()
+        return self._pad is not None and torch.allclose(self._logits([short, long])[0], alone, 0, tolerance)
 
     def _encode(self, completion: str, messages: list[dict[str, Any]]) -> dict[str, list[int]]:
         """A reply that spells one of the model's special tokens gets a space inside it, so that it stays text."""
@@ -65,8 +75,11 @@ class TextClassifier:
             raise ValueError("there is no text to classify")
         return encoded
 
-    @torch.inference_mode()
     def _score(self, batch: list[dict[str, list[int]]]) -> list[float]:
+        return scores_of(self._logits(batch), self._label, self._model.config.problem_type)
+
+    @torch.inference_mode()
+    def _logits(self, batch: list[dict[str, list[int]]]) -> torch.Tensor:
         """Padded on the right, which moves no token's position."""
         length = max(len(each["input_ids"]) for each in batch)
         padded = {
@@ -76,4 +89,5 @@ class TextClassifier:
             for name in batch[0]
         }
         inputs = {name: torch.tensor(rows, device=self._model.device) for name, rows in padded.items()}
-        return scores_of(self._model(**inputs).logits, self._label)
+        logits: torch.Tensor = self._model(**inputs).logits
+        return logits

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shared.config import Config
+from shared.errors import InputError
 from shared.modeling.diffusion.families import process_for
 from shared.modeling.diffusion.loading import load_denoiser
 from shared.modeling.diffusion.schedules import log_density
@@ -50,7 +51,8 @@ class Denoiser(Policy):
                 buffer.data = buffer.data.to(self._dtype)
         self._max_states, self._shares_states = config.diffusion.micro_batch_size, config.trainer.packing == "tree"
         self._process = process_for(read_spec(config.model.name), denoising_of(config))
-        self._exporter = PipelineExporter(model, self._process, config.model, world)
+        evaluation = process_for(self._process.spec, denoising_of(config, for_evaluation=True))
+        self._exporter = PipelineExporter(model, evaluation, config.model, world)
         self._read_conditioning = functools.lru_cache(self._max_states)(_read_conditioning)
 
     @classmethod
@@ -61,6 +63,11 @@ class Denoiser(Policy):
         if config.model.lora:
             linear = linear_layers(policy.model)
             default = [target for target in _ATTENTION if any(name.endswith(f".{target}") for name in linear)]
+            if not (default or config.model.lora.target_modules):
+                raise InputError(
+                    f"model.lora.target_modules: {config.model.name} has no attention to adapt by default. "
+                    'Name other linear layers, such as "time_emb_proj", or train it without LoRA.'
+                )
             add_adapter(policy.model, config.model.lora, linear, default, None)
             draw_adapter(policy.model, config.seed)
         shard(policy, mesh, config, world)

@@ -21,14 +21,16 @@ from trainer.lora import adapter_sources, merged_sources
 from trainer.world import World
 
 _PREFIX = "base_model.model."  # of each key in peft's file
+_CALL_ARGS = "call_args.json"
 
 
 class PipelineExporter:
     """Writes the denoiser, with links to the frozen components. Weights that are kept get copies of those."""
 
     def __init__(self, model: Any, process: Process, config: ModelConfig, world: World) -> None:
+        """`process` is that of evaluation, whose pictures the result is to draw."""
         self._model, self._config, self._world = model, config, world
-        self._spec, self._scheduler = process.spec, process.schedule.scheduler
+        self._spec, self._process = process.spec, process
         self._dtype = compute_dtype(config, world.device)
 
     def export(self, path: Path) -> Callable[[], None]:
@@ -54,6 +56,7 @@ class PipelineExporter:
     def _finish_adapter(self, folder: Path) -> None:
         """The servers load peft's layout, and `load_lora_weights` a second file in that of diffusers."""
         self._model.peft_config["default"].save_pretrained(folder)
+        self._write_sampler(folder)
         pipeline_class, name = getattr(diffusers, self._spec.pipeline_class), self._spec.denoiser_name
         if hasattr(pipeline_class, "save_lora_weights"):  # the unconditional pipelines take no adapters
             settings = self._model.peft_config["default"].to_dict()
@@ -62,14 +65,22 @@ class PipelineExporter:
             pipeline_class.save_lora_weights(folder, **parts)
 
     def _finish(self, folder: Path) -> None:
-        """With the scheduler that it was trained under, so that it draws what evaluation drew."""
-        (folder / self._spec.denoiser_name / "config.json").write_text(json.dumps(self._spec.denoiser, indent=2))
-        self._scheduler.save_pretrained(folder / "scheduler")
+        denoiser = self._spec.denoiser
+        if not self._spec.takes_prompt:  # such a pipeline reads its size here, and has no argument for it
+            _, height, width = self._process.latent_shape
+            denoiser = denoiser | {"sample_size": height if height == width else [height, width]}
+        (folder / self._spec.denoiser_name / "config.json").write_text(json.dumps(denoiser, indent=2))
+        self._write_sampler(folder)
         index = {key: value for key, value in self._spec.index.items() if key not in ("_module", "_name_or_path")}
-        index["scheduler"] = ["diffusers", type(self._scheduler).__name__]
+        index["scheduler"] = ["diffusers", type(self._process.schedule.scheduler).__name__]
         (folder / MODEL_INDEX).write_text(json.dumps(index, indent=2))
         for component in self._frozen_components:
             (folder / component.name).symlink_to(component, target_is_directory=True)
+
+    def _write_sampler(self, folder: Path) -> None:
+        """All that a pipeline needs, beside the weights, to draw what evaluation drew."""
+        self._process.schedule.scheduler.save_pretrained(folder / "scheduler")
+        (folder / _CALL_ARGS).write_text(json.dumps(self._process.call_args, indent=2))
 
     @cached_property
     def _frozen_components(self) -> list[Path]:

@@ -54,6 +54,13 @@ class Process(ABC):
         means = torch.cat([self.schedule.mean(*row) for row in rows]).contiguous()
         return means, latents.new_tensor([self.schedule.deviations[step] for step in steps])
 
+    @property
+    def call_args(self) -> dict[str, Any]:
+        """The arguments with which the diffusers pipeline takes the same steps."""
+        own = self.denoising
+        size = {"height": own.height, "width": own.width}
+        return {"num_inference_steps": own.steps, "guidance_scale": own.guidance, **size}
+
     def encode(self, pipeline: Any, prompt: str, device: torch.device) -> Conditioning:
         """With one row."""
         return dict(zip(self.inputs, self._embed(pipeline, prompt, device), strict=False))
@@ -81,6 +88,10 @@ class Process(ABC):
 
 class Unconditional(Process):
     """A U-Net over pixels, which ignores the prompt."""
+
+    @property
+    def call_args(self) -> dict[str, Any]:
+        return {"num_inference_steps": self.denoising.steps}
 
     def decode(self, pipeline: Any, latents: Tensor) -> Tensor:
         return latents
@@ -126,6 +137,11 @@ class Flux(Process):
     @property
     def is_guided(self) -> bool:
         return super().is_guided and not self.spec.denoiser.get("guidance_embeds")
+
+    @property
+    def call_args(self) -> dict[str, Any]:
+        second_pass = {"true_cfg_scale": self.denoising.guidance, "negative_prompt": ""}
+        return super().call_args | (second_pass if self.is_guided else {})
 
     def _make_schedule(self) -> Schedule:
         levels = np.linspace(1, 1 / self.denoising.steps, self.denoising.steps)

@@ -7,6 +7,7 @@ import torch
 from diffusers import DDIMScheduler, FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 
+from shared.modeling.diffusion.spec import ddim_spacing
 from shared.rpc.trajectories import Denoising
 
 
@@ -20,22 +21,50 @@ class Schedule(Protocol):
 
 
 class DdimSchedule:
-    """DDIM (arXiv 2010.02502) with eta = `noise` in the stochastic steps, as in DDPO (arXiv 2305.13301)."""
+    """DDIM (arXiv 2010.02502) with eta = `noise` in the stochastic steps, as in DDPO (arXiv 2305.13301).
+
+    A step from the signal level a to b goes to `sqrt(b) x0 + sqrt(1 - b) eps`, with the predicted image and noise. A
+    stochastic one replaces the share `eta^2 (1 - a / b) / (1 - a)` of that noise's variance with fresh noise.
+    """
 
     def __init__(self, config: dict[str, Any], denoising: Denoising) -> None:
-        self.scheduler = scheduler = DDIMScheduler.from_config(config)
-        scheduler.set_timesteps(denoising.steps)
-        self._etas = [denoising.noise * (step < denoising.stochastic_steps) for step in range(denoising.steps)]
-        zero, one = torch.zeros(1, 1, 1, 1), torch.ones(1, 1, 1, 1)
-        self.deviations = [float(self._step(step, zero, zero, one)) for step in range(denoising.steps)]
+        self.scheduler = scheduler = _ddim_scheduler(config, denoising.steps)
+        levels, stride = scheduler.alphas_cumprod.tolist(), scheduler.config.num_train_timesteps // denoising.steps
+        self.deviations: list[float] = []
+        self._factors: list[tuple[float, float]] = []
+        for step, timestep in enumerate(scheduler.timesteps.tolist()[: denoising.steps]):
+            a = levels[timestep]
+            b = levels[timestep - stride] if timestep >= stride else float(scheduler.final_alpha_cumprod)
+            eta = denoising.noise * (step < denoising.stochastic_steps)
+            share = min(1.0, eta**2 * (1 - a / b) / (1 - a))  # it is 1 where a is 0, and rounding may take it past
+            self.deviations.append(math.sqrt(share * (1 - b)))
+            kept = math.sqrt(1 - share)
+            self._factors.append((kept, (1 - kept) * math.sqrt(b)))
 
     def mean(self, step: int, latents: Tensor, prediction: Tensor) -> Tensor:
-        return self._step(step, latents, prediction, torch.zeros_like(latents))
+        of_plain_step, of_image = self._factors[step]
+        plain = self.scheduler.step(prediction, int(self.scheduler.timesteps[step]), latents)
+        mean: Tensor = plain.prev_sample * of_plain_step + plain.pred_original_sample * of_image
+        return mean
 
-    def _step(self, step: int, latents: Tensor, prediction: Tensor, noise: Tensor) -> Tensor:
-        timestep, eta = int(self.scheduler.timesteps[step]), self._etas[step]
-        result: Tensor = self.scheduler.step(prediction, timestep, latents, eta, variance_noise=noise).prev_sample
-        return result
+
+def _ddim_scheduler(config: dict[str, Any], num_steps: int) -> Any:
+    """A stock DDIMScheduler, each of whose steps ends at the noise level of the next timestep.
+
+    diffusers always steps down by `num_train_timesteps // num_steps`, wherever the next timestep is. With "trailing"
+    spacing that misses it by one at most, so the timestep that it lands on is given the next one's level. Written into
+    the betas, this also holds in an exported pipeline.
+    """
+    scheduler = DDIMScheduler.from_config(config, timestep_spacing=ddim_spacing(config))
+    scheduler.set_timesteps(num_steps)
+    timesteps, levels = scheduler.timesteps[:num_steps], scheduler.alphas_cumprod.double()
+    landings = timesteps[:-1] - len(levels) // num_steps
+    if not torch.equal(landings, timesteps[1:]):
+        levels[landings] = levels[timesteps[1:]]
+        betas = 1 - levels / torch.cat([levels.new_ones(1), levels[:-1]])
+        scheduler = DDIMScheduler.from_config(scheduler.config, trained_betas=betas.tolist())
+        scheduler.set_timesteps(num_steps)
+    return scheduler
 
 
 class FlowSchedule:

@@ -23,6 +23,7 @@ DENOISERS = {
 }
 UNUSED_COMPONENTS = ("safety_checker", "feature_extractor", "image_encoder")
 _FLOW_SCHEDULER = "FlowMatchEulerDiscreteScheduler"
+_DDIM_BETAS = ("linear", "scaled_linear", "squaredcos_cap_v2")
 _EXTRA_INPUTS = ("num_class_embeds", "class_embed_type", "addition_embed_type", "time_cond_proj_dim")
 
 
@@ -91,6 +92,13 @@ class PipelineSpec:
         offset = 1 if self.takes_prompt else self.scheduler.get("steps_offset", 0)
         if denoising.steps > (most := self.scheduler.get("num_train_timesteps", 1000) - offset):
             raise InputError(f"diffusion.steps and diffusion.eval_steps: {self.name} takes at most {most} steps")
+        total = self.scheduler.get("num_train_timesteps", 1000)
+        has_extra_step = math.ceil(total / (total / denoising.steps)) > denoising.steps  # by rounding, as with 61
+        if has_extra_step and ddim_spacing(self.scheduler) == "trailing" and not denoising.stochastic_steps:
+            raise InputError(
+                f"diffusion.eval_steps: asked for {denoising.steps} steps, diffusers takes one too many, so the "
+                "result would not draw what evaluation drew. Choose another number."
+            )
         if denoising.steps == denoising.stochastic_steps == 1:
             raise InputError("diffusion.steps: DDIM's last step adds no noise, so training needs at least 2")
 
@@ -105,6 +113,11 @@ class PipelineSpec:
     @property
     def _vae_scale(self) -> int:
         return int(2 ** (len(self.vae["block_out_channels"]) - 1)) if self.vae else 1
+
+
+def ddim_spacing(scheduler: dict[str, Any]) -> str:
+    """diffusers' DDIM cannot follow "linspace". "trailing" also starts at the last timestep (arXiv 2305.08891)."""
+    return "leading" if scheduler.get("timestep_spacing", "leading") == "leading" else "trailing"
 
 
 @functools.cache
@@ -141,6 +154,11 @@ def _fault_in(spec: PipelineSpec) -> str | None:
     fits = scheduler.get("_class_name") == _FLOW_SCHEDULER if spec.is_flow else "beta_start" in scheduler
     if not fits or scheduler.get("invert_sigmas") or scheduler.get("use_flow_sigmas"):
         return f"its {scheduler.get('_class_name')} does not fit {'flow matching' if spec.is_flow else 'DDIM'}"
+    if not scheduler.get("trained_betas") and (betas := scheduler.get("beta_schedule", "linear")) not in _DDIM_BETAS:
+        return f"DDIM has no beta_schedule {betas!r}"
+    starts_at_zero_snr = scheduler.get("rescale_betas_zero_snr") and ddim_spacing(scheduler) == "trailing"
+    if starts_at_zero_snr and scheduler.get("prediction_type", "epsilon") == "epsilon":
+        return "it predicts the noise, which says nothing of the image at zero SNR (rescale_betas_zero_snr)"
     if field := next((field for field in _EXTRA_INPUTS if denoiser.get(field)), None):
         return f"its {spec.denoiser_name} takes another input ({field})"
     if (denoiser.get("out_channels") or denoiser.get("in_channels")) != denoiser.get("in_channels"):

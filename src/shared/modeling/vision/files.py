@@ -1,7 +1,8 @@
-"""Image files, in the one form that every side decodes to the same pixels: an upright RGB PNG or JPEG."""
+"""Image files, in the one form that every side decodes to the same pixels: an upright RGB PNG, JPEG or WebP."""
 
 import base64
 import io
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -12,14 +13,19 @@ MAX_PIXELS = 50_000_000
 THUMBNAIL_SIDE = 192
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow would hand some others to a program
+_KEPT_FORMATS = ("PNG", "JPEG", "WEBP")
+_JPEG_QUALITIES = (95, 85, 70, 50)
 
 
 @lru_cache(maxsize=8)  # each episode of a group asks for the same
-def normalized(file: bytes) -> bytes:
-    """Raises ValueError for a file that is broken or too large. What is transparent becomes white."""
+def normalized(file: bytes, max_bytes: int = MAX_BYTES) -> bytes:
+    """Raises ValueError for a file that is broken or too large. What is transparent becomes white.
+
+    A file in another form is encoded again, as faithfully as `max_bytes` allows.
+    """
     image = decode(file)
     is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-    if image.format in ("PNG", "JPEG") and image.mode == "RGB" and is_upright and not image.has_transparency_data:
+    if image.format in _KEPT_FORMATS and image.mode == "RGB" and is_upright and not image.has_transparency_data:
         return file
     if image.mode in ("F", "I"):
         raise ValueError("its pixels are 32-bit numbers, whose range is not known. Save it with 8 or 16 bits")
@@ -28,7 +34,18 @@ def normalized(file: bytes) -> bytes:
     if image.mode.startswith("I;16"):  # converting would clip it to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    return _saved(flat, "JPEG" if is_photo else "PNG")
+    if not is_photo and len(lossless := _saved(flat, "PNG")) <= max_bytes:
+        return lossless
+    for quality in _JPEG_QUALITIES:
+        if len(lossy := _saved(flat, "JPEG", quality)) <= max_bytes:
+            return lossy
+    raise ValueError(f"even as a JPEG it takes more than its share of the limit of {MAX_BYTES >> 20} MB")
+
+
+def shares_of(files: Sequence[bytes]) -> list[int]:
+    """The `max_bytes` of each of a prompt's images. If the files fit the limit, none gets less than it has."""
+    total = sum(map(len, files)) or 1
+    return [MAX_BYTES * len(file) // total for file in files]
 
 
 def decode(file: bytes) -> Image.Image:
@@ -55,7 +72,8 @@ def size_of(file: bytes) -> tuple[int, int]:
 
 
 def media_type_of(file: bytes) -> str:
-    return "image/png" if file.startswith(b"\x89PNG") else "image/jpeg"
+    """Of a normalized file."""
+    return {b"\x89PNG": "image/png", b"RIFF": "image/webp"}.get(file[:4], "image/jpeg")
 
 
 def as_data_url(file: bytes) -> str:

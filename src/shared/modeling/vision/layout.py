@@ -13,6 +13,7 @@ _TILED = ("idefics3", "smolvlm")
 FAMILIES = (*_TILED, "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
 _AROUND, _WHOLE = "<fake_token_around_image>", "<global-img>"
+_PIXEL_LIMITS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # Qwen-VL has two names for each
 
 
 def load_image_processor(model: ModelConfig) -> Any:
@@ -24,11 +25,22 @@ def load_image_processor(model: ModelConfig) -> Any:
         known = AutoImageProcessor.from_pretrained(model.name, backend="pil").valid_kwargs.__annotations__
         if unknown := set(model.image_args) - set(known):
             raise InputError(f"model.image_args.{min(unknown)}: the image processor has only {', '.join(known)}")
+        if "max_pixels" in known:
+            settings = _with_size_as_pixel_limits(settings)
         return AutoImageProcessor.from_pretrained(model.name, backend="pil", **settings)
     except InputError:
         raise
     except (OSError, ValueError) as error:
         raise InputError(f"model.name: cannot load the image processor of {model.name}: {error}") from None
+
+
+def _with_size_as_pixel_limits(settings: dict[str, Any]) -> dict[str, Any]:
+    """vLLM lets `size` override the `max_pixels` of the model's file. transformers would let the file win."""
+    size = settings.get("size", {})
+    if not isinstance(size, dict) or size.keys() - _PIXEL_LIMITS.keys():
+        raise InputError(f"model.image_args.size should be a table of {' or '.join(_PIXEL_LIMITS)}, in pixels of area")
+    limits = {_PIXEL_LIMITS[edge]: pixels for edge, pixels in size.items()}
+    return limits | {name: value for name, value in settings.items() if name != "size"}
 
 
 class ImageLayout:
