@@ -17,6 +17,7 @@ from datasets.fingerprint import Hasher
 
 from shared.errors import InputError
 from shared.runtime.files import publishing, write_text
+from shared.runtime.layout import origin_note
 
 _LOADER = """\
 import pathlib, pickle, sys
@@ -30,7 +31,9 @@ globals()[{name!r}] = pickle.loads(_pickled)
 def as_files(value: Any, folder: Path, key: str = "") -> Any:
     """A copy of these settings, with a path in place of each function, class and dataset. `key` is their place."""
     if key.endswith(".data") and not isinstance(value, str | Path):
-        return str(_store_data(value, folder, key))
+        path = _store_data(value, folder, key)
+        write_text(origin_note(path), str(Path.cwd()))
+        return str(path)
     if callable(value):
         return _store_code(value, folder, key)
     if isinstance(value, Mapping):

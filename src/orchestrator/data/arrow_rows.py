@@ -6,6 +6,7 @@ from typing import Any
 import datasets
 
 from orchestrator.data.columns import Row
+from orchestrator.data.image_files import ImageFiles
 from orchestrator.workers.binary import pack_image
 
 
@@ -22,10 +23,10 @@ def image_columns(features: Any) -> list[str]:
     return [name for name, each in features.items() if isinstance(getattr(each, "feature", each), datasets.Image)]
 
 
-def tidied(row: Row, images: list[str], template_columns: set[str], folder: Path) -> Row:
+def tidied(row: Row, images: list[str], template_columns: set[str], files: ImageFiles) -> Row:
     """Arrow gives each object every field that any object of its column has, so the template gets no null fields."""
     changed = {name: _without_nulls(row[name]) for name in template_columns}
-    return row | changed | {name: _packed(row[name], folder) for name in images}
+    return row | changed | {name: _packed(row[name], files) for name in images}
 
 
 def _is_file(feature: Any) -> bool:
@@ -38,11 +39,11 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
-def _packed(image: Any, folder: Path) -> Any:
+def _packed(image: Any, files: ImageFiles) -> Any:
     """A path is from the working directory, as `datasets` takes it, or else from the data's folder."""
     if isinstance(image, list):
-        return [_packed(each, folder) for each in image]
+        return [_packed(each, files) for each in image]
     if not image or image["bytes"]:
         return image and pack_image(image["bytes"])
     path = Path(image["path"] or "")
-    return pack_image((path if path.is_file() else folder / path).read_bytes())
+    return pack_image(files.find(str(path.absolute() if path.is_file() else path)).read_bytes())

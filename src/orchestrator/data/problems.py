@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -18,7 +17,9 @@ from orchestrator.buffer.sampler import ProblemSampler
 from orchestrator.data.arrow_rows import image_columns, tidied, undecoded
 from orchestrator.data.columns import Row
 from orchestrator.data.files import MAX_BYTES, MAX_ROW_BYTES, format_of, read_file, too_large
+from orchestrator.data.hub import has_dataset_card, load_split
 from orchestrator.data.prompts import Prompts
+from orchestrator.data.splits import files_of_split
 from orchestrator.envs.public.rows import public_rows
 from orchestrator.workers.binary import pack_bytes
 from shared.config import EnvConfig
@@ -27,9 +28,6 @@ from shared.errors import InputError
 from shared.runtime.logs import log
 
 Rows = Iterator[tuple[Row, Row]]  # each as it was read, and as it is used
-
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
-_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Problems:
         return row
 
     def __iter__(self) -> Iterator[Row]:
-        return (json.loads(text) for chunk in self.rows.chunks for text in chunk.to_pylist())
+        return (json.loads(text.as_py()) for text in self.rows)
 
     def new_sampler(self, env: str, seed: int) -> ProblemSampler:
         sampler = ProblemSampler.new(len(self), env, seed)
@@ -75,10 +73,10 @@ def read_problems(env: EnvConfig, default_split: str = "train") -> Problems:
         rows = _file_rows(path, prompts)
     elif (path / "state.json").exists():
         rows, statistics = _saved_rows(path, env.name, prompts)
-    elif path.is_dir() and not _has_dataset_card(path):
-        rows = chain.from_iterable(_file_rows(file, prompts) for file in _files_of(path, split, env))
+    elif path.is_dir() and not has_dataset_card(path):
+        rows = _folder_rows(path, split, env, prompts)
     elif path.is_dir() or not path.is_absolute():
-        rows = _hub_rows(env, split, prompts)
+        rows = _dataset_rows(load_split(env, split), prompts)
     else:
         raise InputError(f"env {env.name}: its data, {path}, does not exist")
 
@@ -126,41 +124,16 @@ def _dataset_rows(dataset: Any, prompts: Prompts) -> Rows:
 def _tidied(rows: Iterable[Row], images: list[str], prompts: Prompts) -> Rows:
     for number, row in enumerate(rows, 1):
         try:
-            yield row, tidied(row, images, prompts.source_columns(row), prompts.folder)
-        except OSError as error:
+            yield row, tidied(row, images, prompts.source_columns(row), prompts.image_files)
+        except (OSError, ValueError) as error:
             raise InputError(f"row {number}: an image of the data cannot be read: {error}") from None
 
 
-def _has_dataset_card(folder: Path) -> bool:
-    return (card := folder / "README.md").is_file() and card.read_bytes().startswith(b"---")
-
-
-def _files_of(folder: Path, split: str, env: EnvConfig) -> list[Path]:
-    """A folder of data files. If their names tell of splits, only those of this split."""
-    names = {path: path.relative_to(folder).as_posix().lower() for path in folder.rglob("*")}
-    visible = [path for path, name in names.items() if "/." not in f"/{name}"]  # Jupyter hides copies in a folder
-    files = sorted(path for path in visible if path.is_file() and format_of(path))
-    splits = {path: {_SPLITS[word] for word in re.split(r"[^a-z]+", names[path]) if word in _SPLITS} for path in files}
-    if split not in _SPLITS:
-        files = [path for path in files if re.search(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])", names[path])]
-    elif env.split or any(splits.values()):
-        if unclear := [path.name for path, found in splits.items() if len(found) != 1]:
-            raise InputError(f"{folder}: the name of {unclear[0]} does not tell its split. Rename it, or name a file.")
-        files = [path for path in files if _SPLITS[split] in splits[path]]
-    if not files:
-        raise InputError(f"{folder} has no data files of the split {split!r}. Name a file, or choose with `split`.")
-    log.info(
-        f"env {env.name} reads {', '.join(path.name for path in files[:5])}{', ...' * (len(files) > 5)} in {folder}"
-    )
-    return files
-
-
-def _hub_rows(env: EnvConfig, split: str, prompts: Prompts) -> Rows:
-    """Also for a folder that is laid out like a dataset's repository."""
-    try:
-        yield from _dataset_rows(datasets.load_dataset(env.data, env.subset, split=split), prompts)
-    except Exception as error:
-        raise InputError(f"env {env.name}: {env.data} is no file, and does not load as a dataset: {error}") from None
+def _folder_rows(folder: Path, split: str, env: EnvConfig, prompts: Prompts) -> Rows:
+    files = files_of_split(folder, split, is_chosen=bool(env.split))
+    names = ", ".join(path.name for path in files[:5]) + ", ..." * (len(files) > 5)
+    log.info(f"env {env.name} reads {names} in {folder}")
+    return chain.from_iterable(_file_rows(file, prompts) for file in files)
 
 
 def _saved_rows(path: Path, env: str, prompts: Prompts) -> tuple[Rows, pa.Table | None]:

@@ -1,11 +1,10 @@
 """A prompt's images, from its content parts and from `image_column`. In the messages, each becomes the text <image>."""
 
 import base64
-from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from orchestrator.data.columns import BadRow, shown, unquoted
+from orchestrator.data.image_files import ImageFiles
 from orchestrator.data.messages import Messages
 from orchestrator.workers.binary import PREFIX
 from shared.modeling.vision.files import MAX_BYTES, from_data_url, normalized
@@ -41,7 +40,7 @@ def split_images(messages: list[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def with_images(
-    messages: Messages, sources: list[Any], from_column: list[Any], folder: Path
+    messages: Messages, sources: list[Any], from_column: list[Any], files: ImageFiles
 ) -> tuple[Messages, tuple[bytes, ...]]:
     """The column fills the marks that name nothing. With no marks, its images go before the user's first words."""
     if not (sources or from_column):
@@ -56,33 +55,28 @@ def with_images(
     if num_marks > MAX_IMAGES:
         raise BadRow(f"has {num_marks} images, and the limit is {MAX_IMAGES}")
     rest = iter(from_column)
-    images = tuple(_load(next(rest) if source is None else source, folder) for source in sources)
+    images = tuple(_load(next(rest) if source is None else source, files) for source in sources)
     if sum(map(len, images)) > MAX_BYTES:
         raise BadRow(f"has images that together are larger than the limit of {MAX_BYTES >> 20} MB")
     return messages, images
 
 
-def _load(source: Any, folder: Path) -> bytes:
+def _load(source: Any, files: ImageFiles) -> bytes:
     while isinstance(source, dict) and (key := next((key for key in _SOURCE_KEYS if source.get(key)), None)):
         source = source[key]
     name = f" {source[:200]!r}" if isinstance(source, str) and not source.startswith("data:") else ""
     try:
-        return normalized(_read(source, folder))
+        return normalized(_read(source, files))
     except (OSError, ValueError) as error:
         raise BadRow(f"has an image{name} that cannot be used: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _read(source: Any, folder: Path) -> bytes:
+def _read(source: Any, files: ImageFiles) -> bytes:
     if isinstance(source, dict) and len(source) == 1 and next(iter(source)).startswith(PREFIX):
         return base64.b64decode(*source.values())
     if not isinstance(source, str):
         raise ValueError(f"{shown(source)} is no path, data URL or bytes")
     if source.startswith("data:"):
         return from_data_url(source)
-    if source.startswith(("http://", "https://")):
-        raise ValueError("Tandem fetches no URLs. Download it, and give its path")
-    name = unquote(source.removeprefix("file://")) if source.startswith("file://") else source.strip()
-    if not (path := folder / Path(name).expanduser()).is_file():
-        raise ValueError(f"there is no file {path}")
-    with path.open("rb") as file:
+    with files.find(source).open("rb") as file:
         return file.read(MAX_BYTES + 1)

@@ -2,13 +2,13 @@
 
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import jinja2.meta
 import jinja2.sandbox
 
 from orchestrator.data.columns import MISSING, BadRow, Row, names_in, shown, unquoted, value_of
+from orchestrator.data.image_files import ImageFiles
 from orchestrator.data.messages import Messages, Prompt, as_messages, as_tool_schemas, is_prompt
 from orchestrator.data.prompt_images import split_images, with_images
 from shared.config import EnvConfig
@@ -57,7 +57,7 @@ class Prompts:
     def __init__(self, env: EnvConfig) -> None:
         self._env = env
         self._template = None
-        self.folder = Path(env.data) if Path(env.data).is_dir() else Path(env.data).parent  # of images' paths
+        self.image_files = ImageFiles(env.data)
         self.columns = [env.prompt_column]  # those that a prompt is made from
         if env.prompt_template is not None:
             try:
@@ -108,7 +108,7 @@ class Prompts:
         if not isinstance(args, dict):
             raise BadRow(f"has {shown(args)} in {self._env.chat_template_args_column!r}, not an object")
         sources = self._without_images(row)[1] if not self._template and self._has_prompt_cell(row) else []
-        messages, images = with_images(as_messages(prompt), sources, self._image_cell(row), self.folder)
+        messages, images = with_images(as_messages(prompt), sources, self._image_cell(row), self.image_files)
         return Conversation(
             _with_system(messages, self._env.system_prompt),
             as_tool_schemas(self._beside_prompt(row, self._env.tools_column)),

@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self
 
 from orchestrator.data.columns import Row
 from orchestrator.data.problems import Problems, read_problems
+from orchestrator.data.splits import check_held_out
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.advantages import GroupAdvantages
 from orchestrator.envs.agents.gateway import Gateway
@@ -98,6 +99,7 @@ async def open_environments(
     config: Config, train: list[EnvConfig], workers: WorkerPools, teacher: Teacher | None = None
 ) -> list[dict[str, Environment]]:
     """Those of `train`, and those for evaluation. Of the latter, the teacher scores those that have no reward."""
+    check_held_out(config.env, config.eval.env)
     open_runner: OpenRunner = (
         partial(ImageRunner.open, config)
         if config.diffusion

@@ -7,6 +7,7 @@ from typing import Any
 from shared.config.env import IMAGE_REWARDS, public_source, reward_tables
 from shared.config.root import Config
 
+_HUB_DATASET = re.compile(r"(hf://datasets/)?\w[\w.-]*/[\w.-]+(@.+)?")  # a revision may follow the @
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|gz)$", re.IGNORECASE)
 
 
@@ -20,7 +21,7 @@ def anchor_paths(tree: dict[str, Any], folder: Path) -> None:
             path = folder / Path(name).expanduser()
             # A folder named `math` does not hide the reward.
             is_path = key in ("name", "data", "model", "processor") and path.exists()
-            is_hub_id = key == "data" and re.fullmatch(r"[\w-]+/[\w.-]+", name) and not _DATA_FILE.search(name)
+            is_hub_id = key == "data" and _HUB_DATASET.fullmatch(name) and not _DATA_FILE.search(name)
             if is_path or name.startswith((".", "~")) or (suffix_is_path and path.suffix and not is_hub_id):
                 table[key] = f"{path.resolve()}{colon}{function}"
 

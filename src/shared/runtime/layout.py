@@ -141,6 +141,11 @@ def steps_in(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
+def origin_note(data: Path) -> Path:
+    """Beside data in `inputs`: a file that names the folder which the rows' relative paths start from."""
+    return Path(f"{data}.origin")
+
+
 def is_kept(weights: Path) -> bool:
     """Whether these weights are the user's to keep, and not just on their way to the servers."""
     return (weights / KEEP_MARK).exists()

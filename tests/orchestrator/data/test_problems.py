@@ -13,8 +13,9 @@ from orchestrator.data.files import MAX_BYTES, MAX_ROW_BYTES
 from orchestrator.data.problems import read_problems
 from shared.config import EnvConfig
 from shared.errors import InputError
+from tests.tandem.test_check import check
 
-INPUTS = Path(__file__).parents[4] / "shared" / "inputs"
+INPUTS = Path(__file__).parents[2] / "inputs"
 ROWS = [{"prompt": 'Say "thé", then\nstop; ok', "answer": "007"}, {"prompt": "b", "answer": "NA"}]
 CELL = '"Say ""thé"", then\nstop; ok"'
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -107,7 +108,6 @@ def test_limits(tmp_path, size, message):
         read(tmp_path / "a.jsonl")
 
 
-@pytest.mark.skipif(not INPUTS.exists(), reason="needs the sample inputs")
 @pytest.mark.parametrize(
     ("name", "answers"),
     [
@@ -158,3 +158,15 @@ def test_a_folder_has_splits_of_any_name_and_its_hidden_folders_are_not_data(tmp
         (tmp_path / f"{name}.csv").write_text(f"prompt,answer\n{name},1")
     for split in ("hard", "train_sft"):
         assert read(tmp_path, split=split) == [{"prompt": split, "answer": "1"}]
+
+
+@pytest.mark.parametrize(("train", "held_out"), [("all", "all"), ("all", "all/b.csv"), ("saved", "all/../saved")])
+def test_a_folder_with_no_splits_cannot_be_both_trained_on_and_held_out(project, train, held_out):
+    (project.folder / "all").mkdir()
+    for name in "ab":
+        (project.folder / "all" / f"{name}.csv").write_text(f"prompt,answer\n{name},1")
+    datasets.Dataset.from_list(ROWS).save_to_disk(project.folder / "saved")
+    flags = f"--env.0.data {project.folder / train} --eval.env.0.data {project.folder / held_out}"
+    with pytest.raises(InputError, match="would be scored on rows that env letters trains on"):
+        check(project, flags)
+    assert not check(project, f"{flags} --env.0.data {project.folder}/all/a.csv")[0].faults
