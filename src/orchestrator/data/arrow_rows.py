@@ -6,6 +6,7 @@ from typing import Any
 import datasets
 
 from orchestrator.data.columns import Row
+from orchestrator.data.files import MAX_ROW_BYTES
 from orchestrator.data.image_files import ImageFiles
 from orchestrator.workers.binary import pack_image
 
@@ -45,5 +46,6 @@ def _packed(image: Any, files: ImageFiles) -> Any:
         return [_packed(each, files) for each in image]
     if not image or image["bytes"]:
         return image and pack_image(image["bytes"])
-    path = Path(image["path"] or "")
-    return pack_image(files.find(str(path.absolute() if path.is_file() else path)).read_bytes())
+    name = image["path"] or ""
+    with files.open(str(Path(name).absolute()) if Path(name).is_file() else name) as file:
+        return pack_image(file.read(MAX_ROW_BYTES))  # packed, that much is over the limit

@@ -61,8 +61,4 @@ def _hub_builder(env: EnvConfig) -> Any:
     # With no connection, `datasets` falls back to the newest copy in its cache, whichever revision that is.
     if revision and isinstance(builder, Cache) and not builder.hash.startswith(revision):
         raise InputError(f"the hub cannot be reached, and the copy in the cache is of the commit {builder.hash}")
-    for files in (builder.config.data_files or {}).values():
-        for file in files:
-            if not file.rpartition("::")[2].startswith(("hf://", "http://", "https://")):  # "::" opens an archive
-                raise InputError(f"its card names {file}, but a hub dataset may read no local file")
     return builder

@@ -1,11 +1,17 @@
 """Finding the image files that a row names."""
 
+import functools
 import os
+import re
 from pathlib import Path
+from typing import IO
 from urllib.parse import unquote
+from zipfile import BadZipFile, ZipFile
 
 from orchestrator.data.hub import download_folders, is_on_hub
 from shared.runtime.layout import origin_note
+
+_IN_ARCHIVE = re.compile(r"zip://(?P<member>.+?)::(?P<archive>.+)")  # as `datasets` names a file in a ZIP archive
 
 
 class ImageFiles:
@@ -13,13 +19,22 @@ class ImageFiles:
 
     def __init__(self, data: str) -> None:
         self._allowed = [folder.resolve() for folder in download_folders(data)] if is_on_hub(data) else None
+        self._open_archive = functools.lru_cache(8)(ZipFile)  # each opening reads the whole list of members
         if (note := origin_note(Path(data))).is_file():
             self._folder = Path(note.read_text())
         else:
             self._folder = Path(data) if Path(data).is_dir() else Path(data).parent
 
-    def find(self, name: str) -> Path:
+    def open(self, name: str) -> IO[bytes]:
         """A relative path is from the data's folder. Raises ValueError if there is no such file to read."""
+        if not (match := _IN_ARCHIVE.fullmatch(name)):
+            return self._find(name).open("rb")
+        try:
+            return self._open_archive(self._find(match["archive"])).open(match["member"])
+        except (KeyError, BadZipFile) as error:
+            raise ValueError(f"{match['archive']}: {error}") from None
+
+    def _find(self, name: str) -> Path:
         if name.startswith(("http://", "https://")):
             raise ValueError("Tandem fetches no URLs. Download it, and give its path")
         name = unquote(name.removeprefix("file://")) if name.startswith("file://") else name.strip()

@@ -78,5 +78,5 @@ def _read(source: Any, files: ImageFiles) -> bytes:
         raise ValueError(f"{shown(source)} is no path, data URL or bytes")
     if source.startswith("data:"):
         return from_data_url(source)
-    with files.find(source).open("rb") as file:
+    with files.open(source) as file:
         return file.read(MAX_BYTES + 1)

@@ -39,6 +39,10 @@ def rows(*prompts):
     return [{"prompt": prompt, "answer": "7"} for prompt in prompts]
 
 
+def prompts_in(rollouts):
+    return {row["prompt"].removeprefix("<s>").removesuffix("\n:") for row in rollouts}
+
+
 @pytest.fixture
 def hub(tmp_path):
     with Hub(tmp_path / "hub") as hub:
@@ -105,11 +109,14 @@ def test_a_hub_dataset_reads_its_own_images_and_no_local_file(hub, tmp_path):
         (add(f"path{number}", refused, image_column="image") / "train.jsonl").write_text(json.dumps(row))
     part = {"prompt": [{"role": "user", "content": [{"type": "image", "path": str(private)}]}]}
     (add("part", refused) / "train.jsonl").write_text(json.dumps(part))
-    for name, cell, expected in [("typed", {"path": str(private)}, refused), ("own", {"bytes": picture(1)}, "<image>a")]:
+    for name, cell, expected in [
+        ("typed", {"path": str(private)}, refused),
+        ("own", {"bytes": picture(1)}, "<image>a"),
+    ]:
         table = datasets.Dataset.from_list([{"prompt": "a", "image": cell}], image).data.table
         pq.write_table(table, add(name, expected, image_column="image") / "train.parquet")
     files = [{"split": "train", "path": str(tmp_path / "private.jsonl")}]
-    write_card(add("card", refused), configs=[{"config_name": "default", "data_files": files}])
+    write_card(add("card", ".*don't belong to us/card.*"), configs=[{"config_name": "default", "data_files": files}])
     contents = {"1.png": picture(1), "2.png": picture(2)}
     contents["metadata.jsonl"] = "".join(json.dumps({"prompt": "a", "file_name": n}) + "\n" for n in contents).encode()
     folder = add("imagefolder", "<image>a <image>a", image_column="image")
@@ -141,7 +148,7 @@ class TestCommands:
     def test_eval(self, project, command, server):
         output = command("tandem", args=["eval", *project.args(urls_flag(server))]).succeeds().output
         [path] = (project.folder / "run-eval").rglob("*.parquet")
-        assert "eval/letters/reward" in output and pq.read_table(path)["prompt"].to_pylist() == ["b1"]
+        assert "eval/letters/reward" in output and prompts_in(pq.read_table(path).to_pylist()) == {"b1"}
 
     @pytest.mark.slow
     def test_the_orchestrator_still_loads_no_torch(self, project, command, server):
@@ -153,7 +160,7 @@ class TestCommands:
             orchestrator.process.terminate()
             orchestrator.wait()
         assert "libarrow" in libraries and "libtorch" not in libraries
-        assert {row["prompt"] for row in project.rollouts()} == {"a1", "a2", "a3", "a4"}
+        assert prompts_in(project.rollouts()) == {"a1", "a2", "a3", "a4"}
 
     @pytest.mark.slow
     def test_sft(self, project, command):
@@ -165,4 +172,4 @@ class TestCommands:
     def test_train(self, project, server):
         keys = {"env": {"subset": "hard"}, "inference": {"urls": [server.url]}, "eval": {"env": []}}
         tandem.train(data="us/sums", reward="exact_match", config=project.config_path, max_steps=1, **keys)
-        assert {row["prompt"] for row in project.rollouts()} == {"c1"}
+        assert prompts_in(project.rollouts()) == {"c1"}

@@ -169,4 +169,5 @@ def test_a_folder_with_no_splits_cannot_be_both_trained_on_and_held_out(project,
     flags = f"--env.0.data {project.folder / train} --eval.env.0.data {project.folder / held_out}"
     with pytest.raises(InputError, match="would be scored on rows that env letters trains on"):
         check(project, flags)
-    assert not check(project, f"{flags} --env.0.data {project.folder}/all/a.csv")[0].faults
+    flags = f"--env.0.data {project.folder}/all/a.csv --eval.env.0.data {project.folder}/all/b.csv"
+    assert not check(project, flags)[0].faults
