@@ -2,6 +2,8 @@ import asyncio
 
 import pytest
 
+from orchestrator.data.tokenizer import Tokenizer
+from shared.errors import InputError
 from tandem.check import TextCheck
 from tests.orchestrator.monitor.test_report import HOSTILE, SHOWN
 from tests.support.scripted import save_scripted_model
@@ -79,3 +81,51 @@ def test_the_command_keeps_text_as_text_and_its_exit_code_tells(project, no_weig
 def test_text_that_the_terminal_cannot_show_is_escaped(project, command):
     done = command("tandem", args=["check", *project.args(""), "--reply", "\u00eb"], env={"PYTHONIOENCODING": "ascii"})
     assert "\\xeb" in done.succeeds().output
+
+
+def test_the_users_loss_and_advantage_function_are_tried(project, no_weights, command):
+    (project.folder / "own.py").write_text(
+        "def loss(logprobs, advantages): return -logprobs * advantages\n"
+        "def unknown(logprobs, entropy): return -logprobs * entropy\n"
+        "def by_part(reward_parts): return [each['many_a'] for each in reward_parts]\n"
+        "def too_few(rewards): return rewards[1:]\n"
+    )
+    flags = f"{no_weights} --advantage.function {project.folder}/own.py:"
+    result, output = check(project, f"{flags}by_part --trainer.loss.function {project.folder}/own.py:loss")
+    assert not result.faults and "own.py:loss gives a gradient" in output
+    [fault] = check(project, f"{flags}too_few")[0].faults
+    assert fault.startswith("env letters, row 1: on the rewards [0.001, 0.001, 0.0, 0.0], the advantage function")
+    done = command("tandem", args=["check", *project.args(f"{no_weights} --trainer.loss.function own.py:unknown")])
+    assert done.wait() == 2 and "should take some of logprobs" in done.output and "'entropy'" in done.output
+
+
+def test_long_prompts_are_tokenized_a_few_at_a_time_and_progress_is_shown(project, no_weights, monkeypatch, caplog):
+    sizes, encode = [], Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda *call, **keys: sizes.append(len(call[1])) or encode(*call, **keys))
+    monkeypatch.setattr("orchestrator.envs.row_check.BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr("orchestrator.envs.row_check.SECONDS_BETWEEN_LINES", 0)
+    project.write_data("train.jsonl", [{"prompt": "é" * 60}] * 99 + [{"prompt": "é" * 90}])
+    with caplog.at_level("INFO"), pytest.raises(InputError, match=r"1 of the prompts: row 100 \(110 tokens\)"):
+        check(project, no_weights)
+    assert max(sizes) <= 1000 / 60 and "env letters: checked 50 of 100 rows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "prompt_length", "expected"),
+    [
+        ("", 1500, 2048),
+        ("--sampling.max-tokens 2500", 1500, 4036),
+        ("--eval.max-tokens 2500", 1500, 4036),
+        ("--sampling.max-tokens 9000", 3000, 4096),  # the model's own limit
+        ("--sampling.max-tokens 2500 --model.seq-len 2048", 1900, 2048),
+    ],
+)
+def test_a_seq_len_that_was_not_set_cuts_no_reply_short(project, no_weights, flags, prompt_length, expected):
+    project.config_path.write_text(project.config_path.read_text().replace("seq_len = 64", ""))
+    project.write_data("train.jsonl", [{"prompt": "a" * prompt_length}])
+    flags += f" --model.name {project.folder}/model"
+    if expected:
+        assert f"All fit in model.seq_len = {expected}." in check(project, flags)[1]
+    else:
+        with pytest.raises(InputError, match=r"2048 leaves no room for a reply of 500 tokens.*Raise model\.seq_len"):
+            check(project, flags)

@@ -10,11 +10,14 @@ import jinja2.sandbox
 from orchestrator.data.columns import MISSING, BadRow, Row, names_in, shown, unquoted, value_of
 from orchestrator.data.image_files import ImageFiles
 from orchestrator.data.messages import Messages, Prompt, as_messages, as_tool_schemas, is_prompt
-from orchestrator.data.prompt_images import split_images, with_images
+from orchestrator.data.prompt_images import IMAGE_MARK, split_images, with_images
+from orchestrator.workers.binary import is_packed_image
 from shared.config import EnvConfig
 from shared.errors import InputError
 
 _LOG_COLUMNS = ("messages", "conversations")  # where the prompt is looked for in a row that has no `prompt`
+_IMAGE_COLUMN = re.compile(r"(\w*_)?(image|img|picture|photo)s?(_?(path|file|url|name|bytes|\d+)s?)?", re.IGNORECASE)
+_IMAGE_FILE = re.compile(r"\S+\.(png|jpe?g|webp|avif|gif|bmp|tiff?)|data:image/.*", re.IGNORECASE)
 _QUOTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from["']:\s*["'](human|system|user))["']""")
 
 
@@ -116,6 +119,18 @@ class Prompts:
             images=images,
         )
 
+    def refuse_unused_images(self, row: Row, conversation: Conversation) -> None:
+        """For a model that sees: a row that seems to have images must show them, unless image_column is ""."""
+        if self._env.image_column is not None or conversation.images:
+            return
+        signs = [f"a column {name!r}" for name, cell in row.items() if _looks_like_images(name, cell)]
+        signs += [f"{IMAGE_MARK} in its prompt" for each in conversation.messages if IMAGE_MARK in each["content"]]
+        if signs:
+            raise BadRow(
+                f"has {signs[0]}, but the model would see no image. Name the images' column as image_column, or set "
+                'image_column = "" to train on the text alone'
+            )
+
     def source_columns(self, row: Row) -> set[str]:
         """The row's own columns that go to the chat template."""
         names = (self._column_in(row), self._env.tools_column, self._env.chat_template_args_column)
@@ -179,6 +194,14 @@ class Prompts:
                 'last_assistant_message to "drop", or to "continue" if it is the first words of a reply'
             )
         return messages
+
+
+def _looks_like_images(name: str, cell: Any) -> bool:
+    """By its name, its type or its files' ending. An empty cell has none."""
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    if not (first and isinstance(first, str | dict)):
+        return False
+    return bool(_IMAGE_COLUMN.fullmatch(name) or is_packed_image(first) or _IMAGE_FILE.fullmatch(str(first)[:1000]))
 
 
 def _with_system(messages: Messages, system: str | None) -> Messages:

@@ -1,7 +1,8 @@
 """Before any rollout: refusing the data if any row could not be generated from or scored."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from itertools import islice
 from typing import TypeVar
 
@@ -16,21 +17,25 @@ from shared.runtime.logs import log
 
 T = TypeVar("T")
 
-BATCH = 1000
+BATCH_ROWS = 1000
+BATCH_CHARACTERS = 500_000  # a tokenizer needs some hundred bytes for each token of a batch
 SECONDS_BETWEEN_LINES = 2
 
 
 def checked_batches(problems: Problems, env: EnvConfig, check: Callable[[Row], T]) -> Iterator[dict[int, T]]:
     """What `check` gives for each row, by the row's number. If it raises, the InputError names the row."""
-    for batch in _batches(problems, env.name):
-        results = {}
-        for number, row in batch:
-            try:
-                results[number] = check(row)
-            except Exception as error:  # a template may raise anything
-                said = error if isinstance(error, BadRow) else f"cannot be made into a prompt: {error}"
-                raise InputError(f"{env.data}: row {number} {said}") from None
-        yield results
+    results: dict[int, T] = {}
+    num_characters = 0
+    for number, row in enumerate(with_progress(problems, len(problems), f"env {env.name}: checked"), 1):
+        try:
+            results[number] = result = check(row)
+        except Exception as error:  # a template may raise anything
+            said = error if isinstance(error, BadRow) else f"cannot be made into a prompt: {error}"
+            raise InputError(f"{env.data}: row {number} {said}") from None
+        num_characters += len(result) if isinstance(result, str) else 0
+        if len(results) == BATCH_ROWS or num_characters > BATCH_CHARACTERS or number == len(problems):
+            yield results
+            results, num_characters = {}, 0
 
 
 def refuse_too_long(env: EnvConfig, lengths: dict[int, int], fault: str) -> None:
@@ -40,15 +45,19 @@ def refuse_too_long(env: EnvConfig, lengths: dict[int, int], fault: str) -> None
         raise InputError(f"{env.data}: {fault}: {rows}. Raise model.seq_len or remove them.")
 
 
-def _batches(problems: Problems, env: str) -> Iterator[list[tuple[int, Row]]]:
-    """With a progress bar in a terminal, and a line now and then anywhere else."""
-    console, rows, last_line = Console(stderr=True), enumerate(problems, 1), time.monotonic()
-    has_bar = console.is_interactive and len(problems) > 10 * BATCH
-    with Progress(console=console, transient=True, disable=not has_bar, redirect_stdout=False) as bar:
-        task = bar.add_task(f"Checking {env}", total=len(problems))
-        while batch := list(islice(rows, BATCH)):
-            yield batch
-            bar.advance(task, len(batch))
-            if not has_bar and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-                log.info(f"env {env}: checked {batch[-1][0]:,} of {len(problems):,} rows")
-                last_line = time.monotonic()
+def with_progress(rows: Iterable[T], total: int, title: str) -> Iterator[T]:
+    """Once it takes a while, with a progress bar in a terminal, and a line now and then anywhere else."""
+    console, last_shown = Console(stderr=True), time.monotonic()
+    bar = Progress(console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task(title, total=total)
+    with ExitStack() as shown:
+        for number, row in enumerate(rows, 1):
+            yield row
+            if bar.live.is_started:
+                bar.update(task, completed=number)
+            elif time.monotonic() - last_shown > SECONDS_BETWEEN_LINES:
+                last_shown = time.monotonic()
+                if console.is_interactive:
+                    shown.enter_context(bar)
+                else:
+                    log.info(f"{title} {number:,} of {total:,} rows")

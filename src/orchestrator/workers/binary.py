@@ -16,6 +16,10 @@ def pack_image(file: bytes) -> dict[str, str]:
     return {_IMAGE: base64.b64encode(file).decode()}
 
 
+def is_packed_image(value: Any) -> bool:
+    return isinstance(value, dict) and _IMAGE in value
+
+
 def unpack(value: dict[str, Any]) -> Any:
     """An `object_hook` for `json.loads`."""
     if _IMAGE in value:

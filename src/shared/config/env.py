@@ -87,8 +87,8 @@ class EnvConfig(Section):
     """The column with the prompt, as text or chat messages; failing that `messages` or `conversations`."""
     prompt_template: str | None = None
     """A Jinja template over the columns, as "Solve: {{ question }}", in place of prompt_column."""
-    image_column: str | None = Field(default=None, min_length=1)
-    """The column with a prompt's image, or a list of them: paths from the data's folder, bytes or datasets' Image."""
+    image_column: str | None = None
+    """The column with a prompt's image or images: paths, bytes or datasets' Image. "" keeps them from the model."""
     system_prompt: str | None = None
     """Goes before each prompt that has no system message of its own."""
     use_chat_template: bool = True

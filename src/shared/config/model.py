@@ -7,6 +7,7 @@ from pydantic import (
     JsonValue,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     field_validator,
 )
 
@@ -14,6 +15,7 @@ from shared.config.section import Section
 from shared.errors import InputError
 
 DEFAULT_SEQ_LEN = 2048
+DEFAULT_PROMPT_LEN = 1536  # the least room that a default seq_len leaves for a prompt
 
 
 class LoraConfig(Section):
@@ -40,7 +42,7 @@ class ModelConfig(Section):
     name: str = Field(min_length=1)
     """A hub id or a folder. A LoRA adapter stands for its base model with the adapter merged in."""
     seq_len: int = Field(default=DEFAULT_SEQ_LEN, ge=2)
-    """The most tokens in a prompt and its completion together. Unless it is set, it shrinks to fit the model."""
+    """The most tokens in a prompt and its completion. By default it grows with max_tokens, up to the model's limit."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of compute: auto is bfloat16 on a GPU that has it, else float32. Trained weights are float32."""
     overrides: dict[str, Any] = {}
@@ -49,13 +51,32 @@ class ModelConfig(Section):
     """Settings of the image processor to replace, such as do_image_splitting = false or max_pixels = 200704."""
     lora: LoraConfig | None = None
 
+    _reply_len: int = PrivateAttr(1)  # that a default seq_len makes room for
+    _num_positions: int | None = PrivateAttr(None)  # the model's, once its config has been read
+
     @property
     def is_seq_len_set(self) -> bool:
         return "seq_len" in self.model_fields_set
 
-    def fit_default_seq_len(self, num_positions: int) -> None:
+    @property
+    def default_seq_len(self) -> int:
+        """For a model with no limit of its own."""
+        return max(DEFAULT_SEQ_LEN, DEFAULT_PROMPT_LEN + self._reply_len)
+
+    @property
+    def max_prompt_len(self) -> int:
+        """The user's `seq_len` or the model's limit may cut a reply short, but a default may not."""
+        is_our_limit = not self.is_seq_len_set and self.seq_len != self._num_positions
+        return self.seq_len - (self._reply_len if is_our_limit else 1)
+
+    def make_room_for_replies(self, max_tokens: int) -> None:
+        self._reply_len = max_tokens
+        self.fit_default_seq_len(self._num_positions)
+
+    def fit_default_seq_len(self, num_positions: int | None) -> None:
         if not self.is_seq_len_set:
-            self.seq_len = min(DEFAULT_SEQ_LEN, num_positions)
+            self._num_positions = num_positions
+            self.seq_len = min(self.default_seq_len, num_positions or self.default_seq_len)
             self.model_fields_set.discard("seq_len")
 
     def dtype_on(self, capability: float | None) -> str:

@@ -104,6 +104,8 @@ class Config(Section):
         if self.supervised:
             make_supervised(self)
         check_keys_fit_model(self)
+        if not (self.supervised or self.diffusion):
+            self.model.make_room_for_replies(max(self.sampling.max_tokens, self.eval.max_tokens or 0))
         self._check_rewards()
         is_greedy = not (self.eval.temperature or self.diffusion)
         if is_greedy and (key := self.eval.first_changed("group_size", "top_p", "top_k")):

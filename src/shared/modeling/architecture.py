@@ -19,9 +19,9 @@ def load_architecture(model: ModelConfig) -> PreTrainedConfig:
     """Also lowers a `model.seq_len` that was not set to the model's positions, so call it before reading that."""
     published = _published(model)
     architecture = _overridden(published, model) if model.overrides else published
-    context = getattr(architecture.get_text_config(), "max_position_embeddings", None) or model.seq_len
+    context = getattr(architecture.get_text_config(), "max_position_embeddings", None)
     model.fit_default_seq_len(context)
-    if model.seq_len > context:
+    if context and model.seq_len > context:
         raise InputError(f"model.seq_len: {model.seq_len} is more than the {context} positions of {model.name}")
     return architecture
 

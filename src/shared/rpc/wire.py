@@ -9,7 +9,6 @@ import msgspec
 import numpy as np
 
 from shared.config import Config
-from shared.config.model import DEFAULT_SEQ_LEN
 from shared.config.trainer import BUILT_IN_LOSSES
 from shared.errors import InputError
 from shared.rpc.samples import Sample, restore_repeats
@@ -182,7 +181,7 @@ def agreed_config(config: Config) -> dict[str, Any]:
     tables = {"output_dir", "deterministic", "model", "diffusion", "trainer"}
     agreed = config.model_dump(mode="json", include=tables, exclude=unshared)
     if not config.model.is_seq_len_set:  # only one side may have fitted it to the model so far
-        agreed["model"]["seq_len"] = DEFAULT_SEQ_LEN
+        agreed["model"]["seq_len"] = config.model.default_seq_len
     return agreed
 
 

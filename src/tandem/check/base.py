@@ -1,18 +1,21 @@
 """What `tandem check` does for any kind of model: opening the environments, and telling what it finds."""
 
+import subprocess
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.envs.environment import Environment, open_environments
-from orchestrator.envs.rewards import Score
+from orchestrator.envs.rewards import Score, Unscored
 from orchestrator.envs.teacher import Teacher
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config
-from shared.errors import InputError
+from shared.config.handover import spawn_with_config
+from shared.errors import InputError, describe_exit
 from shared.runtime.logs import printable, tail
+from shared.runtime.processes import kill
 from shared.runtime.teardown import Teardown
 
 
@@ -31,6 +34,7 @@ class Check(ABC):
         """Raises InputError for whatever would keep a run from starting."""
         if not (self.config.env or self.config.eval.env):
             raise InputError("env: there is nothing to check. Add an [[env]] table with `data` and `reward`.")
+        await self._try_loss()
         with tempfile.TemporaryDirectory(prefix="tandem-check-") as scratch:
             log_path = Path(scratch) / "rewards.log"
             async with Teardown() as teardown:
@@ -47,6 +51,34 @@ class Check(ABC):
 
     @abstractmethod
     async def _check_env(self, title: str, env: Environment) -> None: ...
+
+    async def _try_loss(self) -> None:
+        if ".py:" not in (function := self.config.trainer.loss.function):
+            return
+        process = await spawn_with_config("tandem.check.loss", self.config, stderr=subprocess.PIPE)
+        try:
+            assert process.stderr
+            said = (await process.stderr.read()).decode(errors="replace").strip().removeprefix("error: ")
+            if code := await process.wait():
+                raise InputError(said or f"trainer.loss.function: the process that tried it {describe_exit(code)}")
+        finally:
+            await kill(process)
+        self._say(f"trainer.loss.function: {function} gives a gradient")
+
+    async def _try_advantages(
+        self, title: str, env: Environment, tried: list[tuple[Unscored, dict[str, Score]]]
+    ) -> None:
+        """The user's function, on a group of the episodes that every reward could score."""
+        if not (env.advantages and self.config.advantage.function):
+            return
+        weights, group = {reward.label: reward.weight for reward in env.config.reward}, []
+        for episode, scores in tried:
+            if not any(score.failure for score in scores.values()):
+                parts = {name: score.value for name, score in scores.items()}
+                total = sum(weights.get(name, 1) * value for name, value in parts.items())
+                group.append(replace(episode.to_rollout(), reward=float(total), reward_parts=parts))
+        if failure := next(filter(None, (each.failure for each in await env.advantages.assign(group))), None):
+            self.faults.append(f"{title}: on the rewards {[each.reward for each in group]}, {failure}")
 
     def _say(self, text: str) -> None:
         self.show(printable(text))

@@ -7,6 +7,7 @@ from PIL import Image
 
 from orchestrator.envs.environment import Environment
 from orchestrator.envs.reward_styles import Progress
+from orchestrator.envs.rewards import Score
 from orchestrator.servers.diffusion import Trajectory
 from orchestrator.servers.engine import Sampling
 from shared.errors import InputError
@@ -41,9 +42,12 @@ class ImageCheck(Check):
             row = f"{title}, row {problem_id + 1}"
             episodes = await env.generate(problem_id, server, Sampling(2, 1.0, 1, 0))
             self._quote(f"\n{row}:", episodes[0].prompt)
+            by_image: list[dict[str, Score]] = [{} for _ in episodes]
             for reward in env.rewards:
                 scores = await reward.score(env.problems[problem_id], episodes, Progress(0, 1)) or []
-                for kind, score in zip(server.trajectories, scores, strict=False):
+                for kind, score, found in zip(server.trajectories, scores, by_image, strict=False):
+                    found[reward.name] = score
                     self._say(f"  {kind}: {reward.name} {describe_score(score)}".replace("\n", " "))
                     if score.failure:
                         self.faults.append(f"{row}: on {kind}, {reward.name} {score.failure}")
+            await self._try_advantages(row, env, list(zip(episodes, by_image, strict=True)))

@@ -1,5 +1,6 @@
 """`tandem check` for a language model."""
 
+import math
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -15,11 +16,13 @@ from orchestrator.envs.builtin_rewards import is_answer
 from orchestrator.envs.environment import Environment
 from orchestrator.envs.episodes import Episode, EpisodeRunner
 from orchestrator.envs.reward_styles import Progress, ground_truth
-from orchestrator.envs.rewards import Reward, Score
+from orchestrator.envs.rewards import Reward, Score, Unscored
+from orchestrator.envs.row_check import with_progress
 from orchestrator.servers.engine import Completion, Sampling, TokenPrompt
 from tandem.check.base import Check, describe_score
 
 NUM_MEASURED = 1000  # prompts, evenly spread over the data
+BYTES_MEASURED = 10_000_000  # or fewer, if they are long
 NUM_ANSWERS = 200  # the first ones, which `math` and `exact_match` must accept
 REFERENCE, EMPTY, YOURS = "the reference answer", "an empty reply", "your reply"
 
@@ -46,7 +49,8 @@ class TextCheck(Check):
             await self._check_row(f"{title}, row {problem_id + 1}", env, problem_id)
         is_one_reply = isinstance(env.runner, EpisodeRunner) and not env.runner.is_multi_turn
         if built_in := [reward for reward in env.rewards if reward.accepts_bare_answer and is_one_reply]:
-            for problem_id in range(self.num_rows, min(NUM_ANSWERS, len(env.problems))):
+            rest = range(self.num_rows, min(NUM_ANSWERS, len(env.problems)))
+            for problem_id in with_progress(rest, len(rest), f"{title}: tried the answers of"):
                 await self._check_answer(f"{title}, row {problem_id + 1}", env, problem_id, built_in)
 
     async def _check_answer(self, title: str, env: Environment, problem_id: int, rewards: list[Reward]) -> None:
@@ -63,13 +67,15 @@ class TextCheck(Check):
 
     def _measure(self, title: str, env: Environment) -> None:
         seq_len, max_tokens = self.config.model.seq_len, self.config.sampling.max_tokens
-        rows = [env.problems[index] for index in range(0, len(env.problems), -(-len(env.problems) // NUM_MEASURED))]
+        stride = max(len(env.problems) / NUM_MEASURED, env.problems.rows.nbytes / BYTES_MEASURED)
+        chosen = range(0, len(env.problems), math.ceil(stride))
+        rows = with_progress((env.problems[index] for index in chosen), len(chosen), f"{title}: measured")
         lengths = [
             len(_runner(env).begin(row, prompt).sequence) for row in rows if (prompt := _runner(env).prompt_of(row))
         ]
         if not lengths:
             return  # its class writes the prompts
-        which = "Prompts" if len(rows) == len(env.problems) else f"{len(rows):,} of the prompts"
+        which = "Prompts" if len(chosen) == len(env.problems) else f"{len(chosen):,} of the prompts"
         self._say(
             f"{which} have {min(lengths)} to {max(lengths)} tokens, median {median(lengths):g}. "
             f"All fit in model.seq_len = {seq_len}."
@@ -84,6 +90,7 @@ class TextCheck(Check):
         row = env.problems[problem_id]
         replies = {REFERENCE: _reference(row, env), EMPTY: "", YOURS: self.reply}
         scores: dict[str, dict[str, Score]] = {}
+        tried: list[tuple[Unscored, dict[str, Score]]] = []
         for kind, text in replies.items():
             if text is None:
                 continue
@@ -92,11 +99,13 @@ class TextCheck(Check):
                 length = len(episodes[0].sequence.prompt_ids)
                 self._quote(f"\n{title}, {length} of {self.config.model.seq_len} tokens:", episodes[0].prompt_text)
             scores[kind] = await _scores_of(env.rewards, row, episodes)
+            tried += [(episode, scores[kind]) for episode in episodes]
             if not scores[kind] and not env.needs_reward:  # a teacher scores it
-                return
+                break
             shown = ", ".join(f"{name} {describe_score(score)}" for name, score in scores[kind].items())
             self._say(f"  {kind}{f' {text!r:.60}' if text else ''}: {shown}".replace("\n", " "))
         self._judge(title, env, scores)
+        await self._try_advantages(title, env, tried)
 
     def _judge(self, title: str, env: Environment, scores: dict[str, dict[str, Score]]) -> None:
         for kind, by_name in scores.items():
