@@ -118,6 +118,7 @@ def test_long_prompts_are_tokenized_a_few_at_a_time_and_progress_is_shown(projec
         ("--eval.max-tokens 2500", 1500, 4036),
         ("--sampling.max-tokens 9000", 3000, 4096),  # the model's own limit
         ("--sampling.max-tokens 2500 --model.seq-len 2048", 1900, 2048),
+        ("--sampling.max-tokens 500", 1600, None),
     ],
 )
 def test_a_seq_len_that_was_not_set_cuts_no_reply_short(project, no_weights, flags, prompt_length, expected):

@@ -18,6 +18,7 @@ from orchestrator.data.problems import read_problems
 from orchestrator.data.prompts import Prompts
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.environment import open_environments
+from orchestrator.workers.binary import pack_image
 from orchestrator.workers.pool import WorkerPools
 from shared.config import EnvConfig, ModelConfig
 from shared.errors import InputError
@@ -147,13 +148,21 @@ def test_a_bad_image_names_its_row_before_training(tmp_path, vlm_of, row, said):
 
 
 @pytest.mark.parametrize(
-    ("row", "sign"), [({"prompt": "<image>a"}, "<image> in its prompt"), ({"img_path": "0.png"}, "a column 'img_path'")]
+    ("row", "sign"),
+    [
+        ({"prompt": "<image>a"}, "<image> in its prompt"),
+        ({"image": "0"}, "a column 'image'"),
+        ({"file_name": "0.PNG"}, "a column 'file_name'"),
+        ({"figures": [pack_image(b"")]}, "a column 'figures'"),
+    ],
 )
-def test_images_that_the_model_would_not_see_get_a_warning(tmp_path, vlm_of, caplog, row, sign):
-    project = Project(tmp_path, vlm_of("qwen2_vl"))
-    project.write_data("train.jsonl", [{"prompt": "abc"}, *[{"prompt": "abc"} | row] * 2])
-    check(project, "")
-    assert caplog.text.count(f"a row has {sign}, but the model sees no image") == 1
+@pytest.mark.parametrize("flags", ["", "--supervised --group-size 1"])
+def test_images_that_the_model_would_not_see_are_refused(tmp_path, vlm_of, row, sign, flags):
+    project, plain = Project(tmp_path, vlm_of("qwen2_vl")), {"prompt": "abc", "answer": "a"}
+    project.write_data("train.jsonl", [plain | {"image": None, "images": [], "has_image": True}, plain | row])
+    with pytest.raises(InputError, match=f"row 2 has {sign}, but the model would see no image"):
+        check(project, flags)
+    check(project, f"{flags} --env.0.image-column=")
 
 
 def check(project, flags="--env.0.image-column image"):

@@ -7,8 +7,6 @@ Each request sends the ids so far, so every sampled token is trained in exactly 
 """
 
 import asyncio
-import functools
-import re
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field, replace
@@ -21,7 +19,6 @@ from orchestrator.data.chat import MARK, Chat
 from orchestrator.data.columns import BadRow, Row
 from orchestrator.data.messages import Messages, Prompt, as_messages, is_prompt
 from orchestrator.data.problems import Problems
-from orchestrator.data.prompt_images import IMAGE_MARK
 from orchestrator.data.prompts import Conversation, Prompts
 from orchestrator.data.tokenizer import Tokenizer, as_written
 from orchestrator.envs.arguments import arguments_for, require_columns
@@ -38,12 +35,9 @@ from orchestrator.workers.pool import Method, WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, as_number
 from shared.config import Config, EnvConfig
 from shared.errors import InputError
-from shared.runtime.logs import log
 
 _FOR_RESET, _FOR_STEP = ("prompt", "seed"), ("reply", "messages", "finish_reason")
-_IMAGE_COLUMN = re.compile(r"(image|img|picture|photo)s?(_?(path|file|url|name)s?)?", re.IGNORECASE)
 _ANY_PROMPT = "Hello, this is a test."
-_warn_once = functools.cache(log.warning)
 
 
 @dataclass(eq=False)
@@ -153,31 +147,30 @@ class EpisodeRunner:
             return text
 
         too_long: dict[int, int] = {}
+        model = self.chat.tokenizer.model
         for batch in checked_batches(problems, self.config, check):
             texts = {number: text for number, text in batch.items() if isinstance(text, str)}
             encoded = zip(texts, self.chat.encode(list(texts.values())) if texts else [], strict=True)
             lengths = batch | {number: len(ids) for number, ids in encoded}
-            too_long |= {row: each for row, each in lengths.items() if isinstance(each, int) and each >= self._seq_len}
-        fault = f"model.seq_len = {self._seq_len} leaves no room for a reply to {len(too_long)} of the prompts"
+            too_long |= {
+                row: each for row, each in lengths.items() if isinstance(each, int) and each > model.max_prompt_len
+            }
+        reply = f"a reply of {room} tokens" if (room := model.seq_len - model.max_prompt_len) > 1 else "a reply"
+        fault = f"model.seq_len = {model.seq_len} leaves no room for {reply} to {len(too_long)} of the prompts"
         refuse_too_long(self.config, too_long, fault)
 
-    def warn_of_unused_images(self, row: Row, conversation: Conversation) -> None:
-        """No error, since a prompt about SVG may well spell the mark."""
-        if not self.chat.tokenizer.sees or self.config.image_column or conversation.images:
-            return
-        signs = [f"a column {name!r}" for name in row if _IMAGE_COLUMN.fullmatch(name)]
-        signs += [f"{IMAGE_MARK} in its prompt" for each in conversation.messages if IMAGE_MARK in each["content"]]
-        if signs:
-            _warn_once(f"env {self.config.name}: a row has {signs[0]}, but the model sees no image. Set image_column.")
+    def refuse_unused_images(self, row: Row, conversation: Conversation) -> None:
+        if self.chat.tokenizer.sees:
+            self.prompts.refuse_unused_images(row, conversation)
 
     def _prompt_to_measure(self, row: Row) -> str | int | None:
         """Its text, or with images its length. None if it is sure to fit, since a token has at least one byte."""
         if not (prompt := self.prompt_of(row)):
             return None
         conversation = self.opening(row, prompt)
-        self.warn_of_unused_images(row, conversation)
+        self.refuse_unused_images(row, conversation)
         is_plain = conversation.is_plain
-        if self.chat.check(conversation) < self._seq_len and is_plain:
+        if self.chat.check(conversation) <= self.chat.tokenizer.model.max_prompt_len and is_plain:
             return None
         return (
             len(self._begin(prompt, conversation).sequence) if conversation.images else self.chat.render(conversation)

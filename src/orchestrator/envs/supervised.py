@@ -75,7 +75,7 @@ class SupervisedRunner:
         """The length of its longest sequence, or a bound on it if that fits: a token has at least one byte."""
         demonstration, chat = self._demonstration(row), self.episodes.chat
         bound = chat.check(conversation := demonstration.up_to(demonstration.targets[-1] + 1))
-        self.episodes.warn_of_unused_images(row, conversation)
+        self.episodes.refuse_unused_images(row, conversation)
         if conversation.is_plain and bound < chat.tokenizer.model.seq_len:
             return bound
         return max(map(len, self._payload(demonstration).sequences))
