@@ -1,32 +1,50 @@
+"""Imports wait until `pytest_configure`: CUDA reads its visible devices only once, and `-m gpu` needs few packages."""
+
 import functools
 import os
+from pathlib import Path
+
+import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # tests talk only to servers that they start
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["OMP_NUM_THREADS"] = "1"
+USERS_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-import pytest
-from hypothesis import settings
 
-from shared.runtime.processes import collect_rarely, large_imports
+def is_gpu_run(config):
+    return config.option.markexpr.strip() == "gpu"
 
-with large_imports():
-    import torch
 
-    from tests.support.models import make_model
-    from tests.support.processes import Command
-    from tests.support.project import Project
-    from tests.support.threads import ServerThread, orchestrate_here, trainer_thread, urls_flag
-collect_rarely()
+def pytest_configure(config):
+    if is_gpu_run(config):
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+        os.environ.update({} if USERS_GPUS is None else {"CUDA_VISIBLE_DEVICES": USERS_GPUS})
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # as the trainer sets it
+        return
+    from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+    from shared.runtime.processes import collect_rarely, large_imports
+
+    with large_imports():
+        import orchestrator.run  # noqa: F401
+        import tests.support.threads  # noqa: F401
+    collect_rarely()
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_other = collection_path.parent == Path(__file__).parent and collection_path.name != "gpu"
+    return True if is_other and is_gpu_run(config) else None
 
 
 @pytest.fixture(autouse=True)
 def ordinary_kernels():
     """A deterministic trainer on a thread changes them for the whole process."""
+    import torch
+
     yield
     if torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(False)
@@ -34,6 +52,8 @@ def ordinary_kernels():
 
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
+    from tests.support.models import make_model
+
     return functools.cache(lambda kind: make_model(tmp_path_factory.mktemp(kind.replace(" ", "_")), kind))
 
 
@@ -53,11 +73,15 @@ def vlm_of(tmp_path_factory):
 
 @pytest.fixture
 def project(tmp_path, model_of):
+    from tests.support.project import Project
+
     return Project(tmp_path, model_of("llama"))
 
 
 @pytest.fixture
 def start_server(project):
+    from tests.support.threads import ServerThread
+
     servers = []
 
     def start(hook=None, flags=""):
@@ -77,6 +101,7 @@ def server(start_server):
 @pytest.fixture
 def train(project, server):
     """A whole run against `server`, with real sockets and no new trainer process."""
+    from tests.support.threads import orchestrate_here, trainer_thread, urls_flag
 
     def train(flags="", beside=None):
         config = project.config(f"{urls_flag(server)} {flags}")
@@ -89,6 +114,8 @@ def train(project, server):
 
 @pytest.fixture
 def command(project):
+    from tests.support.processes import Command
+
     started = []
 
     def start(name, flags="", env=None, args=None):

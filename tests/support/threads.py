@@ -12,8 +12,6 @@ from aiohttp import web
 from transformers import PreTrainedModel
 
 from inference.server import Server
-from orchestrator.checkpoint.history import claim
-from orchestrator.run import orchestrate
 from shared.errors import TandemError
 from shared.runtime.teardown import Teardown
 from trainer.endpoint import Endpoint
@@ -127,6 +125,8 @@ def trainer_thread(config, delay=0):
 
 def orchestrate_here(config, beside=None):
     """`beside(teardown)` is a coroutine that runs along, to stop or disturb the run."""
+    from orchestrator.checkpoint.history import claim  # the GPU tests go without the orchestrator's packages
+    from orchestrator.run import orchestrate
 
     async def protected(run):
         async with asyncio.timeout(120), Teardown() as teardown:
