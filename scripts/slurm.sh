@@ -2,6 +2,8 @@
 # One run on several machines. Submit it from a checkout on the shared file system:
 #   uv sync --extra vllm && sbatch scripts/slurm.sh configs/gsm8k.toml [flags of the orchestrator]
 # The first TRAINER_NODES nodes train. The others run a vLLM server for every TENSOR_PARALLEL GPUs.
+# Where a node's own name resolves to loopback there, the ranks cannot reach each other. Then set GLOO_SOCKET_IFNAME
+# to the network interface between the nodes, such as eth0. Only the trainer gets it: vLLM's ranks stay on loopback.
 #SBATCH --job-name=tandem
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8
@@ -35,7 +37,7 @@ for node in "${nodes[@]:trainer_nodes}"; do
     port=$((8100 + first))
     urls+=("\"http://$node:$port\"")
     srun --overlap --nodes=1 --ntasks=1 --nodelist="$node" \
-      env CUDA_VISIBLE_DEVICES="$(seq -s, "$first" $((first + width - 1)))" \
+      env -u GLOO_SOCKET_IFNAME CUDA_VISIBLE_DEVICES="$(seq -s, "$first" $((first + width - 1)))" \
       inference "${args[@]}" --inference.host 0.0.0.0 --inference.port "$port" --inference.tensor-parallel "$width" &
   done
 done

@@ -4,7 +4,7 @@ import asyncio
 import os
 import subprocess
 
-from inference.stock_vllm import check_deterministic, find_vllm, serve_arguments, serve_environment
+from inference.stock_vllm import check_vllm_can_start, find_vllm, serve_arguments, serve_environment
 from shared.config.cli import read_config
 from shared.errors import InputError, TandemError, describe_exit
 from shared.modeling.diffusion.spec import check_pipeline
@@ -27,7 +27,7 @@ def serve() -> None:
         require_secret_beyond_loopback("inference.host", config.inference.host)
     vllm = find_vllm(config.inference, has_gpu=has_gpu)
     if vllm:
-        check_deterministic(config, gpu)
+        check_vllm_can_start(config, gpu)
     if vllm and receives_weights:
         from inference.vllm_proxy import serve_through_proxy
 

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from shared.config import Config, InferenceConfig, ModelConfig
 from shared.config.cli import API_KEY_VARIABLE
-from shared.config.model_files import has_file
+from shared.config.model_files import has_file, read_model_json
 from shared.errors import InputError, missing_extra
 from shared.runtime.placement import Gpu
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM accepts
+NO_FLOAT16_IN_VLLM = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")  # they overflow in it
 SHARE_OF_A_COLOCATED_GPU = 0.8  # the trainer's CUDA context and buffers stay when its tensors go
 
 
@@ -40,7 +41,25 @@ def server_dtype(model: ModelConfig, gpu: Gpu | None) -> str:
         return dtype
     if model.dtype == "float32":
         raise InputError('model.dtype: on a GPU, vLLM cannot serve a LoRA adapter in float32. Use "auto".')
+    if (kind := (read_model_json(model.name, "config.json") or {}).get("model_type")) in NO_FLOAT16_IN_VLLM:
+        raise InputError(
+            f"model.lora: on a GPU of capability {gpu.capability}, vLLM serves an adapter only in float16, which it "
+            f'refuses for {kind}. Set inference.backend = "embedded", or train without LoRA.'
+        )
     return "float16"
+
+
+def check_vllm_can_start(config: Config, gpu: Gpu | None) -> None:
+    """vLLM would find these faults only once it has loaded the model."""
+    server_dtype(config.model, gpu)
+    check_deterministic(config, gpu)
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]  # as Triton looks for one
+    # A command of the user's may set up an environment of its own.
+    if gpu and not config.inference.vllm_command and not any(map(shutil.which, compilers)):
+        raise InputError(
+            f"vLLM needs a C compiler on a GPU, and there is no {' or '.join(compilers)}. Install one with Python's "
+            'headers, as `apt install gcc python3-dev` does, or name it in CC, or set inference.backend = "embedded".'
+        )
 
 
 def check_deterministic(config: Config, gpu: Gpu | None) -> None:

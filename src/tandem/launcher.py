@@ -6,7 +6,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from inference.stock_vllm import check_deterministic, find_vllm, server_dtype
+from inference.stock_vllm import check_vllm_can_start, find_vllm
 from orchestrator.__main__ import check_trainable
 from orchestrator.checkpoint.history import claim, newest_attempt
 from shared.config import Config
@@ -130,8 +130,7 @@ def launch(config: Config) -> int:
     placement, gpu = place(config, gpus), weakest_gpu()
     config.model.dtype_on(gpu.capability if gpu else None)  # this and the next refuse what could not start
     if placement.server_gpus and find_vllm(config.inference, has_gpu=bool(gpus)):
-        server_dtype(config.model, gpu)
-        check_deterministic(config, gpu)
+        check_vllm_can_start(config, gpu)
     with claim(config):  # a trainer must not start in a folder that the orchestrator is about to refuse
         pass
     return asyncio.run(Launcher(config).launch())

@@ -7,6 +7,7 @@ import sys
 os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 
 import vllm
+from vllm.config.model import _FLOAT16_NOT_SUPPORTED_MODELS
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
@@ -26,6 +27,8 @@ def fault_in(kind, value):
     try:
         if kind == "arguments":
             validate_parsed_serve_args(PARSER.parse_args(value))
+        elif kind == "no float16":
+            return None if set(value) == set(_FLOAT16_NOT_SUPPORTED_MODELS) else str(_FLOAT16_NOT_SUPPORTED_MODELS)
         elif kind == "variable":
             return None if value in environment_variables else "it is unknown"
         else:

@@ -13,7 +13,7 @@ import pytest
 import tomli
 from packaging.requirements import Requirement
 
-from inference.stock_vllm import serve_arguments, serve_environment
+from inference.stock_vllm import NO_FLOAT16_IN_VLLM, serve_arguments, serve_environment
 from orchestrator.servers.completions import IMAGE_ROUTE, request_body
 from orchestrator.servers.engine import ImagePrompt, Sampling
 from shared.runtime.placement import Gpu
@@ -25,6 +25,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PYTHON, reason="TANDEM_TE
 WRONG = [
     ("arguments", ["m", "--max-lora-rank=24"]),
     ("variable", "VLLM_X"),
+    ("no float16", ["llama"]),
     ("/v1/completions", {"prompt": [1], "x": 1}),
 ]
 
@@ -49,7 +50,8 @@ def test_the_pinned_vllm_takes_all_that_we_send(tmp_path, model_of, vlm_of):
     sampling, with_image = Sampling(1, 1.0, 1, 0), ImagePrompt([3, 4, 4], [3, 4], (b"\x89PNG",))
     for route, prompt in [("/v1/completions", [[3, 4], [3, 5]]), (IMAGE_ROUTE, with_image)]:
         cases += [(route, request_body("m", prompt, sampling, "v1", **more)) for more in ({}, {"prompt_logprobs": 0})]
-    assert len({kind for kind, _ in cases}) == 6
+    cases.append(("no float16", NO_FLOAT16_IN_VLLM))
+    assert len({kind for kind, _ in cases}) == 7
 
     script = Path(__file__).with_name("pinned_vllm.py")
     output = subprocess.run([PYTHON, script], input=json.dumps(cases + WRONG), capture_output=True, text=True)

@@ -92,8 +92,8 @@ def test_the_text_server_samples_what_the_trainer_scores(machine, serve, kind, l
     assert gap(learner, after) < limit / 2 and gap(learner, before) > limit
 
 
-@pytest.mark.parametrize(("kind", "lora"), [("sd", None), ("sd3", {"rank": 4})])
-def test_the_diffusion_server_samples_what_the_trainer_scores(machine, serve, pipeline_of, kind, lora):
+@pytest.mark.parametrize(("kind", "lora", "lr"), [("sd", None, 0.01), ("sd3", {"rank": 4, "alpha": 64}, 0.2)])
+def test_the_diffusion_server_samples_what_the_trainer_scores(machine, serve, pipeline_of, kind, lora, lr):
     def sample(name):
         batches = []
         with model.register_forward_hook(lambda *args: batches.append(len(args[-1][0]))):
@@ -120,5 +120,5 @@ def test_the_diffusion_server_samples_what_the_trainer_scores(machine, serve, pi
     before = sample(config.model.name)
     assert gap(learner, before) < limit / 2 and gap(exact, before) < limit / 2
 
-    after = sample(train_while_it_sleeps(machine, server, model, learner, before, lr=0.1))
+    after = sample(train_while_it_sleeps(machine, server, model, learner, before, lr))
     assert gap(learner, after) < limit / 2 and gap(learner, before) > limit

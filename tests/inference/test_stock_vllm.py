@@ -1,8 +1,10 @@
+import os
+import subprocess
 import sys
 
 import pytest
 
-from inference.stock_vllm import find_vllm, serve_arguments, serve_environment
+from inference.stock_vllm import check_vllm_can_start, find_vllm, serve_arguments, serve_environment
 from shared.config import InferenceConfig
 from shared.errors import InputError
 from shared.runtime.placement import Gpu
@@ -65,3 +67,30 @@ def test_a_type_that_vllm_would_die_of_is_refused(project, gpu, flags, message):
 def test_an_adapter_of_experts_gets_its_format_and_its_doubled_rank(project, model_of, kind):
     arguments = serve_arguments(project.config(f"--model.name {model_of(kind)} --model.lora"), H100, is_colocated=False)
     assert {"--enable-mixed-moe-lora-format", "--max-lora-rank=32"} < set(arguments)
+
+
+@pytest.mark.parametrize("module", ["tandem.launcher", "inference.__main__"])
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("gemma3", 'refuses for gemma3_text. Set inference.backend = "embedded"'), ("llama", "needs a C compiler")],
+)
+def test_on_a_bare_t4_a_command_stops_before_vllm_starts(project, model_of, module, kind, message):
+    (programs := project.folder / "bin").mkdir()
+    for name, line in {"nvidia-smi": "echo '0, GPU-aa11, 15360, 7.5'", "vllm": "exit 77"}.items():
+        (programs / name).write_text(f"#!/bin/sh\n{line}\n")
+        (programs / name).chmod(0o755)
+    main = f"import sys; sys.executable = '{programs}/python'; from {module} import main; main()"
+    args = project.args(f"--model.name {model_of(kind)} --model.lora")
+    env = {key: value for key, value in os.environ.items() if key != "CC"}
+    env |= {"PATH": str(programs), "CUDA_VISIBLE_DEVICES": "0"}
+    done = subprocess.run([sys.executable, "-c", main, *args], env=env, capture_output=True, text=True)
+    assert done.returncode == 2 and message in done.stdout + done.stderr
+
+
+def test_the_compiler_is_the_one_that_triton_would_take(project, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.raises(InputError, match="there is no no-such-compiler"):
+        check_vllm_can_start(project.config(), H100)
+    check_vllm_can_start(project.config(), None)
+    monkeypatch.setenv("CC", sys.executable)
+    check_vllm_can_start(project.config(), H100)
