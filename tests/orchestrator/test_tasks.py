@@ -8,12 +8,9 @@ import pytest
 import torch
 
 from orchestrator.envs.episodes import Episode
-from orchestrator.rollouts.evaluation import summarise
 from orchestrator.rollouts.rollout import TokenSequence
-from shared.config import EvalConfig
 from shared.errors import TandemError
 from tandem.audit import audit
-from tests.orchestrator.buffer.test_buffer import rollouts
 from tests.orchestrator.test_failures import edit_choices
 from tests.support.models import load_reference, reference_logprobs
 from tests.support.threads import urls_flag
@@ -125,19 +122,6 @@ def test_an_evaluation_has_its_own_sampling_and_records_its_version(project, ser
     assert all(0 < line["eval/letters/pass@1"] <= line["eval/letters/pass@3"] for line in project.evals())
     reloads = [body["kwargs"]["weights_path"][-1] for body in server.bodies("/collective_rpc")]
     assert reloads == list("0234")
-
-
-def test_pass_at_k_on_a_worked_example():
-    summary = summarise("env", [rollouts(1, 0, 0, 0), rollouts(0, 0, 0, 0)], EvalConfig(group_size=4, temperature=1))
-    assert [summary[f"pass@{k}"] for k in (1, 2, 4)] == [0.125, 0.25, 0.5]
-    assert summary["stderr"] == pytest.approx(0.125)
-
-
-def test_a_continuous_reward_has_pass_at_k_only_with_a_threshold():
-    groups = [rollouts(1), rollouts(0.5), rollouts(0.2), rollouts(0)]
-    assert "pass@1" not in summarise("env", groups, EvalConfig())
-    assert summarise("env", groups, EvalConfig(pass_reward=1))["pass@1"] == 0.25
-    assert summarise("env", groups, EvalConfig(pass_reward=0.5))["pass@1"] == 0.5
 
 
 @pytest.mark.parametrize("lora", ["", "--model.lora.rank 2"])

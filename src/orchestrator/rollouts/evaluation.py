@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from statistics import fmean, stdev
@@ -10,13 +10,14 @@ from statistics import fmean, stdev
 from orchestrator.envs.environment import Environment
 from orchestrator.envs.reward_styles import Progress
 from orchestrator.monitor.metrics import rollout_metrics
+from orchestrator.rollouts.passing import pass_at, pass_rule
 from orchestrator.rollouts.rollout import TEACHER_KL, Rollout
 from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.engine import RequestRefused, Sampling, seed_for
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.routing import Lease
-from shared.config import Config, EvalConfig
+from shared.config import Config, EnvConfig, EvalConfig
 from shared.runtime.logs import log
 
 Results = dict[str, list[list[Rollout]]]  # for each environment, a group for each of its problems
@@ -48,7 +49,7 @@ class Evaluator:
         results = {name: [task.result() for task in own] for name, own in groups.items()}
         metrics: dict[str, float] = {}
         for name, env in self._envs.items():
-            summary = summarise(name, results[name], self._config.eval)
+            summary = summarise(env.config, results[name], self._config.eval)
             if env.teacher:  # it has no reward
                 summary = {
                     key: value for key, value in summary.items() if not key.startswith(("reward", "stderr", "pass@"))
@@ -72,34 +73,19 @@ class Evaluator:
         return await env.score(problem_id, episodes, progress)
 
 
-def pass_at(k: int, num_passed: int, num_samples: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold one that passed."""
-    return 1 - math.comb(num_samples - num_passed, k) / math.comb(num_samples, k)
-
-
-def summarise(env: str, groups: list[list[Rollout]], config: EvalConfig) -> dict[str, float]:
+def summarise(env: EnvConfig, groups: list[list[Rollout]], config: EvalConfig) -> dict[str, float]:
     failures = Counter(rollout.failure for group in groups for rollout in group if rollout.failure)
     for reason, count in failures.most_common(3):
-        log.warning(f"Evaluation {env} leaves out {count} of {len(groups) * config.group_size} rollouts: {reason}")
+        log.warning(f"Evaluation {env.name} leaves out {count} of {len(groups) * config.group_size} rollouts: {reason}")
     scored = [rollout for group in groups for rollout in group if not rollout.failure]
     summary = (rollout_metrics(scored) if scored else {"reward": math.nan}) | {"failed": failures.total()}
     rewards = [[each.reward for each in group if each.reward is not None] for group in groups]
     if len(means := [fmean(group) for group in rewards if group]) > 1:
         summary["stderr"] = stdev(means) / math.sqrt(len(means))
-    if config.pass_reward is None and _is_continuous(scored):
+    if not (passes := pass_rule(env, scored, config.pass_reward)):
         return summary
-    least = 1 if config.pass_reward is None else config.pass_reward
-    counts = [(sum(reward >= least for reward in group), len(group)) for group in rewards]
+    verdicts = [[passes(each) for each in group if each.reward is not None] for group in groups]
     for k in sorted({config.group_size, *(2**power for power in range(config.group_size.bit_length()))}):
-        if chances := [pass_at(k, *count) for count in counts if count[1] >= k]:
+        if chances := [pass_at(k, sum(group), len(group)) for group in verdicts if len(group) >= k]:
             summary[f"pass@{k}"] = fmean(chances)
     return summary
-
-
-def _is_continuous(scored: list[Rollout]) -> bool:
-    """Neither the reward nor any of its parts says only right or wrong."""
-    values: dict[str, set[float | None]] = defaultdict(set)
-    for rollout in scored:
-        for name, value in {**rollout.reward_parts, "": rollout.reward}.items():
-            values[name].add(value)
-    return not any(each <= {-1, 0, 1} for each in values.values())

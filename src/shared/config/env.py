@@ -187,7 +187,7 @@ class EvalConfig(Section):
     group_size: int = Field(default=1, ge=1, le=MAX_GROUP_SIZE)
     """Rollouts of each problem, or starting noises. pass@k is reported for this k and the powers of two below it."""
     pass_reward: float | None = None
-    """A rollout passes with at least this reward. By default 1, and a continuous reward then has no pass@k."""
+    """A rollout passes if its rewards sum to at least this. By default it passes if its answer is right."""
     temperature: float = Field(default=0, ge=0, le=2)
     """0 takes the likeliest token."""
     top_p: float = Field(default=1, gt=0, le=1)
