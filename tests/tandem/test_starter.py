@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,15 @@ def test_nothing_is_overwritten(tmp_path):
     with pytest.raises(InputError, match=r"already has rewards\.py"):
         write_starter(tmp_path)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("rewards.py", "mine")]
+
+
+def test_no_held_out_sum_is_trained_on_in_either_order(tmp_path):
+    write_starter(tmp_path)
+    train, held_out = (
+        {frozenset(terms) for terms in re.findall(r"(\d+) \+ (\d+)", (tmp_path / name).read_text())}
+        for name in ("train.jsonl", "test.jsonl")
+    )
+    assert len(train) > 300 and len(held_out) > 50 and not train & held_out
 
 
 @pytest.mark.slow

@@ -15,6 +15,8 @@ def write_starter(folder: Path) -> list[str]:
     """Returns the names of the files. None is ever overwritten."""
     sums = [(a, b) for a in range(1, 31) for b in range(1, 31)]
     random.Random(0).shuffle(sums)
+    held_out = [sorted(pair) for pair in sums[:NUM_HELD_OUT]]
+    sums[NUM_HELD_OUT:] = [pair for pair in sums[NUM_HELD_OUT:] if sorted(pair) not in held_out]  # nor swapped
     lines = [json.dumps({"prompt": f"What is {a} + {b}?", "answer": str(a + b)}) + "\n" for a, b in sums]
     files = {
         name: resources.files(__package__).joinpath(name).read_text("utf-8") for name in ("config.toml", "rewards.py")
