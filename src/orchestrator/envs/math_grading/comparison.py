@@ -16,7 +16,12 @@ FLOAT_DIGITS = 15  # a decimal of this many digits was printed from a float, and
 
 
 def are_same(gold: Any, given: Any, tolerance: float) -> bool:
+    if (wanted := _by_name(gold)) and (found := _by_name(given)):
+        return wanted.keys() == found.keys() and all(are_same(wanted[name], found[name], tolerance) for name in wanted)
+    if _in_order(gold) or _in_order(given):
+        gold, given = _as_point(gold), _as_point(given)
     if isinstance(gold, sympy.Eq) and isinstance(given, sympy.Eq):
+        given = _with_arguments_of(gold, given)
         if gold.lhs == given.lhs:
             return are_same(gold.rhs, given.rhs, tolerance)
     else:
@@ -47,6 +52,34 @@ def _members(values: Any) -> list[Any]:
     return list(getattr(values, "_unsorted_args", values.args))
 
 
+def _by_name(answer: Any) -> dict[str, Any] | None:
+    """The values of several unknowns, from `x = 1, y = 2` or `(x, y) = (1, 2)`."""
+    pairs = []
+    if isinstance(answer, sympy.FiniteSet) and all(isinstance(each, sympy.Eq) for each in answer.args):
+        pairs = [each.args for each in _members(answer)]
+    elif isinstance(answer, sympy.Eq) and (names := _in_order(answer.lhs)) and (values := _in_order(answer.rhs)):
+        pairs = list(zip(names[1], values[1], strict=True)) if names[0] == values[0] else []
+    named = {str(name): value for name, value in pairs if name.is_Symbol}
+    return named if len(named) == len(pairs) > 1 else None
+
+
+def _as_point(answer: Any) -> Any:
+    """Beside a tuple, `y = 2, x = 1` is (1, 2)."""
+    if not (named := _by_name(answer)):
+        return answer
+    are_coordinates = isinstance(answer, sympy.FiniteSet) and named.keys() <= set("xyz")
+    return sympy.Tuple(*(named[name] for name in (sorted(named) if are_coordinates else named)))
+
+
+def _with_arguments_of(gold: Any, given: Any) -> Any:
+    """`f(t) = 2t` defines the same function as `f(x) = 2x`."""
+    ours, theirs = gold.lhs, given.lhs
+    if not (isinstance(ours, AppliedUndef) and ours.func == theirs.func and len(ours.args) == len(theirs.args) == 1):
+        return given
+    [new], [old] = ours.args, theirs.args
+    return given.xreplace({old: new}) if new.is_Symbol and old.is_Symbol and not given.has(new) else given
+
+
 def _value_of(answer: Any) -> Any:
     """`x = 5`, `f(2) = 5` and `2 + 3 = 5` all give 5."""
     last = getattr(answer, "_unsorted_args", [answer])[-1] if isinstance(answer, sympy.And) else answer
@@ -71,10 +104,12 @@ def _in_order(answer: Any) -> tuple[object, list[Any]] | None:
 
 
 def _readings(gold: Any, given: Any) -> list[tuple[Any, Any]]:
-    """Where only one has a percent sign, 25% is both 0.25 and 25."""
+    """Where only one has a percent sign, 25% is both 0.25 and 25. But 0.5 is a share itself, so 0.5% is only 0.005."""
     percent = sympy.UnevaluatedExpr(sympy.Rational(1, 100))
-    is_one_a_percentage = gold.has(percent) != given.has(percent)
-    return [(gold, given), *[(gold.xreplace({percent: 1}), given.xreplace({percent: 1}))] * is_one_a_percentage]
+    if gold.has(percent) == given.has(percent):
+        return [(gold, given)]
+    unsigned = gold.xreplace({percent: 1}), given.xreplace({percent: 1})
+    return [(gold, given)] if 0 < abs(unsigned[0].doit()) <= 1 else [(gold, given), unsigned]
 
 
 def _are_same_numbers(gold: Any, given: Any, tolerance: float) -> bool:

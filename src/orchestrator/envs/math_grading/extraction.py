@@ -2,7 +2,7 @@
 
 import re
 
-from orchestrator.envs.math_grading.notation import DELIMITED, WORD
+from orchestrator.envs.math_grading.notation import DELIMITED, WORD, group_end
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 _BETWEEN_BOXES = re.compile(r"(?:[\s,;$&]|\\[ ,;()\[\]]|\\q?quad|\\text\{|\}|and|or|[a-z](?:_\{?\d\}?)?\s*=)*")
@@ -11,6 +11,17 @@ _MARKER = re.compile(
     rf"|(?<!#)####(?!#)(?:(?=.*\s*\Z)|(?!.*{WORD}))"  # on the last line or with no words, since it is also a heading
     r"|^A:(?=.*\s*\Z)",
     re.IGNORECASE | re.MULTILINE,
+)
+_NOT = (
+    r"(?:\b(?:(?<!or )not|cannot|never|anything but|except)|n['\u2019]t)"
+    r"(?: (?:think|believe)(?: that)? (?:it is|it's|the answer is)| (?:be|equals?|to|exactly|actually))*"
+)
+_DENIAL = re.compile(rf"{_NOT}(?:[ $*]|\\\()*\Z", re.IGNORECASE)
+_DENIED_VALUE = re.compile(
+    rf"(?:{_NOT}|\b(?:than|at least|at most)|\d[ $]*or|\\[nlg]eq?\b|!=|(?<![-=a-z<>])[<>](?![<>])=?)"
+    rf"(?:(?!{WORD})[^=,:\n])*\d\D*\Z"
+    r"|\d[^\d.\n]{0,6} (?:is|was) (?:wrong|incorrect|not (?:right|correct|the answer))\D*\Z",
+    re.IGNORECASE,
 )
 
 
@@ -22,9 +33,11 @@ def final_answer(text: str, num_values: int = 1) -> str | None:
     if "</answer>" in text or "<answer>" in text:
         inside = text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
         return final_answer(inside, num_values) or inside
-    boxes = _boxes(text)
+    boxes = [box for box in _boxes(text) if not _is_denied(text, box[0])]
     after_boxes = text[boxes[-1][1] :] if boxes else text
     for match in reversed(list(_MARKER.finditer(after_boxes))):
+        if _is_denied(after_boxes, match.end()):
+            continue
         if _looks_like_an_answer(clause := _first_clause(after_boxes[match.end() :]), is_after_a_box=bool(boxes)):
             return clause
     if not boxes:
@@ -34,6 +47,24 @@ def final_answer(text: str, num_values: int = 1) -> str | None:
         first -= 1  # "\boxed{2} or \boxed{5}" is one answer with two values
     contents = [content for _, _, content in boxes[first:]]
     return ", ".join(contents if len(contents) == num_values else dict.fromkeys(contents))
+
+
+def last_statement(text: str) -> str:
+    """Of a text that marks no answer: the formula that it ends with, or else its last sentence that has a numeral."""
+    formulas = list(DELIMITED.finditer(text := text[-500:]))
+    if formulas and not text[formulas[-1].end() :].strip(" .\n*"):
+        return formulas[-1][0]
+    sentences = re.split(r"\n|(?<=[.!?])\s+(?=[A-Z])", text.strip())
+    return next((each for each in reversed(sentences) if re.search(r"\d", each)), sentences[-1])
+
+
+def denies_its_last_value(text: str) -> bool:
+    """As do "it is not 5", "it is more than 5" and "it is 4 or 5"."""
+    return _DENIED_VALUE.search(text[-200:]) is not None
+
+
+def _is_denied(text: str, start: int) -> bool:
+    return _DENIAL.search(text[max(0, start - 60) : start]) is not None
 
 
 def _boxes(text: str) -> list[tuple[int, int, str]]:
@@ -46,15 +77,10 @@ def _boxes(text: str) -> list[tuple[int, int, str]]:
             if bare := re.match(r"[^\s$]+", text[match.end() :]):
                 found.append((match.start(), match.end() + bare.end(), bare[0]))
             continue
-        depth = 0
-        for brace in re.compile(r"\\.|[{}]").finditer(text, match.end()):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if not depth:
-                content = text[match.end() + 1 : brace.start()].strip()
-                found += [(match.start(), brace.end(), content)] * bool(content)
-                break
-        else:
-            break  # it never closes
+        if (end := group_end(text, match.end())) is None:
+            break
+        content = text[match.end() + 1 : end - 1].strip()
+        found += [(match.start(), end, content)] * bool(content)
     return found
 
 
