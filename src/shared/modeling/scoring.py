@@ -58,9 +58,10 @@ def label_index(label: str | None, labels: dict[int, str]) -> int | None:
 
 
 def scores_of(logits: torch.Tensor, label: int | None, problem_type: str | None) -> list[float]:
-    """The label's score as transformers' pipelines give it, or with no label the one output as it is."""
+    """The label's score, as transformers' pipelines give it. A reward model's one output, with no label, is raw."""
     scores = logits.float()
-    if label is not None and problem_type != "regression":
-        are_independent = problem_type == "multi_label_classification" or scores.shape[1] == 1
-        scores = scores.sigmoid() if are_independent else scores.softmax(-1)
+    if problem_type == "multi_label_classification":
+        scores = scores.sigmoid()
+    elif problem_type != "regression" and label is not None:
+        scores = scores.sigmoid() if scores.shape[1] == 1 else scores.softmax(-1)
     return list(scores[:, label or 0].tolist())

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForSequenceClassification, pipeline
 
 from shared.config import Config
 from shared.errors import InputError
@@ -21,14 +21,19 @@ KINDS = {
     "encoder": ("bert", None, {"id2label": {0: "BAD", 1: "GOOD"}, "pad_token_id": 0}),
     "reward model": ("llama", CHAT, {"num_labels": 1, "pad_token_id": 2}),
     "no padding": ("llama", CHAT, {"num_labels": 1, "pad_token_id": None}),
+    "offset positions": ("roberta", None, {"num_labels": 1, "pad_token_id": 1}),
+    "reads its last position": ("xlnet", None, {"num_labels": 1, "pad_token_id": 2, "d_head": 8, "d_inner": 16}),
 }
 QUESTION = {"role": "user", "content": "hi"}
 
 
-def make_classifier(folder, kind):
+def make_classifier(folder, kind, **changes):
     model_type, template, fields = KINDS[kind]
     torch.manual_seed(0)
-    model = AutoModelForSequenceClassification.from_config(AutoConfig.for_model(model_type, **SHAPE | fields)).eval()
+    fields = SHAPE | fields | changes
+    if model_type == "xlnet":  # it has no longest text
+        del fields["max_position_embeddings"]
+    model = AutoModelForSequenceClassification.from_config(AutoConfig.for_model(model_type, **fields)).eval()
     model.save_pretrained(folder)
     (tokenizer := make_tokenizer(ASCII, template)).save_pretrained(folder)
     return model, tokenizer
@@ -49,11 +54,38 @@ def test_a_batch_gives_each_reply_the_score_that_the_model_gives_it_alone(tmp_pa
     classifier._model.register_forward_hook(lambda *call: sizes.append(len(call[2].logits)))
     replies = ["a", "a longer one", "bc"]
     for reply, result in zip(replies, score_all(classifier, replies), strict=True):
-        text = reply if kind == "encoder" else f"user: hi</s>\nassistant: {reply}</s>\n"
+        text = f"user: hi</s>\nassistant: {reply}</s>\n" if tokenizer.chat_template else reply
         [logits] = model(torch.tensor([tokenizer.encode(text)])).logits
         expected = logits.softmax(-1)[1] if kind == "encoder" else logits[0]
         assert result == {"score": pytest.approx(expected.item(), abs=1e-5), "truncated": False}
-    assert sizes == ([1, 1, 1] if kind == "no padding" else [2, 1])
+    assert sizes == ([1, 1, 1] if kind in ("no padding", "reads its last position") else [2, 1])
+
+
+@pytest.mark.parametrize(
+    "problem_type", [None, "single_label_classification", "multi_label_classification", "regression"]
+)
+def test_a_labels_score_is_that_of_transformers_pipeline(tmp_path, problem_type):
+    model, tokenizer = make_classifier(tmp_path, "encoder", problem_type=problem_type)
+    labels = pipeline("text-classification", model, tokenizer=tokenizer)("abc", top_k=None)
+    for each in labels:
+        [result] = score_all(TextClassifier(str(tmp_path), each["label"]), ["abc"])
+        assert result["score"] == pytest.approx(each["score"], abs=1e-5)
+
+
+@pytest.mark.parametrize("labels", [["rude"], ["kind", "rude", "dull"]])
+def test_each_of_several_labels_has_a_probability_of_its_own(tmp_path, labels):
+    fields = {"id2label": dict(enumerate(labels)), "problem_type": "multi_label_classification"}
+    model, _ = make_classifier(tmp_path / "scorer", "encoder", **fields)
+    torch.nn.init.zeros_(model.classifier.weight)
+    torch.nn.init.constant_(model.classifier.bias, 3)
+    model.save_pretrained(tmp_path / "scorer")
+    [result] = score_all(TextClassifier(str(tmp_path / "scorer"), "rude" if len(labels) > 1 else None), ["abc"])
+    assert result["score"] == pytest.approx(0.9526, abs=1e-4)
+
+
+def test_a_long_reply_fits_a_model_whose_positions_start_after_the_padding(tmp_path):
+    make_classifier(tmp_path, "offset positions")
+    assert score_all(TextClassifier(str(tmp_path)), ["x" * 99])[0]["truncated"]
 
 
 def test_a_reply_cannot_spell_the_models_control_tokens_and_a_long_one_keeps_its_end(tmp_path):
