@@ -12,4 +12,4 @@ def kind():
 def project(tmp_path, pipeline_of, kind):
     from tests.support.pipelines import GUIDANCE
 
-    return ImageProject(tmp_path, pipeline_of(kind), GUIDANCE[kind])
+    return ImageProject(tmp_path, pipeline_of(kind), GUIDANCE.get(kind, 1.0))

@@ -59,6 +59,7 @@ def test_a_key_for_diffusion_is_refused_for_a_language_model(tmp_path, model_of,
         ("ddpm", "--diffusion.guidance 2", "takes no prompt"),
         ("ddpm", "--diffusion.noise 1.5", "at most 1"),
         ("ddpm", "--diffusion.steps 1 --diffusion.stochastic-steps 1", "at least 2"),
+        ("ddim-v", "--diffusion.eval-steps 61", "one too many"),
         ("sd", "--diffusion.eval-steps 1000", "at most 999"),
         ("sd3", "--diffusion.width 18", "diffusion.width: .* multiple of 4"),
         ("sd3", "--diffusion.width 68", "positions for 64 pixels"),
@@ -77,6 +78,12 @@ def test_settings_that_the_pipeline_cannot_follow(project, kind, flags, message)
         ("unet/config.json", {"num_class_embeds": 10}, "another input"),
         ("unet/config.json", {"out_channels": 6}, "channels"),
         ("scheduler/scheduler_config.json", {"use_flow_sigmas": True}, "does not fit DDIM"),
+        ("scheduler/scheduler_config.json", {"beta_schedule": "sigmoid"}, "no beta_schedule 'sigmoid'"),
+        (
+            "scheduler/scheduler_config.json",
+            {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"},
+            "says nothing of the image",
+        ),
     ],
 )
 def test_a_pipeline_that_is_not_supported(project, pipeline_of, tmp_path, file, fields, message):

@@ -49,10 +49,10 @@ def samples_of(trajectories):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_with_no_noise_the_image_is_the_pipelines_own(project, server, kind):
-    config = project.config("--diffusion.eval-steps 3")
+    config = project.config("--diffusion.eval-steps 5")  # it divides 1,000, so diffusers' DDIM lands on each timestep
     pipeline = diffusers.DiffusionPipeline.from_pretrained(config.model.name)
     ours = generate(server, config, Sampling(2, 0, 1, seed=7))
-    theirs = [draw(pipeline, prompt, seed, 3, GUIDANCE[kind]) for prompt in PROMPTS for seed in (7, 8)]
+    theirs = [draw(pipeline, prompt, seed, 5, GUIDANCE[kind]) for prompt in PROMPTS for seed in (7, 8)]
     for trajectory, expected in zip(ours, theirs, strict=True):
         difference = np.asarray(Image.open(io.BytesIO(trajectory.image)), int) - np.asarray(expected, int)
         assert abs(difference).max() <= 1 and abs(difference).mean() < 0.02 and np.asarray(expected).std() > 5

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import shutil
 import signal
 import time
 
@@ -23,7 +22,7 @@ from tandem.audit import audit
 from tandem.evaluate import evaluate
 from tandem.rollouts import Filters, show_rollouts
 from tests.support.marks import exhaustive
-from tests.support.pipelines import GUIDANCE, draw
+from tests.support.pipelines import draw_as_the_manual_says
 from tests.support.threads import orchestrate_here, trainer_thread, urls_flag
 
 LORA = "--model.lora.rank 2 --model.lora.alpha 12 --trainer.optim.lr 5e-2"
@@ -33,21 +32,21 @@ def evaluated(project, step):
     return np.asarray(Image.open(project.run.eval_images / f"step_{step}" / "letters_0_0.png"), int)
 
 
-def assert_draws_what_was_evaluated(project, pipeline, kind, step):
+def assert_draws_what_was_evaluated(project, pipeline, folder, step):
     first = json.loads((project.run.eval_images / f"step_{step}" / "index.json").read_text())[0]
-    image = np.asarray(draw(pipeline, first["prompt"], first["seed"], 4, GUIDANCE[kind]), int)
+    image = np.asarray(draw_as_the_manual_says(pipeline, folder, first["prompt"], first["seed"]), int)
     assert abs(image - evaluated(project, step)).max() <= 1 < abs(image - evaluated(project, 0)).max()
 
 
-@pytest.mark.parametrize("kind", ["ddpm", "sd", "sd3", "flux-distilled"])
+@pytest.mark.parametrize("kind", ["ddpm", "ddim-unusual", "sd", "sd3", "flux-distilled"])
 def test_a_run_stays_on_policy_and_diffusers_opens_its_result(project, train, kind, tmp_path):
-    train("--buffer.max-staleness 0 --max-steps 2")
+    train("--buffer.max-staleness 0 --max-steps 2 --diffusion.eval-steps 6")
     assert max(line["logprob_gap/mean"] for line in project.steps()) < 1e-5
     assert [line["tokens/computed"] for line in project.steps()] == [2 * (1 + 4)] * 2  # a group shares its first step
     assert not audit(project.run.root).breaches
     assert not any(path.is_symlink() for path in project.run.weights_at(2).rglob("*"))
-    moved = shutil.move(project.run.weights_at(2), tmp_path / "moved")
-    assert_draws_what_was_evaluated(project, diffusers.DiffusionPipeline.from_pretrained(moved), kind, 2)
+    moved = project.run.weights_at(2).rename(tmp_path / "moved")
+    assert_draws_what_was_evaluated(project, diffusers.DiffusionPipeline.from_pretrained(moved), moved, 2)
 
 
 @pytest.mark.parametrize("kind", ["sd3"])
@@ -72,8 +71,10 @@ def test_lora_syncs_only_the_adapter_and_diffusers_opens_it(project, train, serv
         peft.PeftModel.from_pretrained(pipeline.unet, folder)
     else:
         pipeline.load_lora_weights(folder)
+    scheduler = diffusers.DDIMScheduler if hasattr(pipeline, "unet") else diffusers.FlowMatchEulerDiscreteScheduler
+    pipeline.scheduler = scheduler.from_pretrained(folder, subfolder="scheduler")
     for each in (pipeline, diffusers.DiffusionPipeline.from_pretrained(folder / "merged")):
-        assert_draws_what_was_evaluated(project, each, kind, 2)
+        assert_draws_what_was_evaluated(project, each, folder, 2)
 
 
 def test_the_reward_rises_on_a_fleet_and_eval_repeats_it(project, start_server):

@@ -42,6 +42,13 @@ def draw(pipeline, prompt, seed, steps, guidance, size=SIZE):
     return pipeline(**options).images[0]
 
 
+def draw_as_the_manual_says(pipeline, folder, prompt, seed):
+    pipeline.set_progress_bar_config(disable=True)
+    call_args = json.loads((folder / "call_args.json").read_text())
+    prompts = [prompt] if hasattr(pipeline, "text_encoder") else []
+    return pipeline(*prompts, **call_args, generator=torch.Generator().manual_seed(seed)).images[0]
+
+
 def clip_tokenizer():
     letters = [*string.ascii_lowercase, *string.digits]
     tokens = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
@@ -75,6 +82,11 @@ def _ddpm(kind):
     unet = diffusers.UNet2DModel(
         SIZE, block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=2, dropout=0.1, **blocks
     )
+    if kind == "ddim-unusual":  # no attention, another size, and a scheduler that starts from pure noise
+        blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
+        unet = diffusers.UNet2DModel.from_config(unet.config, sample_size=8, add_attention=False, **blocks)
+        scheduler = diffusers.EulerDiscreteScheduler(prediction_type="v_prediction", rescale_betas_zero_snr=True)
+        return diffusers.DDPMPipeline(unet, scheduler)
     if kind == "ddpm":
         return diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
     return diffusers.DDIMPipeline(

@@ -55,7 +55,8 @@ def _ddim_scheduler(config: dict[str, Any], num_steps: int) -> Any:
     spacing that misses it by one at most, so the timestep that it lands on is given the next one's level. Written into
     the betas, this also holds in an exported pipeline.
     """
-    scheduler = DDIMScheduler.from_config(config, timestep_spacing=ddim_spacing(config))
+    clips = config.get("clip_sample", config.get("_class_name") in ("DDIMScheduler", "DDPMScheduler"))  # no other does
+    scheduler = DDIMScheduler.from_config(config, timestep_spacing=ddim_spacing(config), clip_sample=clips)
     scheduler.set_timesteps(num_steps)
     timesteps, levels = scheduler.timesteps[:num_steps], scheduler.alphas_cumprod.double()
     landings = timesteps[:-1] - len(levels) // num_steps
