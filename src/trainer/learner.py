@@ -28,7 +28,7 @@ class Learner:
         self.loss = Loss(config.trainer.loss, config.sampling.max_tokens)
         self.policy: Policy = policy_class(config).load(config, world)
         self._reference = Reference(config, world, self.policy) if self.loss.needs_reference else None
-        self._is_float32 = compute_dtype(config.model, world.device) == torch.float32
+        self._dtype = compute_dtype(config.model, world.device)
         self.parameters = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
         optim = config.trainer.optim
         self.optimizer = torch.optim.AdamW(
@@ -66,7 +66,7 @@ class Learner:
     def measure_gap(self, samples: list[Sample], temperature: float) -> Metrics:
         self._compute(samples, temperature, None, measured := StepMetrics())
         gap = measured.over_ranks(self.world, 1, has_reference=False)["logprob_gap/mean"]
-        return {"logprob_gap/mean": gap, "is_float32": float(self._is_float32)}
+        return {"logprob_gap/mean": gap, "is_float32": float(self._dtype == torch.float32)}
 
     def place(self, *, model: bool, optimizer: bool) -> None:
         """Move each part to the device, or out of it to leave room for a server.
@@ -93,7 +93,7 @@ class Learner:
         actions = self.policy(batch, temperature)
         total = actions.logprobs.sum() * 0
         if batch.samples:
-            scores = Scores.of(batch.samples, actions, reference)
+            scores = Scores.of(batch.samples, actions, reference, self._dtype)
             total = total + (loss.total(scores) if loss else 0)
             metrics.add(batch, scores, loss, total, actions.entropy)
         if total.requires_grad:

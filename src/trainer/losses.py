@@ -22,9 +22,9 @@ from shared.runtime.usercode import load_callable
 from trainer.policy import Actions
 
 MAX_TOKEN_KL = 10  # as in verl
-# How far rounding can move an unlikely token's log-probability between two passes, in units of the compute type's
-# epsilon. That is 0.2 in bfloat16: about four standard deviations for a dense model.
-ROUNDING_IN_EPSILONS = 25
+# The standard deviation of an unlikely token's log-probability between two passes with the same weights, in units of
+# the compute type's epsilon. It is that of SmolLM2-135M in bfloat16, where it comes to 0.09.
+ROUNDING_IN_EPSILONS = 12
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,12 @@ class Scores:
         """For each action, how far rounding alone can move `rollout_log_ratio`.
 
         An error in the logits moves a token's log-probability in proportion to 1 - p. The tokens' errors are
-        independent, so they add up as the root of their squares.
+        independent, so they add up as the root of their squares, and four such deviations are allowed for. Each also
+        has a mean of minus half its variance, since the sampler drew the token.
         """
         doubts = -torch.minimum(self.logprobs.detach(), self.sampler_logprobs).expm1()
-        spreads = torch.stack([part.norm() / len(part) for part in doubts.split(self.lengths)])
-        return ROUNDING_IN_EPSILONS * torch.finfo(self.compute_dtype).eps * self._for_each_action(spreads)
+        variances = self.rollout_means((ROUNDING_IN_EPSILONS * torch.finfo(self.compute_dtype).eps * doubts) ** 2)
+        return self._for_each_action(4 * (variances / variances.new_tensor(self.lengths)).sqrt() + variances / 2)
 
     def rollout_means(self, values: Tensor) -> Tensor:
         return torch.stack([part.mean() for part in values.split(self.lengths)])
@@ -110,7 +111,7 @@ def masked_ratio(scores: Scores, config: LossConfig) -> Tensor:
 def ppo(scores: Scores, config: LossConfig) -> Tensor:
     """`-min(A * r, A * clip(r))`: PPO (arXiv 1707.06347), with the higher upper bound of DAPO (arXiv 2503.14476).
 
-    That formula leaves r unbounded where A < 0, so there it is clipped at `max_ratio`: the dual clip of arXiv 1912.09729.
+    That formula leaves r unbounded where A < 0, so there it is clipped at `max_ratio` (arXiv 1912.09729).
     """
     return _clipped(scores.log_ratio, scores.advantages, config)
 

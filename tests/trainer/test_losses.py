@@ -3,13 +3,14 @@ import math
 import pytest
 import torch
 
-from shared.config import LossConfig
+from shared.config import Config, LossConfig
 from shared.errors import InputError
 from shared.rpc.samples import Sample
 from tests.support.models import load_reference, reference_logprobs
 from tests.support.ranks import on_ranks
 from tests.support.threads import single_world
 from tests.trainer.test_gradients import make_learner
+from trainer.learner import Learner
 from trainer.losses import Loss, Scores
 
 IDLE = Sample.of([1, 2, 3], [1, 2], [-1, -1], 0)
@@ -39,6 +40,13 @@ def test_ppo_clips_at_0_8_and_1_28_and_only_the_way_that_the_advantage_pushes():
     assert work_out([0.125], [0.1], [1.0], function="ppo", clip_high=0.2) == [-1.2, 0]
 
 
+@pytest.mark.parametrize("function", ["ppo", "gspo"])
+def test_a_negative_advantage_has_no_gradient_past_max_ratio(function):
+    p, q = [0.7, 0.9], [0.1, 0.001]
+    assert work_out(p, q, [-1.0, -1.0], [1, 1], function=function) == [7 + 8, 7, 0]
+    assert work_out(p, q, [-1.0, -1.0], [1, 1], function=function, max_ratio=3) == [3 + 3, 0, 0]
+
+
 def test_cispo_clips_the_weight_and_keeps_the_gradient():
     total = -2 * math.log(0.2) - 5 * math.log(0.9) + 0.2 * math.log(0.01)
     assert work_out([0.2, 0.9, 0.01], [0.1] * 3, [1.0, 1.0, -2.0], function="cispo") == [total, -2, -5, 0.2]
@@ -53,6 +61,34 @@ def test_gspo_takes_the_geometric_mean_of_each_rollout():
 def test_gspo_gives_each_token_its_own_advantage():
     found = work_out([0.2, 0.0605], [0.1] * 2, [3.0, -1.0], function="gspo", clip_low=0.2, clip_high=0.2)
     assert found == [-1.1, -1.65, 0.55]
+
+
+@pytest.mark.parametrize("length", [1, 10, 1000, 32000])
+def test_gspo_clips_what_has_moved_and_not_what_bfloat16_rounds(length):
+    seeded, loss = torch.Generator().manual_seed(0), Loss(LossConfig(function="gspo"))
+    sampler = (torch.rand(40 * length, generator=seeded) * 0.8 + 0.1).log()
+    noise = 0.035 * torch.randn(len(sampler), generator=seeded) - 0.035**2 / 2  # the ratios have a mean of 1
+    advantages = torch.tensor([1.0, -1.0] * 20).repeat_interleave(length)
+
+    def clipped(shift):
+        logprobs = sampler + noise + shift * advantages
+        return loss.clipped(Scores(logprobs, sampler, advantages, [length] * 40, compute_dtype=torch.bfloat16))
+
+    assert not clipped(0).any() and clipped(0.003 + 0.7 / math.sqrt(length)).all()
+
+
+def test_gspo_clips_no_fresh_rollout_of_a_bfloat16_model(model_of):
+    model = load_reference(model_of("llama"))
+    replies = torch.randint(3, 20, (16, 12), generator=torch.Generator().manual_seed(0)).tolist()
+    samples = [
+        Sample.of([3, *ids], range(1, 13), reference_logprobs(model, [3], ids).detach(), (-1) ** index)
+        for index, ids in enumerate(replies)
+    ]
+    config = Config(model={"name": str(model_of("llama")), "dtype": "bfloat16"}, trainer={"loss": {"function": "gspo"}})
+    learner = Learner(config, single_world())
+    learner.forward_backward(samples, 1.0)
+    metrics = learner.optim_step(0)
+    assert metrics["logprob_gap/mean"] > 1e-3 and metrics["clipped/share"] == 0
 
 
 @pytest.mark.parametrize("function", ["masked_ratio", "ppo", "gspo", "cispo"])
@@ -81,6 +117,10 @@ def test_cross_entropy_ignores_sampler_and_advantage():
 def test_the_kl_penalty(function, share):
     found = work_out([0.2, 0.2], [0.2, 0.2], [0.0, 0.0], reference=[0.4, 0.2], kl_weight=0.1, function=function)
     assert found == [0.1 * share * (1 - math.log(2)), -0.1 * share, 0]
+
+
+def test_a_token_that_the_model_has_given_up_cannot_decide_the_step():
+    assert work_out([1e-9], [1e-9], [0.0], reference=[0.5], kl_weight=1) == [10, 0]
 
 
 def test_a_function_of_ones_own_gets_one_rollout_at_a_time(tmp_path):
