@@ -109,6 +109,19 @@ def test_any_file_becomes_an_upright_rgb_image(file, level):
     assert files.normalized(result) == result
 
 
+@pytest.mark.parametrize(("mode", "sizes"), [("RGB", [(4000, 3000)]), ("RGBA", [(2000, 1500)] * 3)])
+def test_small_files_are_taken_though_as_pngs_they_would_be_too_large(tmp_path, mode, sizes):
+    photo = Image.open(io.BytesIO(picture(0, (400, 300)))).resize(sizes[0]).convert(mode)
+    photo.putpixel((0, 0), (0,) * len(mode))
+    (tmp_path / "photo.webp").write_bytes(file := saved(photo, "WEBP", method=0))
+    pixels = files.decode(file).convert("RGB")
+    assert len(file) * len(sizes) < files.MAX_BYTES < len(saved(pixels, compress_level=1)) * len(sizes)
+    (tmp_path / "data.jsonl").write_text(json.dumps({"prompt": "abc", "image": ["photo.webp"] * len(sizes)}))
+    images = conversation_of(tmp_path / "data.jsonl", image_column="image").images
+    assert [files.size_of(each) for each in images] == sizes and sum(map(len, images)) <= files.MAX_BYTES
+    assert images == (file,) if mode == "RGB" else files.media_type_of(images[0]) == "image/jpeg"
+
+
 @pytest.mark.parametrize(
     ("row", "said"),
     [

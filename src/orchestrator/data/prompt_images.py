@@ -1,6 +1,7 @@
 """A prompt's images, from its content parts and from `image_column`. In the messages, each becomes the text <image>."""
 
 import base64
+from contextlib import suppress
 from typing import Any
 
 from orchestrator.data.columns import BadRow, shown, unquoted
@@ -55,18 +56,22 @@ def with_images(
     if num_marks > MAX_IMAGES:
         raise BadRow(f"has {num_marks} images, and the limit is {MAX_IMAGES}")
     rest = iter(from_column)
-    images = tuple(_load(next(rest) if source is None else source, files) for source in sources)
-    if sum(map(len, images)) > MAX_BYTES:
-        raise BadRow(f"has images that together are larger than the limit of {MAX_BYTES >> 20} MB")
-    return messages, images
+    given, images = zip(*(_load(next(rest) if source is None else source, files) for source in sources), strict=True)
+    if sum(map(len, images)) <= MAX_BYTES:
+        return messages, images
+    if (total := sum(map(len, given))) <= MAX_BYTES:  # only encoding them again made them too large
+        with suppress(ValueError):
+            return messages, tuple(normalized(file, len(file) + (MAX_BYTES - total) // len(given)) for file in given)
+    raise BadRow(f"has images that together are larger than the limit of {MAX_BYTES >> 20} MB")
 
 
-def _load(source: Any, files: ImageFiles) -> bytes:
+def _load(source: Any, files: ImageFiles) -> tuple[bytes, bytes]:
+    """The file as it is given, and normalized."""
     while isinstance(source, dict) and (key := next((key for key in _SOURCE_KEYS if source.get(key)), None)):
         source = source[key]
     name = f" {source[:200]!r}" if isinstance(source, str) and not source.startswith("data:") else ""
     try:
-        return normalized(_read(source, files))
+        return (file := _read(source, files)), normalized(file)
     except (OSError, ValueError) as error:
         raise BadRow(f"has an image{name} that cannot be used: {getattr(error, 'strerror', None) or error}") from None
 

@@ -2,7 +2,6 @@
 
 import base64
 import io
-from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -39,13 +38,7 @@ def normalized(file: bytes, max_bytes: int = MAX_BYTES) -> bytes:
     for quality in _JPEG_QUALITIES:
         if len(lossy := _saved(flat, "JPEG", quality)) <= max_bytes:
             return lossy
-    raise ValueError(f"even as a JPEG it takes more than its share of the limit of {MAX_BYTES >> 20} MB")
-
-
-def shares_of(files: Sequence[bytes]) -> list[int]:
-    """The `max_bytes` of each of a prompt's images. If the files fit the limit, none gets less than it has."""
-    total = sum(map(len, files)) or 1
-    return [MAX_BYTES * len(file) // total for file in files]
+    raise ValueError(f"even as a JPEG it is larger than the limit of {MAX_BYTES >> 20} MB")
 
 
 def decode(file: bytes) -> Image.Image:
