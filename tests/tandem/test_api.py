@@ -80,6 +80,8 @@ def test_a_mistake_is_an_error_that_leaves_the_client_as_it_was(use):
             (client.forward_backward([good, tandem.Sample([1, 999], [1])]), "sample 1 has a token outside"),
             (client.forward_backward([tandem.Sample([1, 2], [1], [-1], [1, 2])]), "2 advantages for 1 loss"),
             (client.forward_backward([good], loss="ppo"), "no log-probabilities"),
+            (client.forward_backward([tandem.Sample([1, 2], [1], advantage=-1)]), "an advantage but no log-prob"),
+            (client.forward_backward([tandem.Sample([1, 2, 3], [1, 2], advantage=[1, 0])]), "an advantage but no"),
             (client.sample("a" * 64), "no room for a reply"),
             (client.sample("a", 2, temperature=0), "or 0 with n = 1"),
             (client.load_state("absent"), "holds no saved state"),

@@ -85,7 +85,7 @@ class LogprobCheck:
         return self._num_syncs - self._last_checks[server][1]
 
     async def _confirmed_faults(self, servers: list[Server], patience: float | None) -> dict[Server, str]:
-        """Those that a second probe shows too. Rounding can take one probe past the limit, and wrong weights take all."""
+        """Those that a second probe shows too, since rounding alone can take one past the limit."""
         suspects = await self._faults(servers, patience)
         return await self._faults([server for server in suspects if server.weights], None)
 

@@ -98,6 +98,18 @@ def test_a_server_that_acknowledges_updates_and_ignores_them_is_found(project, s
             train(flags)
 
 
+def test_one_unlucky_probe_does_not_end_the_run(project, server, train, caplog):
+    def spoil_the_first_seed(body, choices):
+        if body["seed"] == next(iter(spoilt), body["seed"]):
+            spoilt.append(body["seed"])
+            for choice in choices:
+                choice["logprobs"]["token_logprobs"] = [each - 1 for each in choice["logprobs"]["token_logprobs"]]
+
+    server.hook, server.sees_checks, spoilt = edit_choices(spoil_the_first_seed), True, []
+    train("--max-steps 1 --eval.env []")
+    assert len(spoilt) == 1 and len(project.steps()) == 1 and "missed an update" not in caplog.text
+
+
 def test_a_dead_servers_work_moves_and_it_gets_the_weights_before_any_request(project, start_server, server, train):
     async def slowly(request, body, handler):
         await asyncio.sleep(0.2 if request.path == "/v1/completions" else 0)
