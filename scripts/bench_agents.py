@@ -16,11 +16,10 @@ import aiohttp
 import numpy as np
 import psutil
 
-from orchestrator.data.chat import Chat
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.agents.gateway import Gateway
 from orchestrator.envs.agents.session import Session
-from orchestrator.envs.tool_format import ToolFormat
+from orchestrator.formats.chat_format import ChatFormat
 from orchestrator.rollouts.rollout import TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.engine import Completion, Sampling
@@ -52,7 +51,7 @@ async def play(config, num_episodes, num_calls):
 
     async def episode(seed):
         rng, seconds = random.Random(seed), []
-        server = StandIn(format.chat.tokenizer, rng)
+        server = StandIn(format.tokenizer, rng)
         session, messages = Session(format, server, Sampling(1, 1, 999, seed), num_calls), [system]
         with gateway.serving(session) as url:
             for _ in range(num_calls):
@@ -64,7 +63,7 @@ async def play(config, num_episodes, num_calls):
             await all_open.wait()
         return session, server, seconds
 
-    format = ToolFormat(Chat(Tokenizer(config.model)))
+    format = ChatFormat(Tokenizer(config.model))
     system = {"role": "system", "content": words(random.Random(-1), SYSTEM_WORDS)}
     all_open = asyncio.Barrier(num_episodes)
     async with Teardown() as teardown, aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:

@@ -14,12 +14,12 @@ from typing import Any
 
 from orchestrator import clients
 from orchestrator.checkpoint import history
-from orchestrator.data.chat import MARK, Chat
 from orchestrator.data.columns import BadRow
-from orchestrator.data.messages import as_messages, is_prompt
+from orchestrator.data.messages import as_messages, assistant_message, is_prompt
 from orchestrator.data.prompts import Conversation
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.agents.protocol import MAX_STOP_LENGTH, MAX_STOPS
+from orchestrator.formats.chat_format import ChatFormat
 from orchestrator.rollouts.probes import TokenProbe
 from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.engine import Completion, RequestRefused, Sampling, seed_for
@@ -89,7 +89,7 @@ class Client:
         self.config = config
         self.tokenizer: Any = tokenizer.own
         """The model's transformers tokenizer."""
-        self._chat = Chat(tokenizer)
+        self._chat = ChatFormat(tokenizer)
         self._trainer, self._weight_sync, self._fleet = trainer, weight_sync, weight_sync.fleet
         self._turn = asyncio.Lock()
         self._seeds = (seed_for(config.seed, str(trainer.weights.attempt), each) for each in itertools.count())
@@ -124,13 +124,8 @@ class Client:
         """A sample that teaches this reply, and to stop after it."""
         if not isinstance(reply, str):
             raise InputError(f"the reply should be text, not {reply!r:.80}")
-        tokenizer, ids = self._chat.tokenizer, self.encode(prompt)
-        dialogue = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
-        [closing] = self._chat.encode(
-            [self._chat.render(Conversation(dialogue), for_reply=False).rpartition(MARK)[2]], is_start=False
-        )
-        stop = [token for token in (*closing, self.tokenizer.eos_token_id) if token in tokenizer.stop_token_ids][:1]
-        tokens = ids + self._chat.encode([reply], is_start=False)[0] + stop
+        ids, stop = self.encode(prompt), self._chat.stop_text_of(assistant_message(reply, []))
+        tokens = ids + self._chat.encode([reply], is_start=False)[0] + self._chat.tokenizer.encode_rest(stop)
         return Sample(tokens, list(range(len(ids), len(tokens))))
 
     async def sample(

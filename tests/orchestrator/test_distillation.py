@@ -12,7 +12,7 @@ from orchestrator.training import token_advantages
 from shared.errors import InputError
 from shared.runtime.placement import place, teacher_gpus
 from tandem.audit import audit
-from tests.support.models import VOCAB, load_reference, make_model, make_tokenizer, reference_logprobs
+from tests.support.models import EOS, SECOND_EOS, VOCAB, load_reference, make_model, make_tokenizer, reference_logprobs
 from tests.support.threads import ServerThread, orchestrate_here, trainer_thread, urls_flag
 
 
@@ -125,6 +125,29 @@ def test_a_teacher_with_another_vocabulary_is_refused_before_any_rollout(project
         train(f"--teacher.name {folder}" if is_named else taught_by(teacher))
     teacher.stop()
     assert not server.group_requests()
+
+
+def test_a_teacher_that_ends_with_another_token_judges_stopping_by_its_own(project, train, start_server, tmp_path):
+    folder = make_model(tmp_path / "chat", "qwen3")
+    (tokenizer := make_tokenizer()).eos_token = "<end>"
+    tokenizer.save_pretrained(folder)
+    train(f"{taught_by(start_server(flags=f'--model.name {folder}'))} --max-steps 1 --sampling.max-tokens 30")
+
+    model, stopped = load_reference(folder), [row for row in project.rollouts() if row["completion_ids"][-1] == EOS]
+    assert stopped
+    for row in stopped:
+        own = reference_logprobs(model, row["prompt_ids"], [*row["completion_ids"][:-1], SECOND_EOS])
+        np.testing.assert_allclose(scores_in(row), own.detach().numpy(), atol=1e-4)
+
+
+def test_a_teacher_whose_end_would_not_stop_the_student_is_refused(project, train, tmp_path):
+    folder = make_model(tmp_path / "chat")
+    (tokenizer := make_tokenizer()).eos_token = "<s>"
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(
+        InputError, match=r"ends a reply with <s>, and the student only with </s> or <end>.*\[1, 2, 0\]"
+    ):
+        train(f"--teacher.name {folder}")
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ CHAT = (
     "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}assistant: {{ lead }}{% endif %}"
 )
+WITHOUT_TOOLS = CHAT.replace("{% if tools %}", "{% if false %}").replace("m.tool_calls or []", "[]")
 
 
 class ScriptedServer:
@@ -36,9 +37,10 @@ class ScriptedServer:
         return [self._reply(next(self.replies), sampling.max_tokens) for _ in range(sampling.n)]
 
     def _reply(self, text, max_tokens):
-        ids = [*self.tokenizer.encode(text, add_special_tokens=False), EOS][:max_tokens]
+        end = self.tokenizer.eos_token_id
+        ids = [*self.tokenizer.encode(text, add_special_tokens=False), end][:max_tokens]
         logprobs = -np.arange(1, len(ids) + 1, dtype=np.float32)
-        return Completion(text[:max_tokens], np.int32(ids), logprobs, "stop" if ids[-1] == EOS else "length", None)
+        return Completion(text[:max_tokens], np.int32(ids), logprobs, "stop" if ids[-1] == end else "length", None)
 
 
 def save_scripted_model(folder, template=CHAT):

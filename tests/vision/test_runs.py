@@ -2,6 +2,7 @@
 
 import base64
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 
 from orchestrator.buffer import dataset
 from orchestrator.monitor.report import write_report
+from orchestrator.rollouts.records import from_record
 from orchestrator.rollouts.tokens import images_in
 from shared.modeling.vision import layout
 from shared.modeling.vision.encoder import ImageEncoder
@@ -142,6 +144,27 @@ def test_supervised_training_has_the_whole_models_own_loss(project):
         for _, each, images in first_sequences(project)
     ]
     assert len(own) == 8
+    assert project.steps()[0]["loss"] == pytest.approx(-torch.cat(own).mean().item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("project", ["qwen2_vl"], indirect=True)
+def test_each_taught_reply_has_the_images_before_it_when_the_template_rewrites_earlier_turns(project, tmp_path):
+    folder = shutil.copytree(project.config().model.name, tmp_path / "rewriting")
+    template = (folder / "chat_template.jinja").read_text()  # as Qwen3.5's, it begins only the last reply in this way
+    template = template.replace(":{% endif %}{% for", ":{{ 'h' * loop.last }}{% endif %}{% for")
+    (folder / "chat_template.jinja").write_text(template.replace("prompt %}:", "prompt %}:h"))
+    turns = zip(["user", "assistant"] * 2, ["<image>a", "b", "c<image>", "1"], strict=True)
+    row = {"messages": [{"role": role, "content": text} for role, text in turns], "image": ["0.png", "tall.jpg"]}
+    project.write_data("train.jsonl", [row] * 8)
+    with trainer_thread(config := project.config(f"--supervised {ON_POLICY} --model.name {folder}")):
+        orchestrate_here(config)
+
+    model, images = vision.load_whole(folder), [(project.folder / name).read_bytes() for name in row["image"]]
+    first, second = from_record(project.rollouts()[0]).payload.sequences
+    own = [
+        vision.reference_logprobs(model, each.token_ids.tolist(), each.positions, images[:count])
+        for each, count in ((first, 1), (second, 2))
+    ]
     assert project.steps()[0]["loss"] == pytest.approx(-torch.cat(own).mean().item(), abs=1e-5)
 
 

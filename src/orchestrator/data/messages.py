@@ -1,6 +1,7 @@
 """Chat messages and tool schemas in every common spelling, as the one form that chat templates take.
 
-That form is OpenAI's, with text as `content`, no null fields, and a tool call's arguments as an object.
+That form is OpenAI's, with text as `content`, no null fields, a tool call's arguments as an object, and any reasoning
+as `reasoning_content`.
 """
 
 import json
@@ -8,10 +9,14 @@ import re
 from typing import Any
 
 from orchestrator.data.columns import BadRow, shown, unquoted
+from orchestrator.data.loss_marks import is_loss_mark
 
 Message = dict[str, Any]
 Messages = list[Message]
 Prompt = str | Messages
+
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "reasoning", "thinking")
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -79,9 +84,12 @@ def _message(given: Any) -> Message:
     if "function_call" in message:  # OpenAI's older spelling
         message["tool_calls"] = [message.pop("function_call")]
     calls = unquoted(message.pop("tool_calls", []))
-    content = message.get("content", message.get("refusal", "" if calls else None))
+    thoughts = [message.pop(key) for key in REASONING_KEYS if isinstance(message.get(key), str)]
+    message |= {REASONING: reasoning} if (reasoning := next(filter(None, thoughts), "")) else {}
+    content = message.get("content", message.get("refusal", "" if calls or reasoning else None))
     if not isinstance(role, str) or content is None or not isinstance(calls, list):
         raise BadRow(f"has {shown(given)}, where a message has a `role`, and `content` or a list of `tool_calls`")
+    message |= _loss_marks_of_parts(content) if _ROLES.get(role.casefold()) == "assistant" else {}
     message |= {"role": _ROLES.get(role.casefold(), role), "content": _text(content, role)}
     return message | ({"tool_calls": [_tool_call(unquoted(call)) for call in calls]} if calls else {})
 
@@ -92,10 +100,19 @@ def _with_role(message: Message) -> Message:
             return {"role": role, **{"content" if key == "value" else key: each for key, each in rest.items()}}
         case {"type": "function_call", "name": name, "arguments": arguments}:  # these two are the Responses API's
             call = {"id": message.get("call_id"), "name": name, "arguments": arguments}
-            return {"role": "assistant", "tool_calls": [call]}
+            marks = {key: value for key, value in message.items() if is_loss_mark(key)}
+            return {"role": "assistant", "tool_calls": [call]} | marks
         case {"type": "function_call_output", "output": output}:
             return {"role": "tool", "tool_call_id": message.get("call_id", ""), "content": output}
     return message | {"role": None}
+
+
+def _loss_marks_of_parts(content: Any) -> Message:
+    """The parts of a message are joined, so their marks become its own: one value if they agree, or else a list."""
+    parts = [each for each in content if isinstance(each, dict)] if isinstance(content, list) else []
+    names = {name for part in parts for name, value in part.items() if is_loss_mark(name) and value is not None}
+    listed = {name: [part.get(name) for part in parts] for name in sorted(names)}
+    return {name: each[0] if each.count(each[0]) == len(each) else each for name, each in listed.items()}
 
 
 def _text(content: Any, role: str) -> str:
@@ -121,14 +138,20 @@ def _tool_call(call: Any) -> dict[str, Any]:
     return {"type": "function", "function": own} | ({"id": call["id"]} if call.get("id") else {})
 
 
-def after_reasoning(reply: str) -> str:
-    return reply.rpartition("</think>")[2].strip()
+def assistant_message(content: str, calls: list[dict[str, Any]], ids: list[str] | None = None) -> Message:
+    ids = ids or [f"call{index:05}" for index in range(len(calls))]  # Mistral insists on nine letters and digits
+    listed = [
+        {"type": "function", "id": call_id, "function": {key: call[key] for key in ("name", "arguments")}}
+        for call_id, call in zip(ids, calls, strict=True)
+    ]
+    return {"role": "assistant", "content": content} | ({"tool_calls": listed} if calls else {})
 
 
-def with_guide(messages: Messages, guide: str) -> Messages:
-    """The guide goes at the end of the system message, which is made if there is none."""
-    own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
-    return [{"role": "system", "content": "\n\n".join([*own, guide])}, *messages[len(own) :]]
+def results_of(reply: Message, contents: list[str]) -> Messages:
+    return [
+        {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": content}
+        for call, content in zip(reply["tool_calls"], contents, strict=True)
+    ]
 
 
 def arguments_of(call: dict[str, Any]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import jinja2.meta
 import jinja2.sandbox
 
+from orchestrator.data import alpaca
 from orchestrator.data.columns import MISSING, BadRow, Row, names_in, shown, unquoted, value_of
 from orchestrator.data.image_files import ImageFiles
 from orchestrator.data.messages import Messages, Prompt, as_messages, as_tool_schemas, is_prompt
@@ -16,6 +17,7 @@ from shared.config import EnvConfig
 from shared.errors import InputError
 
 _LOG_COLUMNS = ("messages", "conversations")  # where the prompt is looked for in a row that has no `prompt`
+_SYSTEM_COLUMNS = ("system_prompt", "system_message")
 _IMAGE_COLUMN = re.compile(r"(\w*_)?(image|img|picture|photo)s?(_?(path|file|url|name|bytes|\d+)s?)?", re.IGNORECASE)
 _IMAGE_FILE = re.compile(r"\S+\.(png|jpe?g|webp|avif|gif|bmp|tiff?)|data:image/.*", re.IGNORECASE)
 _QUOTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from["']:\s*["'](human|system|user))["']""")
@@ -41,6 +43,10 @@ class Conversation:
     @property
     def is_prefilled(self) -> bool:
         return self.may_continue and bool(self.messages) and self.messages[-1]["role"] == "assistant"
+
+    @property
+    def prefill(self) -> str:
+        return str(self.messages[-1]["content"]) if self.is_prefilled else ""
 
 
 def _printable(value: Any) -> Any:
@@ -98,10 +104,10 @@ class Prompts:
                     f"has {shown(prompt)} in the column {column!r}, where a prompt is text or a list of "
                     f"messages. Its columns are {names_in(row)}"
                 )
-            return str(prompt)
+            is_instruction = column.casefold() == alpaca.INSTRUCTION
+            return alpaca.alpaca_prompt(str(prompt), row, self._env.answer_column) if is_instruction else str(prompt)
         messages = as_messages(prompt)
-        is_sharegpt = isinstance(prompt[0], dict) and "from" in prompt[0]
-        if is_sharegpt and isinstance(system := value_of(row, "system"), str):
+        if isinstance(system := value_of(row, "system"), str):  # as in ShareGPT, and in Anthropic's API
             messages = _with_system(messages, system or None)
         return messages
 
@@ -113,7 +119,7 @@ class Prompts:
         sources = self._without_images(row)[1] if not self._template and self._has_prompt_cell(row) else []
         messages, images = with_images(as_messages(prompt), sources, self._image_cell(row), self.image_files)
         return Conversation(
-            _with_system(messages, self._env.system_prompt),
+            _with_system(messages, self._system_prompt_for(row)),
             as_tool_schemas(self._beside_prompt(row, self._env.tools_column)),
             {name: value for name, value in args.items() if value is not None},
             images=images,
@@ -145,6 +151,13 @@ class Prompts:
             if isinstance(cell, list) and is_prompt(last := cell[-1:]) and as_messages(last)[0]["role"] == "assistant":
                 return {name: value for name, value in row.items() if name.casefold() != self._env.prompt_column}
         return row
+
+    def _system_prompt_for(self, row: Row) -> str | None:
+        """The config's, or else the row's, unless prompt_template lays the columns out."""
+        if self._template or self._env.system_prompt is not None:
+            return self._env.system_prompt
+        cells = (value_of(row, name) for name in _SYSTEM_COLUMNS if name != self._env.prompt_column.casefold())
+        return next((cell for cell in cells if isinstance(cell, str) and cell.strip()), None)
 
     def _has_prompt_cell(self, row: Row) -> bool:
         return value_of(row, self._column_in(row)) is not MISSING

@@ -10,7 +10,8 @@ from orchestrator.servers.engine import ImagePrompt, TokenPrompt
 from shared.config import ModelConfig
 from shared.config.model_files import has_file, read_model_json
 from shared.errors import InputError
-from shared.modeling.architecture import load_architecture, stop_token_ids
+from shared.modeling.architecture import load_architecture
+from shared.modeling.stop_tokens import stop_token_ids
 from shared.modeling.tokenizer import load_tokenizer
 from shared.modeling.vision.layout import FAMILIES, ImageLayout
 
@@ -30,12 +31,12 @@ class Tokenizer:
             self.own: Any = load_tokenizer(model.name)
         except (OSError, ValueError) as error:
             raise InputError(f"model.name: cannot load the tokenizer of {model.name}: {error}") from None
+        if self.sees and has_file(model.name, _PROCESSOR_TEMPLATE):  # the tokenizer's own may know no images
+            self.own.chat_template = (read_model_json(model.name, _PROCESSOR_TEMPLATE) or {})["chat_template"]
         self.stop_token_ids = tuple(stop_token_ids(model, self.own))
         self.stop_texts = [str(self.own.decode([token])) for token in self.stop_token_ids]
         self.end_text = self.own.eos_token or "".join(self.stop_texts[:1])
         self.model = model
-        if self.sees and has_file(model.name, _PROCESSOR_TEMPLATE):  # the tokenizer's own may know no images
-            self.own.chat_template = (read_model_json(model.name, _PROCESSOR_TEMPLATE) or {})["chat_template"]
 
     def encode(self, texts: list[str], *, with_bos: bool = False) -> list[list[int]]:
         """Text that cannot possibly fit is cut first, and still does not fit."""

@@ -9,26 +9,34 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from orchestrator.data.messages import after_reasoning
 
-
-def exact_match(completion: str, answer: Any, finish_reason: str, score_truncated: bool = False) -> float:
-    return float((finish_reason == "stop" or score_truncated) and after_reasoning(completion) in _accepted(answer))
+def exact_match(final_text: str, answer: Any, finish_reason: str, score_truncated: bool = False) -> float:
+    return float((finish_reason == "stop" or score_truncated) and final_text in _accepted(answer))
 
 
 def regex(
-    completion: str, finish_reason: str, pattern: str, answer: Any = None, score_truncated: bool = False
+    completion: str,
+    final_text: str,
+    finish_reason: str,
+    pattern: str,
+    answer: Any = None,
+    score_truncated: bool = False,
 ) -> float:
-    """The pattern is found. If it has a group named `answer`, then that group of the last match is the answer."""
+    """The pattern is found. If it has a group named `answer`, then that group of the last match is the answer.
+
+    The pattern may span the reasoning, as one for a format does. But an answer inside the reasoning is none.
+    """
     matches = list(re.finditer(pattern, completion, re.DOTALL))
     if not matches or not (finish_reason == "stop" or score_truncated):
         return 0.0
-    groups = matches[-1].groupdict("")
-    return float("answer" not in groups or groups["answer"].strip() in _accepted(answer))
+    if "answer" not in (groups := matches[-1].groupdict("")):
+        return 1.0
+    is_final = bool(final_text) and matches[-1].end("answer") > completion.rfind(final_text)
+    return float(is_final and groups["answer"].strip() in _accepted(answer))
 
 
 def math(
-    completion: str, answer: Any, finish_reason: str, score_truncated: bool = False, tolerance: float = 0.0
+    final_text: str, answer: Any, finish_reason: str, score_truncated: bool = False, tolerance: float = 0.0
 ) -> float:
     """The reply's final answer equals the answer: a number, LaTeX, a choice, a word or a worked solution.
 
@@ -38,8 +46,7 @@ def math(
 
     if finish_reason != "stop" and not score_truncated:
         return 0.0
-    reply = after_reasoning(completion)
-    return float(any(is_right(reply, text, tolerance) for text in _accepted(answer)))
+    return float(any(is_right(final_text, text, tolerance) for text in _accepted(answer)))
 
 
 def jpeg_compressibility(image: Any, quality: int = 95) -> float:

@@ -13,19 +13,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jinja2
-import numpy as np
 
-from orchestrator.data.chat import MARK, Chat
 from orchestrator.data.columns import BadRow, Row
-from orchestrator.data.messages import Messages, Prompt, as_messages, is_prompt
+from orchestrator.data.messages import Messages, Prompt, as_messages, assistant_message, is_prompt, results_of
 from orchestrator.data.problems import Problems
 from orchestrator.data.prompts import Conversation, Prompts
 from orchestrator.data.tokenizer import Tokenizer, as_written
 from orchestrator.envs.arguments import arguments_for, require_columns
 from orchestrator.envs.reward_styles import text_style_of
 from orchestrator.envs.row_check import checked_batches, refuse_too_long
-from orchestrator.envs.tool_format import assistant_message, results_of
 from orchestrator.envs.tools import EpisodeFailed, Toolbox, Tools
+from orchestrator.formats.chat_format import ChatFormat
+from orchestrator.formats.parser import ParsedReply
 from orchestrator.rollouts.probes import TokenProbe
 from orchestrator.rollouts.rollout import TOOL_CALLS, TOOL_ERRORS, Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload, attach_images
@@ -36,7 +35,7 @@ from orchestrator.workers.results import Result, as_number
 from shared.config import Config, EnvConfig
 from shared.errors import InputError
 
-_FOR_RESET, _FOR_STEP = ("prompt", "seed"), ("reply", "messages", "finish_reason")
+_FOR_RESET, _FOR_STEP = ("prompt", "seed"), ("reply", "final_text", "messages", "finish_reason")
 _ANY_PROMPT = "Hello, this is a test."
 
 
@@ -50,7 +49,7 @@ class Episode:
     sequence: TokenSequence
     turns: Messages = field(default_factory=list)  # all that came after the opening
     completion_text: str = ""
-    last_reply_start: int = 0  # in the sequence
+    parsed: ParsedReply = field(default_factory=ParsedReply)  # the last reply
     finish_reason: str = ""
     failure: str | None = None
     num_turns: int = 0
@@ -66,6 +65,11 @@ class Episode:
         return str(next(each["content"] for each in reversed(self.turns) if each["role"] == "assistant"))
 
     @property
+    def final_text(self) -> str:
+        """The last reply without its reasoning, its tool calls and its format's markers."""
+        return self.parsed.content.strip()
+
+    @property
     def messages(self) -> Messages:
         """The whole conversation. A prefill and the reply that continues it are one message."""
         opening = self.opening.messages
@@ -74,13 +78,13 @@ class Episode:
         first = self.turns[0] | {"content": opening[-1]["content"] + self.turns[0]["content"]}
         return [*opening[:-1], first, *self.turns[1:]]
 
-    def add_reply(self, reply: Completion) -> None:
-        self.turns.append(assistant_message(reply.text, []))
+    def add_reply(self, reply: Completion, parsed: ParsedReply) -> None:
+        self.turns.append(assistant_message(reply.text, parsed.calls))
+        self.parsed = parsed
         self.finish_reason = reply.finish_reason
         self.failure = reply.failure
         self.num_turns += 1
         if not reply.failure:
-            self.last_reply_start = len(self.sequence)
             self.completion_text += reply.text
             self.sequence = self.sequence.with_sampled(reply.ids, reply.logprobs)
 
@@ -110,7 +114,7 @@ class EpisodeRunner:
 
     config: EnvConfig
     prompts: Prompts
-    chat: Chat
+    chat: ChatFormat
     tools: Tools | None
     environment: WorkerPool | None  # the user's class
     room: AbstractAsyncContextManager[Any]  # for one more open episode
@@ -119,7 +123,7 @@ class EpisodeRunner:
 
     @classmethod
     async def open(cls, tokenizer: Tokenizer, config: EnvConfig, workers: WorkerPools) -> Self:
-        prompts, chat = Prompts(config), Chat(tokenizer, config.use_chat_template, config.chat_template_args)
+        prompts, chat = Prompts(config), ChatFormat(tokenizer, config.use_chat_template, config.chat_template_args)
         if config.chat_template_args and not chat.has_template:
             raise InputError(f"env {config.name}: chat_template_args is set, but no chat template is in use")
         limits = config.turn_timeout, config.max_concurrent_calls
@@ -218,8 +222,10 @@ class EpisodeRunner:
             self.chat.tokenizer.for_server(ids, episodes[0].opening.images),
             replace(sampling, n=len(episodes), max_tokens=max_tokens, stop_token_ids=stop),
         )
+        context = self.chat.context_of(ids, "" if episodes[0].turns else episodes[0].opening.prefill)
         for episode, reply in zip(episodes, replies, strict=True):
-            episode.add_reply(reply)
+            tools = self.tools.schemas if self.tools and reply.finish_reason == "stop" else None
+            episode.add_reply(reply, self.chat.parse(reply.text, context, tools))
 
     async def play(self, row: Row, server: Generator, sampling: Sampling, index: int) -> Episode:
         """The group's `index`-th episode. Every `reset` of a group gets the same seed, to pose the same problem."""
@@ -264,25 +270,16 @@ class EpisodeRunner:
     async def _answer(self, episode: Episode, call: Method | None, box: Toolbox, row: Row) -> bool:
         """Answer the last reply. Returns whether the model gets another turn."""
         token_ids = episode.sequence.token_ids
-        is_truncated = episode.finish_reason != "stop"
-        calls: list[dict[str, Any]] = []
-        if self.tools and not is_truncated:
-            context, reply = map(self.chat.tokenizer.own.decode, np.split(token_ids, [episode.last_reply_start]))
-            _, calls = self.tools.format.read(context, reply, self.tools.schemas)
-            episode.turns[-1] = assistant_message(episode.last_reply, calls)
+        is_truncated, calls = episode.finish_reason != "stop", episode.parsed.calls
         answers = [] if calls or not call else await self._step(episode, call, row)
         if not (calls or answers) or is_truncated:
             return False
         if episode.num_turns == self.config.max_turns:
             episode.finish_reason = "max_turns"
             return False
-        if self.tools and calls:
+        if calls:
             answers = results_of(episode.turns[-1], await box.run(calls))
-            text = self.tools.format.between(episode.opening, episode.turns[-1], answers)
-        else:
-            text = self.chat.between(episode.opening, assistant_message(MARK, []), answers)
-        [ids] = self.chat.encode([text], is_start=False)
-        ids = ids[ids[:1] == token_ids[-1:].tolist() :]  # the model wrote the stop token itself
+        text, ids = self.chat.extend(episode.opening, episode.turns[-1], int(token_ids[-1]), answers)
         if len(token_ids) + len(ids) >= self._seq_len:
             episode.finish_reason = "length"
             return False
@@ -290,7 +287,7 @@ class EpisodeRunner:
         return True
 
     async def _step(self, episode: Episode, call: Method, row: Row) -> Messages:
-        values = (episode.last_reply, episode.messages, episode.finish_reason)
+        values = (episode.last_reply, episode.final_text, episode.messages, episode.finish_reason)
         match await self._call(call, "step", row, dict(zip(_FOR_STEP, values, strict=True))):
             case [answer, reward] if answer is None or answer == "" or is_prompt(answer):
                 if (number := as_number(Result(reward))).failure:

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2.sandbox
 import openai
 
-from orchestrator.data.messages import after_reasoning
+from orchestrator.formats.parser import answer_of_any_model
 from shared.errors import InputError
 
 _INSTRUCTIONS = (
@@ -43,16 +43,19 @@ class Judge:
         self._rubric = jinja2.sandbox.SandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(rubric)
         self._model, self._scale, self._options = model, scale, options or {}
 
-    async def __call__(self, completion: str, messages: list[dict[str, Any]], **columns: Any) -> float:
+    async def __call__(
+        self, final_text: str, reasoning_text: str, messages: list[dict[str, Any]], **columns: Any
+    ) -> float:
         instructions = _INSTRUCTIONS.format(rubric=self._rubric.render(columns), scale=self._scale)
-        material = json.dumps({"conversation": messages[:-1], "reply": completion}, ensure_ascii=False)
+        reasoning = {"reasoning_before_the_reply": reasoning_text} if reasoning_text else {}
+        material = json.dumps({"conversation": messages[:-1], **reasoning, "reply": final_text}, ensure_ascii=False)
         quoted = material.replace("<", "\\u003c")  # so that it spells neither a verdict nor the judge's control tokens
         answer = await self._client.chat.completions.create(
             model=self._model,
             messages=[{"role": "system", "content": instructions}, {"role": "user", "content": quoted}],
             extra_body=self._options,
         )
-        text = after_reasoning(answer.choices[0].message.content or "")
+        text = answer_of_any_model(answer.choices[0].message.content or "")
         verdicts = set(map(float, _VERDICT.findall(text)))
         if len(verdicts) != 1 or max(verdicts) > self._scale:
             raise ValueError(f"the judge gave no one verdict from 0 to {self._scale:g}. It ended: {text[-200:]!r}")

@@ -74,13 +74,15 @@ def _completion_ids(subject: Subject) -> Any:
 TANDEM = Style(
     {
         "completion": lambda each: each.episode.last_reply,
+        "final_text": lambda each: each.episode.final_text,
+        "reasoning_text": lambda each: each.episode.parsed.reasoning,
         "prompt": lambda each: each.episode.prompt,
         "messages": lambda each: each.episode.messages,
         "finish_reason": lambda each: each.episode.finish_reason,
         "num_turns": lambda each: each.episode.num_turns,
         "completion_ids": _completion_ids,
     },
-    only_by_name=("completion_ids", "log_metric"),
+    only_by_name=("final_text", "reasoning_text", "completion_ids", "log_metric"),
 )
 TRL = Style(
     {
@@ -114,7 +116,8 @@ def _for_groups(style: Style) -> Style:
 
 def image_style_of(signature: Signature) -> Style:
     if name := next(
-        (name for name in ("completion", "completions", "solution_str") if name in signature.required), None
+        (name for name in ("completion", "completions", "final_text", "solution_str") if name in signature.required),
+        None,
     ):
         raise InputError(f"a reward takes `{name}`, but a diffusion model makes no text: let it take `image`")
     return _for_groups(IMAGE) if "images" in signature.names and "image" not in signature.names else IMAGE
@@ -124,7 +127,7 @@ def text_style_of(signature: Signature) -> Style:
     names = set(signature.names)
     if "completions" in names:
         return TRL
-    if "completion" in names:
+    if "completion" in names or "final_text" in names:
         return TANDEM
     if "solution_str" in names or "solution_strs" in names:
         return VERL if "solution_str" in names else _for_groups(VERL)

@@ -3,19 +3,22 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from orchestrator.data.columns import BadRow, Row, names_in
-from orchestrator.data.demonstrations import Demonstration, answer_in, for_reading, tokenize
+from orchestrator.data.demonstrations import Demonstration, answer_columns, answer_in
+from orchestrator.data.loss_marks import refuse_marked_row
 from orchestrator.data.messages import as_messages
 from orchestrator.data.problems import Problems
+from orchestrator.data.unread_columns import UnreadColumns
 from orchestrator.envs.episodes import EpisodeRunner
 from orchestrator.envs.reward_styles import text_style_of
 from orchestrator.envs.row_check import checked_batches, refuse_too_long
-from orchestrator.envs.tool_format import ToolFormat
+from orchestrator.formats import teaching
 from orchestrator.rollouts.probes import Probe
 from orchestrator.rollouts.rollout import Rollout
-from orchestrator.rollouts.tokens import TokenPayload, attach_images
+from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.engine import Sampling
 from shared.config import Config
 
@@ -42,13 +45,15 @@ class SupervisedRunner:
 
     def check_rows(self, problems: Problems, check_rewards: Callable[[Row], None]) -> None:
         config, seq_len = self.episodes.config, self.episodes.chat.tokenizer.model.seq_len
+        unread = UnreadColumns(config.name)
         lengths = {
             number: length
-            for batch in checked_batches(problems, config, self._check)
+            for batch in checked_batches(problems, config, partial(self._check, unread))
             for number, length in batch.items()
             if length > seq_len
         }
         refuse_too_long(config, lengths, f"model.seq_len = {seq_len} is too short for {len(lengths)} of the rows")
+        unread.warn()
 
     def probe(self, row: Row, config: Config) -> Probe:
         return self.episodes.probe(row, config)
@@ -67,15 +72,17 @@ class SupervisedRunner:
         return self._payload(self._demonstration(row))
 
     def _payload(self, demonstration: Demonstration) -> TokenPayload:
-        chat, shown = self.episodes.chat, [demonstration.up_to(index).images for index in demonstration.targets]
-        pairs = demonstration.render(chat)
-        return TokenPayload(*for_reading(pairs), tokenize(chat, pairs, shown), attachments=attach_images(shown[-1]))
+        return teaching.payload_of(self.episodes.chat, demonstration)
 
-    def _check(self, row: Row) -> int:
+    def _check(self, unread: UnreadColumns, row: Row) -> int:
         """The length of its longest sequence, or a bound on it if that fits: a token has at least one byte."""
         demonstration, chat = self._demonstration(row), self.episodes.chat
         bound = chat.check(conversation := demonstration.up_to(demonstration.targets[-1] + 1))
         self.episodes.refuse_unused_images(row, conversation)
+        prompts, config = self.episodes.prompts, self.episodes.config
+        read = {name.casefold() for name in (*prompts.columns, *prompts.source_columns(row), *answer_columns(config))}
+        refuse_marked_row(row, read)
+        unread.note(row, demonstration.conversation, read | {(config.image_column or "").casefold()})
         if conversation.is_plain and bound < chat.tokenizer.model.seq_len:
             return bound
         return max(map(len, self._payload(demonstration).sequences))
@@ -96,4 +103,4 @@ class SupervisedRunner:
                 f"has nothing to teach: neither a column {config.answer_column!r} nor a message of the assistant's. "
                 f"Its columns are {names_in(row)}; choose among them with answer_column and prompt_column"
             )
-        return demonstration.rewritten(ToolFormat(self.episodes.chat).for_template(demonstration.conversation.messages))
+        return teaching.in_format(self.episodes.chat, demonstration)

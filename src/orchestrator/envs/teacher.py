@@ -24,8 +24,9 @@ from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config, ModelConfig
 from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
+from shared.modeling.stop_tokens import usual_stop_id
 from shared.modeling.tokenizer import load_tokenizer
-from shared.rpc.samples import Floats
+from shared.rpc.samples import Floats, Ints
 from shared.runtime.logs import log
 from shared.runtime.placement import Placement, teacher_gpus, visible_gpus
 from shared.runtime.tasks import together
@@ -44,8 +45,9 @@ class Teacher:
         assert config.teacher
         self._config, self._own, self._teardown = config, config.teacher, teardown
         self.tokenizer = Tokenizer(config.model)  # the student's
+        self._stop = self._teachers_stop = usual_stop_id(config.model, self.tokenizer.own)
         if self._own.name:
-            self._check_vocabulary(self._own.name)
+            self._check_tokens(self._own.name)
         if not self._own.urls:
             load_architecture(self._model())  # for its checks
 
@@ -61,9 +63,7 @@ class Teacher:
         supervisor = ServerSupervisor(config, placement, self._teardown, "teacher")
         await supervisor.start()
         urls = self._own.urls or supervisor.urls
-        self._fleet = Fleet(
-            [TeacherEngine(url, config, self._check_vocabulary) for url in urls], config, self._teardown
-        )
+        self._fleet = Fleet([TeacherEngine(url, config, self._check_tokens) for url in urls], config, self._teardown)
         log.info(f"Waiting for the teacher at {', '.join(urls)}")
         await self._fleet.start(wait_for_all=not self._own.urls)
         supervisor.keep_running(self._fleet)
@@ -87,7 +87,7 @@ class Teacher:
     async def _ask(self, server: Server, sequences: list[TokenSequence], images: tuple[bytes, ...]) -> list[Floats]:
         """For each sequence, the teacher's log-probabilities of its sampled tokens. Equal ones are scored once."""
         room = self._config.model.seq_len - 1
-        keys = [each.token_ids[: min(room, each.positions.max(initial=1) + 1)].tobytes() for each in sequences]
+        keys = [self._as_read(each)[: min(room, each.positions.max(initial=1) + 1)].tobytes() for each in sequences]
         prompts = {key: np.frombuffer(key, np.int32).tolist() for key in keys}
         requests = [self.tokenizer.for_server(ids, images) for ids in prompts.values() if images]
         replies = await together(server.generate(each, _SCORING) for each in requests or [list(prompts.values())])
@@ -101,6 +101,13 @@ class Teacher:
             own[is_scored] = scores[key][sequence.positions[is_scored] - 1]
             found.append(own)
         return found
+
+    def _as_read(self, sequence: TokenSequence) -> Ints:
+        """The teacher judges whether to stop, not with which token, so it reads its own where the student stopped."""
+        ids = sequence.token_ids.copy()
+        if self._stop is not None and self._teachers_stop is not None:
+            ids[sequence.positions[ids[sequence.positions] == self._stop]] = self._teachers_stop
+        return ids
 
     def _model(self) -> ModelConfig:
         student = self._config.model
@@ -117,18 +124,25 @@ class Teacher:
         config.inference = config.inference.model_copy(update=own)
         return config
 
-    def _check_vocabulary(self, name: str) -> None:
+    def _check_tokens(self, name: str) -> None:
         try:
-            theirs = load_tokenizer(name).get_vocab()
+            tokenizer = load_tokenizer(name)
         except (OSError, ValueError) as error:
             key = "teacher.name" if self._own.name else "teacher.urls"
             raise InputError(f"{key}: cannot load the tokenizer of {name}, to compare vocabularies: {error}") from None
-        ours = self.tokenizer.own.get_vocab()
+        ours, theirs = self.tokenizer.own.get_vocab(), tokenizer.get_vocab()
         if different := [token for token in ours | theirs if ours.get(token) != theirs.get(token)]:
             raise InputError(
                 f"teacher: the vocabulary of {name} differs from that of {self._config.model.name} in "
                 f"{len(different):,} tokens, such as {min(different)!r}. The teacher scores the student's token ids, "
                 "so choose one with the same tokenizer."
+            )
+        self._teachers_stop = stop = usual_stop_id(ModelConfig(name=name), tokenizer)
+        if stop is not None and stop not in (stops := self.tokenizer.stop_token_ids):
+            raise InputError(
+                f"teacher: {name} ends a reply with {tokenizer.decode([stop])}, and the student only with "
+                f"{' or '.join(self.tokenizer.stop_texts)}. It would learn an end that does not stop it. "
+                f"Set model.overrides.eos_token_id = {[*stops, stop]}."
             )
 
 

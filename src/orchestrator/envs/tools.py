@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from orchestrator.data.chat import Chat, with_tool_guide
 from orchestrator.data.columns import Row
 from orchestrator.data.prompts import Conversation
 from orchestrator.envs.arguments import arguments_for, require_columns
-from orchestrator.envs.tool_format import ToolFormat
-from orchestrator.envs.tool_readers import Call
+from orchestrator.formats.calls import Call
+from orchestrator.formats.chat_format import ChatFormat
 from orchestrator.workers.host import CREATE, REWARD
 from orchestrator.workers.pool import Method, WorkerPool
 from orchestrator.workers.results import Result, as_number
@@ -59,23 +58,21 @@ class Toolbox:
 class Tools:
     """What `tools` names in one [[env]] table."""
 
-    def __init__(self, pools: list[WorkerPool], chat: Chat, env: EnvConfig) -> None:
+    def __init__(self, pools: list[WorkerPool], chat: ChatFormat, env: EnvConfig) -> None:
         self._pools, self._env = pools, env
         self.schemas = [schema for pool in pools for schema in pool.schemas]
         self._names = {schema["function"]["name"] for schema in self.schemas}
         if len(self._names) < len(self.schemas):
             raise InputError("tools: two of them have the same name")
         self.gives_rewards = any(REWARD in pool.signatures for pool in pools)
-        self.format = ToolFormat(chat)
-        self.format.read("", "", self.schemas)  # so that a format that cannot be read is refused at the start
+        self._chat = chat
+        chat.require_readable_calls()
         chat.render(Conversation([{"role": "user", "content": "?"}], self.schemas))
 
     def introduce(self, opening: Conversation) -> Conversation:
         """These tools come before the row's own, which the model sees but cannot call."""
         tools = self.schemas + [schema for schema in opening.tools if schema["function"]["name"] not in self._names]
-        if self.format.chat.knows_tools:
-            return replace(opening, tools=tools)
-        return replace(opening, messages=with_tool_guide(opening.messages, tools), tools=[])
+        return self._chat.with_tools_described(replace(opening, tools=tools))
 
     def check(self, row: Row) -> None:
         for pool in [pool for pool in self._pools if CREATE in pool.signatures]:

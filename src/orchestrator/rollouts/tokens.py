@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from orchestrator.rollouts.rollout import PROMPT_IMAGE, TEACHER_LOGPROBS, Attachment, Payload
+from orchestrator.rollouts.rollout import IMAGE_COUNTS, PROMPT_IMAGE, TEACHER_LOGPROBS, Attachment, Payload
 from shared.config import Config
 from shared.modeling.vision.files import media_type_of, thumbnail
 from shared.rpc.samples import Floats, Sample, pack_images
@@ -23,13 +23,20 @@ class TokenPayload(Payload):
     def size(self) -> int:
         return sum(len(sequence.positions) for sequence in self.sequences)
 
+    def with_images(self, images: tuple[bytes, ...], counts: list[int]) -> Self:
+        """Each sequence shows as many of the images as its count says, from the first on."""
+        arrays = {} if set(counts) == {len(images)} else {IMAGE_COUNTS: np.array(counts, np.int32)}
+        return replace(self, arrays={**self.arrays, **arrays}, attachments=attach_images(images))
+
     def to_samples(self, advantages: Floats) -> list[Sample]:
-        samples, start, images = [], 0, pack_images(images_in(self))
-        for each in self.sequences:
+        samples, start, images = [], 0, images_in(self)
+        counts = list(self.arrays.get(IMAGE_COUNTS, [len(images)] * len(self.sequences)))
+        packed = {count: pack_images(images[:count]) for count in set(counts)}
+        for each, count in zip(self.sequences, counts, strict=True):
             end = start + len(each.positions)
             if end > start:
                 samples.append(Sample.of(each.token_ids, each.positions, each.logprobs, advantages[start:end]))
-                samples[-1].conditioning = images
+                samples[-1].conditioning = packed[count]
             start = end
         return samples
 
@@ -52,7 +59,7 @@ def attach_images(images: tuple[bytes, ...]) -> dict[str, Attachment]:
 
 
 def images_in(payload: Payload) -> tuple[bytes, ...]:
-    """Those of its prompt, with which each of its sequences begins."""
+    """Those of its prompts."""
     return tuple(each.data for name, each in payload.attachments.items() if name.startswith(PROMPT_IMAGE))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import RopeParameters
 
 from shared.config import ModelConfig
@@ -92,14 +92,3 @@ def _overlay(fields: dict[str, Any], overrides: dict[str, Any], path: str) -> di
             raise InputError(f"{path}.{key}: should be like its present value, {old!r}, but it is {value!r}")
         result[key] = value
     return result
-
-
-def stop_token_ids(model: ModelConfig, tokenizer: Any) -> list[int]:
-    """Every id that ends a reply: the tokenizer's, and those in the model's generation config."""
-    try:
-        generation = GenerationConfig.from_pretrained(model.name)
-    except OSError:
-        generation = GenerationConfig.from_model_config(load_architecture(model))
-    sources = (generation.eos_token_id, tokenizer.eos_token_id, model.overrides.get("eos_token_id"))
-    listed = [token for source in sources for token in (source if isinstance(source, list) else [source])]
-    return sorted({token for token in listed if isinstance(token, int)})

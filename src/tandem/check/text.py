@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.data.chat import Chat
 from orchestrator.data.columns import MISSING, BadRow, Row
-from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.agents.runner import AgentRunner
 from orchestrator.envs.arguments import answer_of
 from orchestrator.envs.builtin_rewards import is_answer
@@ -18,7 +16,8 @@ from orchestrator.envs.episodes import Episode, EpisodeRunner
 from orchestrator.envs.reward_styles import Progress, ground_truth
 from orchestrator.envs.rewards import Reward, Score, Unscored
 from orchestrator.envs.row_check import with_progress
-from orchestrator.servers.engine import Completion, Sampling, TokenPrompt
+from orchestrator.formats.chat_format import ChatFormat
+from orchestrator.servers.engine import Completion, ImagePrompt, Sampling, TokenPrompt
 from tandem.check.base import Check, describe_score
 
 NUM_MEASURED = 1000  # prompts, evenly spread over the data
@@ -29,14 +28,18 @@ REFERENCE, EMPTY, YOURS = "the reference answer", "an empty reply", "your reply"
 
 @dataclass(frozen=True)
 class _FixedReply:
-    """Stands in for a server."""
+    """Stands in for a server. If the prompt opens the reasoning, a bare answer comes after that is closed."""
 
-    tokenizer: Tokenizer
+    chat: ChatFormat
     text: str
 
     async def generate(self, prompt: TokenPrompt, sampling: Sampling) -> list[Completion]:
-        ids = np.array([*self.tokenizer.encode([self.text])[0], *sampling.stop_token_ids[:1]], np.int32)
-        return [Completion(self.text, ids, np.zeros(len(ids), np.float32), "stop", None)] * sampling.n
+        tags, text = self.chat.tags, self.text
+        context = self.chat.context_of(prompt.token_ids if isinstance(prompt, ImagePrompt) else prompt)
+        if text and context.rstrip().endswith(tags.open) and tags.close not in text:
+            text = tags.closing() + text
+        ids = np.array([*self.chat.tokenizer.encode([text])[0], *sampling.stop_token_ids[:1]], np.int32)
+        return [Completion(text, ids, np.zeros(len(ids), np.float32), "stop", None)] * sampling.n
 
 
 class TextCheck(Check):
@@ -62,7 +65,7 @@ class TextCheck(Check):
                 self.faults.append(f"{title}: on {REFERENCE}, {name} {score.failure or 'gives 0'}")
 
     async def _play(self, env: Environment, problem_id: int, reply: str) -> list[Episode]:
-        server = _FixedReply(_chat(env).tokenizer, reply)
+        server = _FixedReply(_chat(env), reply)
         return await env.generate(problem_id, server, Sampling(2, 1.0, self.config.sampling.max_tokens, 0))
 
     def _measure(self, title: str, env: Environment) -> None:
@@ -122,8 +125,8 @@ class TextCheck(Check):
                     self.warnings.append(f"{said}. If it expects a format, try one with --reply")
 
 
-def _chat(env: Environment) -> Chat:
-    return env.runner.format.chat if isinstance(env.runner, AgentRunner) else _runner(env).chat
+def _chat(env: Environment) -> ChatFormat:
+    return env.runner.chat if isinstance(env.runner, AgentRunner) else _runner(env).chat
 
 
 def _runner(env: Environment) -> EpisodeRunner:

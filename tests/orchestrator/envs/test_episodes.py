@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shared.errors import InputError
-from tests.support.scripted import CHAT, play, sequence_of, text_of
+from tests.support.scripted import CHAT, WITHOUT_TOOLS, play, sequence_of, text_of
 
 GAME = """
 import os, time
@@ -121,7 +121,7 @@ def test_an_episode_that_only_calls_tools_gets_the_classs_reward_of_0(tmp_path):
 
 
 def test_a_template_without_tools_gets_them_in_its_system_prompt(tmp_path):
-    template = CHAT.replace("{% if tools %}", "{% if false %}")
+    template = WITHOUT_TOOLS
     reply = call("add", a=6).replace("call>", "tool_call>")
     [rollout] = play(tmp_path, WITH_TOOLS | {"system_prompt": "Be brief."}, [reply, "7"], code=TOOLS, template=template)
     assert rollout.payload.prompt.startswith("<s>system: Be brief.\n\nThese tools are available")
@@ -131,8 +131,8 @@ def test_a_template_without_tools_gets_them_in_its_system_prompt(tmp_path):
 
 
 def test_a_tool_format_that_cannot_be_read_is_refused(tmp_path):
-    template = CHAT.replace("{{ c.function | tojson }}", "{{ c.function.name }}({{ c.function.arguments.value }})")
-    with pytest.raises(InputError, match=r"cannot read the tool calls.*look_up\("):
+    template = CHAT.replace("{{ c.function | tojson }}", "{{ c.function.name }}({{ c.function.arguments.argument }})")
+    with pytest.raises(InputError, match=r"cannot read the tool calls.*its_name\("):
         play(tmp_path, WITH_TOOLS, [], code=TOOLS, template=template)
 
 

@@ -232,7 +232,6 @@ def test_any_answer_matches_itself_boxed_and_no_changed_one(shape, n, m, e, chan
         (r"\boxed{2}", r"2\pi", 0),
         ("18", "The answer is 18", 1),
         ("0.0000001", 1e-7, 1),
-        (r"<think>\boxed{3}</think> 4", 3, 0),
         ("no idea", 3, 0),
         (r"\boxed{0.00001}", "1e-5", 1),
         ("The answer is 18", "18 dollars", 1),

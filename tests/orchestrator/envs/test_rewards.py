@@ -112,9 +112,8 @@ def test_a_reward_that_cannot_work_is_refused_at_the_start(tmp_path, reward, row
 
 
 def test_exact_match_and_regex():
-    assert [exact_match(" 007\n", each, "stop") for each in ("007", 7, ["a", "007"])] == [1, 0, 1]
+    assert [exact_match("007", each, "stop") for each in ("007", 7, ["a", "007"])] == [1, 0, 1]
     assert exact_match("7", 7.0, "stop") == exact_match("true", True, "stop") == 1
-    assert exact_match("<think>8?</think> 7", 7, "stop") == 1
     assert [exact_match("7", 7, "length", allowed) for allowed in (False, True)] == [0, 1]
-    assert [regex("A: 1\nA: 2", "stop", r"A: (?P<answer>\d)", each) for each in (1, 2)] == [0, 1]
-    assert [regex(each, "stop", "^<a>.*</a>$") for each in ("<a>\n</a>", "<a>")] == [1, 0]
+    assert [regex("A: 1\nA: 2", "A: 1\nA: 2", "stop", r"A: (?P<answer>\d)", each) for each in (1, 2)] == [0, 1]
+    assert [regex(each, each, "stop", "^<a>.*</a>$") for each in ("<a>\n</a>", "<a>")] == [1, 0]

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.data.messages import Message, Messages
+from orchestrator.data.messages import REASONING, Message, Messages
 from orchestrator.data.prompts import Conversation
-from orchestrator.envs.tool_format import ToolFormat
+from orchestrator.formats.chat_format import ChatFormat
 from orchestrator.rollouts.rollout import TokenSequence
 from orchestrator.servers.engine import Completion
 from shared.rpc.samples import Ints
@@ -53,10 +53,10 @@ class Reply:
 class CallTree:
     """Matches each call's messages against the earlier calls, in time that is linear in their length."""
 
-    def __init__(self, format: ToolFormat) -> None:
+    def __init__(self, chat: ChatFormat) -> None:
         self.replies: list[Reply] = []
-        self._format, self._chat = format, format.chat
-        self._by_key: dict[bytes, Reply] = {}  # by the conversation that ends with it
+        self._chat = chat
+        self._by_key: dict[bytes, list[Reply]] = {}  # by the conversation that ends with them
 
     def context_of(self, conversation: Conversation) -> Context:
         """The template may raise anything."""
@@ -65,27 +65,32 @@ class CallTree:
         for message in messages:
             keys.append(_digest(keys[-1], _essence(message)))
         ends = range(len(messages) - conversation.is_prefilled, 0, -1)
-        end = next((end for end in ends if keys[end] in self._by_key), 0)
-        if end:
-            parent, answers = self._by_key[keys[end]], messages[end:]
+        found = ((end, self._reply_for(keys[end], messages[end - 1])) for end in ends)
+        end, parent = next(((end, reply) for end, reply in found if reply), (0, None))
+        if parent:
+            answers = messages[end:]
             system = messages[:1] if messages[0]["role"] == "system" else []
             opening = replace(conversation, messages=[*system, {"role": "user", "content": "?"}])
-            if not parent.follows_reasoning or self._format.keeps_reasoning(opening, parent.message, answers):
-                [ids] = chat.encode([self._format.between(opening, parent.message, answers)], is_start=False)
-                ids = ids[ids[:1] == parent.completion.ids[-1:].tolist() :]  # the model wrote the stop token itself
+            if not parent.follows_reasoning or chat.keeps_reasoning(opening, parent.message, answers):
+                _, ids = chat.extend(opening, parent.message, int(parent.completion.ids[-1]), answers)
                 return Context(parent, np.array(ids, np.int32), answers, keys[-1])
         # Agents put what their tools said into any message, so only the model's own may spell special tokens.
         escaped = [each if each["role"] == "assistant" else chat.escape_answer(each) for each in messages]
-        chat.check_shape(whole := replace(conversation, messages=self._format.for_template(escaped)))
+        chat.check_shape(whole := replace(conversation, messages=chat.for_template(escaped)))
         [ids] = chat.encode([chat.render(whole).encode(errors="replace").decode()])
         return Context(None, np.array(ids, np.int32), messages, keys[-1])
 
+    def _reply_for(self, key: bytes, message: Message) -> Reply | None:
+        """Replies may differ in nothing but their reasoning. A client that sends that back says which one it means."""
+        sent = message.get(REASONING, "").strip()
+        return next((each for each in self._by_key.get(key, []) if sent in ("", each.message.get(REASONING))), None)
+
     def add(self, context: Context, completion: Completion, message: Message, *, is_whole: bool) -> Reply:
         """`is_whole` says that the message stands for all the tokens, so that a later call may reuse them."""
-        has_reasoning = "</think>" in completion.text or bool(context.parent and context.parent.follows_reasoning)
+        has_reasoning = REASONING in message or bool(context.parent and context.parent.follows_reasoning)
         self.replies.append(reply := Reply(context, completion, message, has_reasoning))
         if is_whole:
-            self._by_key.setdefault(_digest(context.key, _essence(message)), reply)
+            self._by_key.setdefault(_digest(context.key, _essence(message)), []).append(reply)
         return reply
 
     def sequences(self) -> tuple[TokenSequence, ...]:
@@ -125,7 +130,7 @@ class CallTree:
 
 
 def _essence(message: Message) -> object:
-    """What a client leaves as it is when it sends a reply back. It may trim the text, and make up new ids."""
+    """What a client keeps when it sends a reply back. It may trim the text, drop the reasoning and make up ids."""
     if message["role"] != "assistant":
         return message["role"], message["content"], message.get("tool_call_id")
     return message["content"].strip(), [call["function"] for call in message.get("tool_calls", [])]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from orchestrator.data.messages import Messages, with_arguments_as_text, with_guide
+from orchestrator.data.messages import REASONING, with_arguments_as_text
 from orchestrator.envs.agents.protocol import (
     MAX_CHOICES,
     MAX_STOPS,
@@ -18,9 +18,10 @@ from orchestrator.envs.agents.protocol import (
     Event,
     Request,
     Stop,
-    format_guide,
     read_messages,
 )
+
+_REASONING_FIELDS = ("reasoning", REASONING)  # vLLM's name, and the one that most clients know
 
 
 class _StreamOptions(msgspec.Struct):
@@ -37,20 +38,18 @@ class ChatCompletion(CommonFields, kw_only=True):
     stop: Stop | Annotated[list[Stop], msgspec.Meta(max_length=MAX_STOPS)] | None = None
     stream_options: _StreamOptions | None = None
     response_format: Any = None
+    reasoning_effort: str | None = None
     functions: Any = None
     continue_final_message: bool = False  # vLLM's
 
     def request(self, stored: dict[str, Any]) -> Request:
         if self.functions:
             raise ApiError("`functions` is not supported. Send them as `tools`.", param="functions")
-        messages: Messages = read_messages(self.messages, "messages")
-        if guide := format_guide(self.response_format):
-            messages = with_guide(messages, guide)
-        conversation = self.conversation(messages, may_continue=self.continue_final_message)
+        messages = read_messages(self.messages, "messages")
+        conversation = self.conversation(messages, self.reasoning_effort, may_continue=self.continue_final_message)
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
-        return Request(
-            conversation, self.n or 1, self.max_completion_tokens or self.max_tokens, stop, self.max_tool_calls
-        )
+        request = Request(conversation, self.n or 1, self.max_completion_tokens or self.max_tokens, stop)
+        return self.asking_for(request, self.response_format)
 
     def reply(self, request: Request, answer: Answer, stored: dict[str, Any]) -> dict[str, Any]:
         choices = [
@@ -72,6 +71,7 @@ class ChatCompletion(CommonFields, kw_only=True):
         for choice in reply["choices"]:
             message = choice["message"]
             deltas: list[dict[str, Any]] = [{"role": "assistant", "content": ""}]
+            deltas += [{key: message[key] for key in _REASONING_FIELDS}] if REASONING in message else []
             deltas += [{"content": message["content"]}] if message["content"] else []
             deltas += [{"tool_calls": [call | {"index": n}]} for n, call in enumerate(message.get("tool_calls", []))]
             for delta in (*deltas, {}):
@@ -83,9 +83,12 @@ class ChatCompletion(CommonFields, kw_only=True):
 
 
 def _message(choice: Choice) -> dict[str, Any]:
-    if "tool_calls" not in choice.message:
-        return choice.message
-    return with_arguments_as_text(choice.message) | {"content": choice.message["content"] or None}
+    message = choice.message
+    if REASONING in message:
+        message = message | dict.fromkeys(_REASONING_FIELDS, message[REASONING])
+    if "tool_calls" not in message:
+        return message
+    return with_arguments_as_text(message) | {"content": message["content"] or None}
 
 
 def _finish_reason(choice: Choice) -> str:

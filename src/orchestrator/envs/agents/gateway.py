@@ -10,6 +10,7 @@ import msgspec
 from aiohttp import web
 
 from orchestrator.envs.agents.chat_completions import ChatCompletion
+from orchestrator.envs.agents.keep_alive import respond
 from orchestrator.envs.agents.protocol import ApiError, overridden_in
 from orchestrator.envs.agents.responses import Response
 from orchestrator.envs.agents.session import Session
@@ -68,7 +69,7 @@ class Gateway:
         card = {"id": self._model, "object": "model", "created": 0, "owned_by": "tandem"}
         return _json({"object": "list", "data": [card]})
 
-    async def _call(self, api: type[ChatCompletion | Response], http: web.Request) -> web.Response:
+    async def _call(self, api: type[ChatCompletion | Response], http: web.Request) -> web.StreamResponse:
         session = self._session_of(http)
         if (http.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, http.content_length or 0)
@@ -80,13 +81,12 @@ class Gateway:
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 raise ApiError(f"The body is no valid request: {error!s:.300}") from None
             self._note_overrides(overridden_in(fields, session.sampling.temperature))
-            reply = body.reply(request, await session.answer(request), session.stored)
-        if not body.stream:
-            return _json(reply)
-        lines = (
-            f"event: {name}\n".encode() * bool(name) + b"data: " + _encode(data) for name, data in body.events(reply)
-        )
-        return web.Response(body=b"".join(line + b"\n\n" for line in lines), content_type="text/event-stream")
+
+            async def answer() -> bytes:
+                reply = body.reply(request, await session.answer(request), session.stored)
+                return b"".join(_event(*each) for each in body.events(reply)) if body.stream else _encode(reply)
+
+            return await respond(http, answer(), "text/event-stream" if body.stream else "application/json")
 
     def _note_overrides(self, names: list[str]) -> None:
         if new := [name for name in names if name not in self._overridden]:
@@ -98,6 +98,10 @@ class Gateway:
 
 
 _encode = msgspec.json.encode
+
+
+def _event(name: str | None, data: Any) -> bytes:
+    return (f"event: {name}\n".encode() if name else b"") + b"data: " + _encode(data) + b"\n\n"
 
 
 def _json(body: Any, status: int = 200) -> web.Response:

@@ -1,13 +1,14 @@
 """A call to the gateway and its answer, in the form that both of OpenAI's APIs are turned into."""
 
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
 
 from orchestrator.data.columns import BadRow
-from orchestrator.data.messages import Message, Messages, as_messages, as_tool_schemas
+from orchestrator.data.messages import REASONING, Message, Messages, as_messages, as_tool_schemas
 from orchestrator.data.prompts import Conversation
 
 MAX_CHOICES, MAX_STOPS, MAX_STOP_LENGTH = 128, 16, 256
@@ -26,10 +27,11 @@ _BIASING = {
     "repetition_penalty": (1,),
     "logit_bias": ({},),
     "seed": (),  # a group's episodes would all be the same
-    "tool_choice": ("auto", "none"),
-    "response_format": ({"type": "text"},),  # the model is only asked to keep to it
+    "tool_choice": ("auto", "none"),  # the model is only asked to keep to these two
+    "response_format": ({"type": "text"},),
 }
-_MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id", "name", "reasoning_content")
+_MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id", "name", REASONING)
+_FENCED = re.compile(r"^```\w*[ \t]*\n(.*?)\n?```[ \t]*$", re.DOTALL | re.MULTILINE)
 
 
 class ApiError(Exception):
@@ -51,6 +53,8 @@ class Request:
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     max_tool_calls: int | None = None
+    guide: str = ""  # what the system prompt asks for, in place of constrained decoding
+    wants_json: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,13 @@ class CommonFields(msgspec.Struct, kw_only=True):
     def max_tool_calls(self) -> int | None:
         return 0 if self.tool_choice == "none" or not self.tools else 1 if self.parallel_tool_calls is False else None
 
-    def conversation(self, messages: Messages, *, may_continue: bool = False) -> Conversation:
+    def asking_for(self, request: Request, format: Any) -> Request:
+        """With this request's tool choice, and that format for the answer."""
+        wanted = _format_guide(format)
+        guide = "\n\n".join(filter(None, [_tool_guide(self.tool_choice) if self.tools else "", wanted]))
+        return replace(request, max_tool_calls=self.max_tool_calls, guide=guide, wants_json=bool(wanted))
+
+    def conversation(self, messages: Messages, effort: str | None, *, may_continue: bool = False) -> Conversation:
         for tool in self.tools or []:
             function = tool.get("function", tool)
             if tool.get("type") != "function" or not (isinstance(function, dict) and function.get("name")):
@@ -96,7 +106,8 @@ class CommonFields(msgspec.Struct, kw_only=True):
             schemas = as_tool_schemas(self.tools or [])
         except BadRow as error:
             raise ApiError(f"The request {error}", param="tools") from None
-        return Conversation(messages, schemas, self.chat_template_kwargs or {}, may_continue)
+        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}  # as in vLLM
+        return Conversation(messages, schemas, thinking | (self.chat_template_kwargs or {}), may_continue)
 
 
 def read_messages(items: Any, param: str) -> Messages:
@@ -115,8 +126,27 @@ def read_messages(items: Any, param: str) -> Messages:
     return messages
 
 
-def format_guide(format: Any) -> str:
-    """What the system prompt says in place of constrained decoding. Each API has the schema in a place of its own."""
+def without_fence(text: str) -> str:
+    """Models often put the JSON that they were asked for in a block of code."""
+    found = None if text.lstrip().startswith(("{", "[")) or text.count("```") > 16 else _FENCED.findall(text.strip())
+    return str(found[0]) if found and len(found) == 1 else text
+
+
+def _tool_guide(choice: Any) -> str:
+    """Each API has a function's name in a place of its own."""
+    if choice == "required":
+        return "Call one of the tools now."
+    if not isinstance(choice, dict):
+        return ""
+    allowed = inner if isinstance(inner := choice.get("allowed_tools"), dict) else choice
+    listed = allowed["tools"] if isinstance(allowed.get("tools"), list) else [choice]
+    functions = (each.get("function", each) for each in listed if isinstance(each, dict))
+    names = " or ".join(str(each["name"]) for each in functions if isinstance(each, dict) and "name" in each)
+    return names and (f"Call no tool but {names}." if allowed.get("mode") == "auto" else f"Call the tool {names} now.")
+
+
+def _format_guide(format: Any) -> str:
+    """Each API has the schema in a place of its own."""
     if not isinstance(format, dict) or format.get("type") not in ("json_object", "json_schema"):
         return ""
     inner = format.get("json_schema")

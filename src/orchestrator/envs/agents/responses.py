@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.data.messages import Messages, arguments_of
+from orchestrator.data.messages import REASONING, Messages, arguments_of
 from orchestrator.envs.agents.protocol import (
     Answer,
     ApiError,
@@ -14,9 +14,12 @@ from orchestrator.envs.agents.protocol import (
     Count,
     Event,
     Request,
-    format_guide,
     read_messages,
 )
+
+
+class _Reasoning(msgspec.Struct):
+    effort: str | None = None
 
 
 class Response(CommonFields, kw_only=True):
@@ -27,6 +30,7 @@ class Response(CommonFields, kw_only=True):
     max_output_tokens: Count | None = None
     previous_response_id: str | None = None
     text: dict[str, Any] | None = None
+    reasoning: _Reasoning | None = None
     store: bool | None = None
     background: bool | None = None
     conversation_id: Any = msgspec.field(default=None, name="conversation")
@@ -34,8 +38,7 @@ class Response(CommonFields, kw_only=True):
     @property
     def _system(self) -> Messages:
         """It is for this request alone, and is not stored."""
-        text = "\n\n".join(filter(None, [self.instructions, format_guide((self.text or {}).get("format"))]))
-        return [{"role": "system", "content": text}] if text else []
+        return [{"role": "system", "content": self.instructions}] if self.instructions else []
 
     def request(self, stored: dict[str, Any]) -> Request:
         if self.background or self.conversation_id:
@@ -44,9 +47,14 @@ class Response(CommonFields, kw_only=True):
         if earlier and earlier not in stored:
             message = f"Previous response with id {earlier!r:.80} not found."
             raise ApiError(message, code="previous_response_not_found", param="previous_response_id")
-        own = _merged(read_messages(self.input, "input")) if self.input or not earlier else []
+        own = (
+            _merged(read_messages(_with_reasoning_as_messages(self.input), "input"))
+            if self.input or not earlier
+            else []
+        )
         history = [*stored.get(earlier or "", []), *own]
-        return Request(self.conversation(self._system + history), 1, self.max_output_tokens, (), self.max_tool_calls)
+        conversation = self.conversation(self._system + history, self.reasoning.effort if self.reasoning else None)
+        return self.asking_for(Request(conversation, 1, self.max_output_tokens), (self.text or {}).get("format"))
 
     def reply(self, request: Request, answer: Answer, stored: dict[str, Any]) -> dict[str, Any]:
         [choice] = answer.choices
@@ -59,7 +67,10 @@ class Response(CommonFields, kw_only=True):
             "status": status,
             "content": [text],
         }
-        output = [message] if text["text"] or not calls else []
+        output: list[dict[str, Any]] = [message] if text["text"] or not calls else []
+        if REASONING in choice.message:
+            thought = {"type": "reasoning_text", "text": choice.message[REASONING]}
+            output.insert(0, {"type": "reasoning", "id": f"rs_{answer.id}", "summary": [], "content": [thought]})
         for call in calls:
             named = {"call_id": call["id"], "name": call["function"]["name"], "arguments": arguments_of(call)}
             output.append({"type": "function_call", "id": f"fc_{call['id']}", "status": "completed", **named})
@@ -114,6 +125,11 @@ def _item_events(item: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
         yield "output_text.delta", where | {"delta": part["text"], "logprobs": []}
         yield "output_text.done", where | {"text": part["text"], "logprobs": []}
         yield "content_part.done", where | {"part": part}
+    elif item["type"] == "reasoning":
+        [part], where["content_index"] = item["content"], 0
+        yield "output_item.added", {"item": item | {"content": []}}
+        yield "reasoning_text.delta", where | {"delta": part["text"]}
+        yield "reasoning_text.done", where | {"text": part["text"]}
     else:
         yield "output_item.added", {"item": item | {"status": "in_progress", "arguments": ""}}
         yield "function_call_arguments.delta", where | {"delta": item["arguments"]}
@@ -121,12 +137,28 @@ def _item_events(item: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     yield "output_item.done", {"item": item}
 
 
+def _with_reasoning_as_messages(items: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """Only an item with the text itself counts. A summary is not what the model wrote."""
+
+    def as_message(item: dict[str, Any]) -> dict[str, Any]:
+        parts = item["content"] if item.get("type") == "reasoning" and isinstance(item.get("content"), list) else []
+        text = "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
+        return {"role": "assistant", REASONING: text} if text else item
+
+    return items if isinstance(items, str) else list(map(as_message, items))
+
+
 def _merged(items: Messages) -> Messages:
-    """A reply's text and each of its calls are items of their own, but one message for the model."""
+    """A reply's reasoning, its text and each of its calls are items of their own, but one message for the model."""
     messages: Messages = []
     for item in items:
-        if messages and messages[-1]["role"] == "assistant" and "tool_calls" in item and not item["content"]:
-            messages[-1].setdefault("tool_calls", []).extend(item["tool_calls"])
+        last = messages[-1] if messages else {}
+        if not (last.get("role") == item["role"] == "assistant") or REASONING in item:
+            messages.append(item)
+        elif "tool_calls" in item and not item["content"]:
+            last.setdefault("tool_calls", []).extend(item["tool_calls"])
+        elif REASONING in last and not (last["content"] or "tool_calls" in last):
+            last |= item
         else:
             messages.append(item)
     return messages

@@ -7,9 +7,8 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from orchestrator.data.chat import Chat
 from orchestrator.data.columns import Row
-from orchestrator.data.messages import Messages, Prompt
+from orchestrator.data.messages import REASONING, Messages, Prompt
 from orchestrator.data.problems import Problems
 from orchestrator.data.prompts import Conversation, Prompts
 from orchestrator.data.tokenizer import Tokenizer
@@ -19,8 +18,9 @@ from orchestrator.envs.arguments import arguments_for, require_columns
 from orchestrator.envs.episodes import Episode
 from orchestrator.envs.reward_styles import text_style_of
 from orchestrator.envs.row_check import checked_batches
-from orchestrator.envs.tool_format import ToolFormat
 from orchestrator.envs.tools import EpisodeFailed
+from orchestrator.formats.chat_format import ChatFormat
+from orchestrator.formats.parser import ParsedReply
 from orchestrator.rollouts.probes import TokenProbe
 from orchestrator.rollouts.rollout import CALLS, TOOL_CALLS, TOOL_ERRORS, Attachment, Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
@@ -62,7 +62,7 @@ class AgentRunner:
 
     config: EnvConfig
     prompts: Prompts
-    format: ToolFormat
+    chat: ChatFormat
     gateway: Gateway
     processes: AgentProcesses
     room: AbstractAsyncContextManager[Any]  # for one more open episode
@@ -73,10 +73,10 @@ class AgentRunner:
     @classmethod
     async def open(cls, tokenizer: Tokenizer, gateway: Gateway, config: EnvConfig, workers: WorkerPools) -> Self:
         await gateway.start()
-        format = ToolFormat(Chat(tokenizer, config.use_chat_template, config.chat_template_args))
+        chat = ChatFormat(tokenizer, config.use_chat_template, config.chat_template_args)
         processes = await AgentProcesses.start(config, f"{gateway.url}/no-episode/v1", workers)
         room = workers.room_for_episodes(config)
-        return cls(config, Prompts(config), format, gateway, processes, room, workers.is_deterministic)
+        return cls(config, Prompts(config), chat, gateway, processes, room, workers.is_deterministic)
 
     def check_rows(self, problems: Problems, check_rewards: Callable[[Row], None]) -> None:
         def check(row: Row) -> None:
@@ -94,17 +94,17 @@ class AgentRunner:
         return self.prompts.of(row) if is_needed or self.prompts.is_in(row) else None
 
     def probe(self, row: Row, config: Config) -> TokenProbe:
-        return TokenProbe(config, self.format.chat.encode([_PROBE])[0][: config.model.seq_len - 1])
+        return TokenProbe(config, self.chat.encode([_PROBE])[0][: config.model.seq_len - 1])
 
     async def generate(self, row: Row, server: Generator, sampling: Sampling) -> list[AgentEpisode]:
         return await play_episodes(self._play(row, server, sampling, index) for index in range(sampling.n))
 
     async def _play(self, row: Row, server: Generator, sampling: Sampling, index: int) -> AgentEpisode:
         config, prompt = self.config, self.prompt_of(row)
-        session = Session(self.format, server, replace(sampling, seed=seed_for(sampling.seed, index)), config.max_turns)
+        session = Session(self.chat, server, replace(sampling, seed=seed_for(sampling.seed, index)), config.max_turns)
         async with self.room:
             with self.gateway.serving(session) as base_url:
-                model = self.format.chat.tokenizer.model.name
+                model = self.chat.tokenizer.model.name
                 supplied = {"base_url": base_url, "api_key": session.key, "model": model, "seed": sampling.seed % 2**32}
                 if signature := self.processes.signature:
                     row = arguments_for(signature, row, config, supplied | ({"prompt": prompt} if prompt else {}))
@@ -145,9 +145,13 @@ class AgentRunner:
         messages: Messages = calls.conversation_of(last)
         start = next(index for index, message in enumerate(messages) if message["role"] == "assistant")
         episode.opening, episode.turns = Conversation(messages[:start]), messages[start:]
-        episode.prompt_text = self.format.chat.tokenizer.own.decode(first.context.ids)
+        episode.prompt_text = self.chat.tokenizer.own.decode(first.context.ids)
         reply = "" if is_excused else last.completion.text
         episode.completion_text = result.value if isinstance(result.value, str) else reply
+        if isinstance(result.value, str):
+            episode.parsed = self.chat.parse(result.value)
+        elif not is_excused:
+            episode.parsed = ParsedReply(last.message["content"], last.message.get(REASONING, ""))
         episode.sequences = calls.sequences()
         episode.sequence, episode.num_turns = episode.sequences[-1], len(calls.replies)
         episode.transcript = json.dumps(calls.transcript(), default=repr).encode()

@@ -9,31 +9,30 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from orchestrator.data.columns import BadRow
+from orchestrator.data.messages import REASONING, assistant_message
 from orchestrator.envs.agents.call_tree import CallTree, Context
-from orchestrator.envs.agents.protocol import Answer, ApiError, Choice, Request
-from orchestrator.envs.tool_format import ToolFormat, assistant_message
+from orchestrator.envs.agents.protocol import Answer, ApiError, Choice, Request, without_fence
 from orchestrator.envs.tools import EpisodeFailed
+from orchestrator.formats.chat_format import ChatFormat
 from orchestrator.servers.engine import Completion, Generator, RequestRefused, Sampling, seed_for
 from shared.errors import InputError
 from shared.runtime.changes import Changes
-
-CONTEXT_TOKENS = 64  # of the prompt, for a reader that must know whether the reply begins inside a block of reasoning
 
 
 class Session:
     """The agent's requests come to `answer`, and what they sampled collects in `calls`."""
 
-    def __init__(self, format: ToolFormat, server: Generator, sampling: Sampling, max_calls: int) -> None:
+    def __init__(self, chat: ChatFormat, server: Generator, sampling: Sampling, max_calls: int) -> None:
         self.id, self.key = secrets.token_hex(8), f"sk-{secrets.token_hex(24)}"
-        self.calls = CallTree(format)
+        self.calls = CallTree(chat)
         self.sampling = sampling
         self.stored: dict[str, Any] = {}  # the Responses API's conversations
         self.was_cut_off = False  # the last reply, by one of the run's caps and not by the agent's own
         self.num_requests = 0
         self.num_tool_calls = self.num_malformed_calls = 0
         self.changes = Changes()
-        self._format, self._server, self._max_calls = format, server, max_calls
-        self._tokenizer = format.chat.tokenizer
+        self._chat, self._server, self._max_calls = chat, server, max_calls
+        self._tokenizer = chat.tokenizer
         self._repeats: Counter[bytes] = Counter()
         self._open: set[asyncio.Task[Any]] = set()
         self._fault: Exception | None = None
@@ -93,9 +92,12 @@ class Session:
 
     def _context_of(self, request: Request) -> Context:
         try:
-            if request.max_tool_calls != 0:
-                self._format.read("", "", [])  # so that a format which cannot be read costs no sampling
-            return self.calls.context_of(request.conversation)
+            if request.conversation.tools and request.max_tool_calls != 0:
+                self._chat.require_readable_calls()
+            messages = self._chat.with_one_system_message(request.conversation.messages)
+            if request.guide:
+                messages = self._chat.with_guide(messages, request.guide)
+            return self.calls.context_of(replace(request.conversation, messages=messages))
         except InputError as error:
             raise ApiError(str(error)) from None
         except Exception as error:  # a template may raise anything
@@ -116,18 +118,17 @@ class Session:
         return completions
 
     def _choice(self, request: Request, context: Context, ids: list[int], completion: Completion, seed: int) -> Choice:
-        is_truncated, content = completion.finish_reason != "stop", completion.text
+        is_truncated, conversation = completion.finish_reason != "stop", request.conversation
         met_a_stop = not is_truncated and completion.ids[-1] not in self._tokenizer.stop_token_ids
-        calls: list[dict[str, Any]] = []
-        if request.max_tool_calls != 0 and not is_truncated:
-            decode = self._tokenizer.own.decode
-            rest, calls = self._format.read(decode(ids[-CONTEXT_TOKENS:]), content, request.conversation.tools)
-            self.num_tool_calls += len(calls)
-            self.num_malformed_calls += sum("error" in call for call in calls)
-            calls = [call for call in calls if "error" not in call]  # then the agent gets the text, as from vLLM
-            content = rest.strip() if calls else content
+        tools = conversation.tools if request.max_tool_calls != 0 and not is_truncated else None
+        parsed = self._chat.parse(completion.text, self._chat.context_of(ids, conversation.prefill), tools)
+        self.num_tool_calls += len(parsed.calls)
+        self.num_malformed_calls += sum("error" in call for call in parsed.calls)
+        calls = [call for call in parsed.calls if "error" not in call]  # then the agent gets the text, as from vLLM
         kept = calls[: request.max_tool_calls]
+        content = without_fence(parsed.content) if request.wants_json else parsed.content
         message = assistant_message(content, kept, [f"c{seed_for(seed, n) % 16**8:08x}" for n in range(len(kept))])
-        is_whole = kept == calls and not (met_a_stop or request.conversation.is_prefilled)
+        message |= {REASONING: parsed.reasoning} if parsed.reasoning else {}
+        is_whole = kept == calls and not (met_a_stop or conversation.is_prefilled)
         self.calls.add(context, completion, message, is_whole=is_whole)
         return Choice(message, is_truncated, completion.size)

@@ -9,8 +9,6 @@ from typing import Any
 import textarena
 from textarena.envs.registration import ENV_REGISTRY
 
-from orchestrator.data.messages import after_reasoning
-
 
 def make_rows(game: str, size: int, seed: int, settings: dict[str, Any], split: str) -> list[dict[str, Any]]:
     if game not in ENV_REGISTRY:
@@ -37,9 +35,9 @@ class TextArenaGame:
             self._bare = self._bare.env
         return self._news()
 
-    def step(self, reply: str) -> tuple[str | None, float]:
+    def step(self, final_text: str) -> tuple[str | None, float]:
         with self._own_randomness():
-            is_over, _ = self._env.step(after_reasoning(reply))
+            is_over, _ = self._env.step(final_text)
         if not is_over:
             return self._news(), 0.0
         rewards, _ = self._env.close()

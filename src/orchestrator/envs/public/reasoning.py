@@ -12,8 +12,6 @@ import reasoning_gym as gym
 from reasoning_gym.factory import DATASETS
 from reasoning_gym.utils import extract_answer
 
-from orchestrator.data.messages import after_reasoning
-
 HELD_OUT = 10  # one question in this many, by its hash, is for evaluation alone: small tasks repeat their questions
 
 
@@ -34,7 +32,7 @@ def make_rows(task: str, size: int, seed: int, settings: dict[str, Any], split: 
 
 
 def reasoning_gym(
-    completion: str, finish_reason: str, gym_dataset: str, gym_index: int, gym_hash: int, score_truncated: bool = False
+    final_text: str, finish_reason: str, gym_dataset: str, gym_index: int, gym_hash: int, score_truncated: bool = False
 ) -> float:
     """The task's own score of what is in the last <answer> tags, or else of the whole reply after its reasoning."""
     if finish_reason != "stop" and not score_truncated:
@@ -42,10 +40,9 @@ def reasoning_gym(
     entry, score = _entry(gym_dataset, gym_index), _dataset(gym_dataset).score_answer
     if _hash_of(entry) != gym_hash:
         raise ValueError("reasoning-gym made another question from the same seed")
-    reply = after_reasoning(completion)
-    tagged = extract_answer(reply)
+    tagged = extract_answer(final_text)
     try:
-        return float(score(reply if tagged is None else tagged, entry))
+        return float(score(final_text if tagged is None else tagged, entry))
     except Exception:  # some tasks raise on an answer that they cannot parse
         score(entry["answer"], entry)  # unless they do on their own too
         return 0.0

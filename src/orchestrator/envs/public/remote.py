@@ -9,8 +9,6 @@ from typing import Any
 
 import aiohttp
 
-from orchestrator.data.messages import after_reasoning
-
 BUSY_SECONDS = 0.2
 
 
@@ -43,10 +41,10 @@ class OpenEnvSession:
         guide = "" if is_text else f"\n\nReply with an action, as JSON of this schema:\n{json.dumps(action)}"
         return _as_text(_checked(answer)["observation"]) + guide
 
-    async def step(self, reply: str) -> tuple[str | None, float]:
-        reply = after_reasoning(reply)
+    async def step(self, final_text: str) -> tuple[str | None, float]:
         try:
-            action = {self._field: reply} if self._field else json.JSONDecoder().raw_decode(reply, reply.index("{"))[0]
+            read = json.JSONDecoder().raw_decode
+            action = {self._field: final_text} if self._field else read(final_text, final_text.index("{"))[0]
         except ValueError:
             return "That is no action. Reply with a JSON object.", 0.0
         answer = await self._ask("step", action)

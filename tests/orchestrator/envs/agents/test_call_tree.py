@@ -7,12 +7,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from orchestrator.data.chat import Chat
+from orchestrator.data.messages import results_of
 from orchestrator.data.prompts import Conversation
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.agents.protocol import Request
 from orchestrator.envs.agents.session import Session
-from orchestrator.envs.tool_format import ToolFormat, results_of
+from orchestrator.formats.chat_format import ChatFormat
 from orchestrator.servers.engine import Completion, Sampling
 from shared.config import ModelConfig
 from tests.support.models import EOS
@@ -20,12 +20,15 @@ from tests.support.scripted import CHAT, save_scripted_model, text_of
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
 CALL = '<call>{"name": "f", "arguments": {}}</call>'
-KEEPS_REASONING = CHAT.replace(".split('</think>')[-1]", "")
+KEEPS_REASONING = CHAT.replace(
+    "{{ m.content.split('</think>')[-1] }}",
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}",
+)
 
 
 def format_of(folder, template=CHAT):
     save_scripted_model(folder, template)
-    return ToolFormat(Chat(Tokenizer(ModelConfig(name=str(folder), seq_len=4096))))
+    return ChatFormat(Tokenizer(ModelConfig(name=str(folder), seq_len=4096)))
 
 
 class RandomServer:
@@ -62,13 +65,13 @@ async def wander(session, server, format, rng, histories):
         answer = await session.answer(Request(conversation, n=rng.choice([1, 1, 3])))
         histories += [[*messages, choice.message] for choice in answer.choices]
         # This template and tokenizer give the same text back, so the context must be what a whole rendering gives.
-        assert format.chat.encode([format.chat.render(conversation)])[0] in server.prompts
+        assert format.encode([format.render(conversation)])[0] in server.prompts
 
 
 @pytest.mark.parametrize("template", [CHAT, KEEPS_REASONING], ids=["drops reasoning", "keeps it"])
 def test_each_sampled_token_is_trained_once_in_the_context_that_it_was_sampled_in(tmp_path, template):
     async def episode(rng):
-        server, histories = RandomServer(format.chat.tokenizer, rng), [[{"role": "system", "content": "s"}]]
+        server, histories = RandomServer(format.tokenizer, rng), [[{"role": "system", "content": "s"}]]
         session = Session(format, server, Sampling(1, 1.0, 99, 0), 99)
         await asyncio.gather(*(wander(session, server, format, rng, histories) for _ in range(rng.randint(1, 3))))
         return server.sampled, session.calls
@@ -94,7 +97,7 @@ def converse(format, replies, later):
         async def generate(self, prompt, sampling):
             prompts.append(text_of(prompt))
             text, spelled = next(scripted)
-            ids = np.int32([*format.chat.encode([spelled])[0], EOS])
+            ids = np.int32([*format.encode([spelled])[0], EOS])
             return [Completion(text, ids, np.zeros(len(ids), np.float32), "stop", None)]
 
     async def main():

@@ -4,8 +4,6 @@ import asyncio
 import copy
 import json
 import random
-from contextlib import asynccontextmanager
-from types import SimpleNamespace
 
 import agents
 import aiohttp
@@ -13,43 +11,12 @@ import openai
 import pydantic
 import pytest
 
-from orchestrator.envs.agents.gateway import MAX_BODY_BYTES, Gateway
-from orchestrator.envs.agents.session import Session
-from orchestrator.servers.engine import Sampling
-from shared.runtime.teardown import Teardown
-from tests.orchestrator.envs.agents.test_call_tree import format_of
-from tests.support.scripted import ScriptedServer, text_of
+from orchestrator.envs.agents.gateway import MAX_BODY_BYTES
+from tests.support.scripted import text_of
 
 ADD = '<call>{"name": "add", "arguments": {"a": 3, "b": 4}}</call>'
 FUNCTION = {"name": "add", "description": "Add.", "parameters": {"type": "object", "properties": {}}}
 HELLO = [{"role": "user", "content": "hi"}]
-
-
-@pytest.fixture
-def serve(tmp_path):
-    """Runs `test(episode)` with a gateway whose model gives these replies."""
-
-    @asynccontextmanager
-    async def episode(gateway, replies, temperature, max_calls):
-        server = ScriptedServer(format.chat.tokenizer.own, replies)
-        session = Session(format, server, Sampling(1, temperature, 200, 0), max_calls)
-        with gateway.serving(session) as url:
-            async with openai.AsyncOpenAI(base_url=url, api_key=session.key, max_retries=0) as client:
-                yield SimpleNamespace(gateway=gateway, server=server, session=session, url=url, client=client)
-
-    def run(test, replies, temperature=1.0, max_calls=99):
-        async def main():
-            async with Teardown() as teardown:
-                await (gateway := Gateway("tiny", teardown)).start()
-                async with episode(gateway, replies, temperature, max_calls) as own:
-                    own.another = lambda: episode(gateway, replies, temperature, max_calls)
-                    await test(own)
-                    return own
-
-        return asyncio.run(main())
-
-    format = format_of(tmp_path)
-    return run
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,29 +1,26 @@
 """From a conversation to the text that the model sees, with nothing lost and no turn forged on the way."""
 
 import json
-import os
 import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import jinja2
+
 from orchestrator.data.columns import BadRow
-from orchestrator.data.messages import Message, Messages, with_arguments_as_text, with_guide
+from orchestrator.data.messages import REASONING, REASONING_KEYS, Message, Messages, with_arguments_as_text
 from orchestrator.data.prompt_images import IMAGE_MARK
 from orchestrator.data.prompts import Conversation
 from orchestrator.data.tokenizer import Escaper, Tokenizer
+from orchestrator.formats.reasoning import THINK, ReasoningSyntax, Tags, syntax_shown_by
 
-MARK = "tandemMark7f3a"  # stands for some words, to find where a template puts them
-PLAIN_TOOL_CALL = "<tool_call>"
+MARK, OTHER_MARK = "tandemMark7f3a", "tandemOther7f3a"  # each stands for some words, to find where a template puts them
 MAX_SHAPES = 1000
 
-_PLAIN_GUIDE = (
-    "These tools are available:\n{tools}\nTo use one, write "
-    '<tool_call>{{"name": "its name", "arguments": {{"argument": "value"}}}}</tool_call>'
-)
-_ESCAPE_MARK = Escaper([MARK])
 _ANY_ID = "call00000"
 _QUESTION = {"role": "user", "content": MARK}
+_ANSWER = {"role": "assistant", "content": MARK}
 _ANY_TOOL = {
     "type": "function",
     "function": {"name": MARK, "description": "", "parameters": {"type": "object", "properties": {}}},
@@ -34,7 +31,7 @@ _KNOWN_MARKERS = (
 )
 
 
-class Chat:
+class ChatTemplate:
     """One way to lay out a conversation: the model's chat template, or plain paragraphs if it has none."""
 
     def __init__(
@@ -42,54 +39,91 @@ class Chat:
     ) -> None:
         self.tokenizer = tokenizer
         self.has_template = use_template and bool(tokenizer.own.chat_template)
-        self._template_args = template_args or {}
+        self.template_args = template_args or {}
         self._frames: dict[str, int] = {}
         self._needs_parts = False  # the templates of some models that see take no plain text as a message's content
-        self._needs_parts = tokenizer.sees and MARK not in self._try([_QUESTION])
-        self.knows_tools = self._try([{"role": "user", "content": "?"}], tools=[_ANY_TOOL]).count(MARK) > 0
+        if self.has_template and MARK not in self.try_render([_QUESTION]):
+            self._needs_parts = True
+            self._needs_parts = MARK in self.try_render([_QUESTION])
+        self.shows_tools = MARK in self.try_render([{"role": "user", "content": "?"}], tools=[_ANY_TOOL])
+
+        added = {token.content: token.special for token in tokenizer.own.added_tokens_decoder.values()}
+        own = syntax_shown_by(str(tokenizer.own.chat_template)) or self._inferred_tags() or syntax_shown_by(str(added))
+        self.can_reason = own is not None
+        self.reasoning: ReasoningSyntax = own or THINK
+        self.tags = self.reasoning if isinstance(self.reasoning, Tags) else THINK
 
         # The less that a text's author is trusted to mean a control token, the more of them are escaped.
-        added = {token.content: token.special for token in tokenizer.own.added_tokens_decoder.values()}
-        dialogue = [_QUESTION, {"role": "assistant", "content": MARK}, _QUESTION]
-        frame = self._try(dialogue, for_reply=False) + self._try(
-            [{"role": "system", "content": MARK}, _QUESTION], for_reply=False
-        )
+        frame = self.try_render([_QUESTION, _ANSWER, _QUESTION], for_reply=False)
+        frame += self.try_render([{"role": "system", "content": MARK}, _QUESTION], for_reply=False)
+        frame = frame.replace(self.tags.open, "").replace(self.tags.close, "")  # they end no turn
         turn = {token for token in added if self.has_template and (token in frame or token in tokenizer.stop_texts)}
         special = turn | {token for token, is_special in added.items() if is_special}
-        self._escape_data, self.escape_answer = Escaper(turn), Escaper(special)
+        self.escape_data, self.escape_answer = Escaper(turn), Escaper(special)
         self.escape_result = Escaper(special | {token for token in added if token in str(tokenizer.own.chat_template)})
         self._marker = re.compile("|".join([_KNOWN_MARKERS, *(re.escape(token) for token in turn if token.strip())]))
-        head, _, tail = self._try([_QUESTION]).partition(MARK)
+        head, _, tail = self.try_render([_QUESTION]).partition(MARK)
         self._user_frame = (head.strip().rpartition("\n")[2], tail.strip())
 
     def render(self, conversation: Conversation, *, for_reply: bool = True) -> str:
         """Control tokens that the messages spell are escaped, for `encode` or `as_written`."""
-        messages, tools = conversation.messages, self._escape_data(conversation.tools)
-        messages = [(self.escape_result if each["role"] == "tool" else self._escape_data)(each) for each in messages]
+        messages, tools = conversation.messages, self.escape_data(conversation.tools)
+        messages = [(self.escape_result if each["role"] == "tool" else self.escape_data)(each) for each in messages]
         if conversation.images:
             self.tokenizer.require_sight()
             if not self.has_template:
                 raise BadRow("has images, which need the model's chat template")
-        if tools and not self.knows_tools:
-            messages, tools = with_tool_guide(messages, tools), []
         if not self.has_template:
             return "\n\n".join(message["content"] for message in messages)
         is_continued = for_reply and conversation.is_prefilled
-        if is_continued and (prefill := messages[-1]["content"]).startswith("<think>") and "</think>" not in prefill:
+        if is_continued and self.leaves_reasoning_open(prefill := messages[-1]["content"]):
             # As a message, it would come after an empty block of reasoning that the template adds.
             opening = self.render(replace(conversation, messages=conversation.messages[:-1]))
-            return re.sub(r"<think>\s*(?:</think>\s*)?$", "", opening) + str(prefill)
-        options = self._template_args | conversation.template_args | ({"tools": tools} if tools else {})
+            return self.without_reasoning_tags(opening) + str(prefill)
+        options = self.template_args | conversation.template_args | ({"tools": tools} if tools else {})
         options |= {"add_generation_prompt": for_reply and not is_continued, "continue_final_message": is_continued}
-        messages = self._with_parts(messages, len(conversation.images))
-        try:
-            return str(self.tokenizer.own.apply_chat_template(messages, **options | {"tokenize": False}))
-        except TypeError:  # some templates join a call's arguments to text
-            messages = [with_arguments_as_text(each) for each in messages]
-            return str(self.tokenizer.own.apply_chat_template(messages, **options | {"tokenize": False}))
+        return self._apply(messages, len(conversation.images), options)
+
+    def try_render(self, messages: Messages, *, for_reply: bool = True, **options: Any) -> str:
+        """The template's text for a made-up conversation, or nothing if it refuses that."""
+        with suppress(Exception):  # a template may raise anything
+            options = self.template_args | options | {"add_generation_prompt": for_reply}
+            return self._apply(messages, 0, options) if self.has_template else ""
+        return ""
 
     def encode(self, texts: list[str], *, is_start: bool = True) -> list[list[int]]:
         return self.tokenizer.encode(texts, with_bos=is_start and not self.has_template)  # a template writes its own
+
+    def leaves_reasoning_open(self, text: str) -> bool:
+        """Whether the first words of a reply are in the middle of its reasoning."""
+        return text.startswith(self.tags.open) and self.tags.close not in text
+
+    def without_reasoning_tags(self, prompt: str) -> str:
+        """Many templates end a prompt by opening the reasoning, or with an empty block that turns it off."""
+        for tag in (self.tags.close, self.tags.open):
+            if prompt.rstrip().endswith(tag):
+                prompt = prompt.rstrip().removesuffix(tag)
+        return prompt
+
+    def asked_and_shown(self, opening: Conversation, later: Messages) -> tuple[str, str]:
+        """What follows the last words of `opening`: when a reply is asked for, and when `later` is there.
+
+        A template may write the earlier messages differently in the two, so their texts need not begin alike.
+        """
+        *before, last = opening.messages
+        marked = replace(opening, messages=[*before, last | {"content": last["content"] + MARK}], images=())
+        whole = replace(marked, messages=marked.messages + later)
+        return self.render(marked).partition(MARK)[2], self.render(whole, for_reply=False).partition(MARK)[2]
+
+    def shown_reply(self, opening: Conversation, later: Messages) -> str | None:
+        """The text of `later` after the header that asks for a reply. None if its reply comes after another header."""
+        asked, shown = self.asked_and_shown(opening, later)
+        header = self.without_reasoning_tags(asked)
+        return shown.removeprefix(header) if shown.startswith(header) else None
+
+    def first_stop(self, text: str) -> tuple[int, str] | None:
+        """The place and the text of the first token in it that ends a reply."""
+        return min(((text.index(stop), stop) for stop in self.tokenizer.stop_texts if stop in text), default=None)
 
     def check(self, conversation: Conversation) -> int:
         """Raises BadRow if some of it would not reach the model as meant. Returns a bound on its length in bytes."""
@@ -100,24 +134,6 @@ class Chat:
                     "messages, or set use_chat_template = false to use the text as it is"
                 )
         return self.check_shape(conversation) + len(json.dumps([conversation.messages, conversation.tools]))
-
-    def between(self, opening: Conversation, stand_in: Message, answers: Messages) -> str:
-        """The text from the end of a reply, its stop token included, through `answers` to the start of the next.
-
-        The reply is never rendered again: a template may drop its reasoning, and its ids may be split unusually.
-        `stand_in` is a message of the same kind that holds MARK.
-        """
-        before = [*opening.messages[: -1 if opening.is_prefilled else None], stand_in]
-
-        def after_mark(messages: Messages) -> str:
-            return self.render(replace(opening, messages=before + messages)).rpartition(MARK)[2]
-
-        self.check_shape(replace(opening, messages=before + answers), first=len(before))
-        blank = after_mark([message | {"content": "."} for message in answers])
-        end_of_reply = min((blank.index(stop) for stop in self.tokenizer.stop_texts if stop in blank), default=0)
-        # An answer that spelled MARK would move the cut.
-        answers = self.escape_answer(_ESCAPE_MARK(answers))
-        return after_mark(answers)[end_of_reply:].encode(errors="replace").decode()
 
     def check_shape(self, conversation: Conversation, first: int = 0) -> int:
         """Render it with a mark in place of each text, once for each shape, and see that every mark comes out."""
@@ -143,6 +159,30 @@ class Chat:
             self._frames[key] = len(text.encode())
         return self._frames[key]
 
+    def _apply(self, messages: Messages, num_images: int, options: dict[str, Any]) -> str:
+        def apply(messages: Messages) -> str:
+            # Templates differ in what they call the reasoning.
+            named = [
+                each | dict.fromkeys(REASONING_KEYS, each[REASONING]) if REASONING in each else each
+                for each in messages
+            ]
+            parts = self._with_parts(named, num_images)
+            return str(self.tokenizer.own.apply_chat_template(parts, **options | {"tokenize": False}))
+
+        try:
+            return apply(messages)
+        except TypeError:  # some templates join a call's arguments to text
+            return apply([with_arguments_as_text(each) for each in messages])
+        except jinja2.TemplateError:  # gpt-oss's has one place for both the reasoning and the words before a call
+            return apply([_with_words_as_reasoning(each) for each in messages])
+
+    def _inferred_tags(self) -> Tags | None:
+        """For a family that no syntax here describes: what its template writes around the reasoning."""
+        text = self.try_render([{"role": "user", "content": "?"}, _ANSWER | {REASONING: OTHER_MARK}], for_reply=False)
+        tag = r"<[^<>]+>|\[[^\[\]]+\]"
+        found = re.search(rf"({tag})(\s*){OTHER_MARK}\s*(\S.*?)(\s*){MARK}", text, re.DOTALL)
+        return Tags(found[1], found[3], found[2], found[4]) if found else None
+
     def _with_parts(self, messages: Messages, num_images: int) -> Messages:
         """The first `num_images` marks become image parts."""
         changed = []
@@ -161,21 +201,8 @@ class Chat:
             return True
         return all(len(part) > 4 and part in text for part in self._user_frame)
 
-    def _try(self, messages: Messages, *, for_reply: bool = True, **options: Any) -> str:
-        """The template's text for a made-up conversation, or nothing if it refuses that."""
-        with suppress(Exception):  # a template may raise anything
-            options = self._template_args | options | {"tokenize": False, "add_generation_prompt": for_reply}
-            messages = self._with_parts(messages, 0)
-            return str(self.tokenizer.own.apply_chat_template(messages, **options)) if self.has_template else ""
-        return ""
 
-
-def with_tool_guide(messages: Messages, tools: list[dict[str, Any]]) -> Messages:
-    """For a template that knows no tools: the system message describes them, and how to call one."""
-    guide = _PLAIN_GUIDE.format(tools="\n".join(json.dumps(schema["function"]) for schema in tools))
-    return with_guide(messages, guide)
-
-
-def beyond(text: str, other: str) -> str:
-    """`text`, from where the two first differ."""
-    return text[len(os.path.commonprefix([text, other])) :]  # noqa: RUF071
+def _with_words_as_reasoning(message: Message) -> Message:
+    if not (message["content"] and message.get(REASONING) and "tool_calls" in message):
+        return message
+    return message | {"content": "", REASONING: f"{message[REASONING]}\n{message['content']}"}

@@ -1,0 +1,1 @@
+"""How each model family lays out a conversation and writes a reply. `ChatFormat` is the way in."""

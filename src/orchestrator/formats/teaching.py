@@ -1,0 +1,159 @@
+"""For supervised training: each taught reply as the model would have to write it, after the prompt that asks for it.
+
+Replies share one sequence for as long as each prompt continues the one before. A template that drops earlier reasoning
+starts a new one.
+"""
+
+import os
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from orchestrator.data.columns import BadRow
+from orchestrator.data.demonstrations import Demonstration
+from orchestrator.data.messages import REASONING, Message
+from orchestrator.data.prompts import Conversation
+from orchestrator.data.tokenizer import as_written
+from orchestrator.formats.chat_format import THINKING_ON, ChatFormat
+from orchestrator.formats.reasoning import THINK, Tags
+from orchestrator.formats.template import OTHER_MARK
+from orchestrator.rollouts.rollout import TokenSequence
+from orchestrator.rollouts.tokens import TokenPayload
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One reply, which ends with a stop token."""
+
+    prompt: str
+    reply: str
+    images: tuple[bytes, ...]  # of the prompt
+
+
+def in_format(chat: ChatFormat, demonstration: Demonstration) -> Demonstration:
+    """With reasoning and tool calls where this model's template expects them."""
+    messages = [_with_reasoning_apart(chat, each) for each in demonstration.conversation.messages]
+    return demonstration.rewritten(chat.for_template(messages))
+
+
+def payload_of(chat: ChatFormat, demonstration: Demonstration) -> TokenPayload:
+    """A demonstration is certain, so its log-probabilities are 0."""
+    lessons = _lessons(chat, demonstration)
+    sequences: list[TokenSequence] = []
+    image_counts: list[int] = []
+    text = None
+    for lesson in lessons:
+        if text is not None and lesson.prompt.startswith(text):
+            added = chat.tokenizer.encode_rest(lesson.prompt[len(text) :])
+            start = sequences.pop().with_context(chat.tokenizer.with_images(added, lesson.images[image_counts.pop() :]))
+        else:
+            start = TokenSequence.of_prompt(chat.tokenizer.with_images(chat.encode([lesson.prompt])[0], lesson.images))
+        ids = np.array(chat.tokenizer.encode_rest(lesson.reply), np.int32)
+        sequences.append(start.with_sampled(ids, np.zeros(len(ids), np.float32)))
+        image_counts.append(len(lesson.images))
+        text = lesson.prompt + lesson.reply
+    first, last = lessons[0].prompt, str(text)
+    rest = last[len(os.path.commonprefix([first, last])) :]  # noqa: RUF071
+    payload = TokenPayload(as_written(first), as_written(rest), tuple(sequences))
+    return payload.with_images(lessons[-1].images, image_counts)
+
+
+def _lessons(chat: ChatFormat, demonstration: Demonstration) -> list[Lesson]:
+    lessons = []
+    for index in demonstration.targets:
+        opening, message = demonstration.up_to(index), demonstration.conversation.messages[index]
+        try:
+            lessons.append(Lesson(*_prompt_and_reply(chat, opening, message), opening.images))
+        except BadRow as error:
+            raise BadRow(f"has, in message {index + 1}, {error}") from None
+    given = demonstration.prefill.strip().removeprefix(THINK.open).strip()
+    if given and (start := (first := lessons[0]).reply.find(given)) >= 0:
+        end = start + len(given)
+        lessons[0] = replace(first, prompt=first.prompt + first.reply[:end], reply=first.reply[end:])
+    return lessons
+
+
+def _with_reasoning_apart(chat: ChatFormat, message: Message) -> Message:
+    """Think tags in a reply's text stay there for a model that has no form of its own for reasoning."""
+    if message["role"] != "assistant" or (chat.reasoning == THINK and not chat.shows_reasoning):
+        return message
+    parsed = chat.parse(message["content"])
+    if parsed.content == message["content"] or not (parsed.content or "tool_calls" in message):
+        return message
+    reasoning = "\n".join(dict.fromkeys(filter(None, [message.get(REASONING, "").strip(), parsed.reasoning])))
+    return message | {"content": parsed.content} | ({REASONING: reasoning} if reasoning else {})
+
+
+def _prompt_and_reply(chat: ChatFormat, opening: Conversation, message: Message) -> tuple[str, str]:
+    has_reasoning = bool(message.get(REASONING, "").strip()) or chat.tags.close in message["content"]
+    if has_reasoning:  # some templates have it off unless they are told
+        unset = {name: value for name, value in THINKING_ON.items() if name not in chat.template_args}
+        opening = replace(opening, template_args=unset | opening.template_args)
+    prompt = chat.render(opening)
+    if has_reasoning and chat.has_template and prompt.rstrip().endswith(chat.tags.close):
+        raise BadRow("reasoning that its prompt turns off. Remove the reasoning, or turn it on in chat_template_args")
+    is_open = prompt.rstrip().endswith(chat.tags.open)
+    reply = _as_the_template_writes(chat, opening, message, is_open=is_open) if chat.has_template else None
+    if reply is None:
+        reply = _composed(chat, opening, message, is_open=is_open)
+    if stop := chat.first_stop(reply):
+        reply, end = reply[: stop[0]], chat.stop_text_of(message) if "tool_calls" in message else stop[1]
+    else:
+        end = chat.stop_text_of(message)
+        if not chat.ends_answers and (after := chat.answer_frame[1]):  # it would become part of the model's answers
+            reply = reply.rstrip().removesuffix(after).rstrip()
+    if "tool_calls" in message and message["content"].strip() not in as_written(reply):
+        raise BadRow("words beside a tool call, which the chat template leaves out of that reply. Remove them")
+    return prompt, reply + end
+
+
+def _as_the_template_writes(chat: ChatFormat, opening: Conversation, message: Message, *, is_open: bool) -> str | None:
+    """None if the template shows a reply otherwise than it asks for one, or changes what it says."""
+    inline, close, _ = message["content"].rpartition(chat.tags.close)
+    needs_filler = is_open and not (close or message.get(REASONING, "").strip())  # an empty block is written otherwise
+    message = message | ({REASONING: OTHER_MARK} if needs_filler else {})
+    asked, shown = chat.asked_and_shown(opening, [message])
+    if not shown.startswith(asked):
+        return None
+    reply = shown.removeprefix(asked)
+    wanted = (message.get(REASONING, "").strip(), inline.strip().removeprefix(chat.tags.open).strip(), close)
+    if not all(each in as_written(reply) for each in wanted):
+        return None
+    if "tool_calls" not in message and not _reads_back(chat, asked, reply, message):
+        return None
+    return reply.replace(OTHER_MARK, "", 1) if needs_filler else reply
+
+
+def _reads_back(chat: ChatFormat, asked: str, reply: str, message: Message) -> bool:
+    """Whether a model that wrote this would have given that answer. A template may put a stray header into it."""
+    end, _ = chat.first_stop(reply) or (None, "")
+    given = chat.parse(message["content"]).content if chat.tags.close in message["content"] else message["content"]
+    return bool(chat.parse(as_written(reply[:end]), asked).content.strip() == given.strip())
+
+
+def _composed(chat: ChatFormat, opening: Conversation, message: Message, *, is_open: bool) -> str:
+    """The reasoning in the model's tags, and then the rest as the template writes it."""
+    tags, reasoning = chat.tags, message.get(REASONING, "").strip()
+    inline, close, content = message["content"].rpartition(tags.close)
+    if reasoning and not (is_open or (chat.can_reason and isinstance(chat.reasoning, Tags))):
+        raise BadRow(
+            "a field of reasoning, which the chat template drops. To teach it, begin the message's content with "
+            "<think>...</think>. Otherwise remove that field"
+        )
+    if close:
+        thought = inline + close + content[: len(content) - len(content.lstrip())]
+        thought = thought.lstrip().removeprefix(tags.open).lstrip() if is_open else thought
+    elif is_open:
+        thought = reasoning + tags.closing()
+    else:
+        thought = tags.open + tags.padding + reasoning + tags.closing() if reasoning else ""
+    content = content.lstrip() if close else content
+    if "tool_calls" not in message and isinstance(chat.reasoning, Tags):
+        before, after = chat.answer_frame
+        return str(chat.escape_data(thought) + before + chat.escape_answer(content) + after)
+    rest = {key: value for key, value in message.items() if key != REASONING} | {"content": content}
+    if (shown := chat.shown_reply(opening, [rest])) is None:
+        raise BadRow("a reply that the chat template does not write where it asks for one")
+    before, close, after = shown.partition(tags.close)
+    is_empty_block = close and before.strip() in ("", tags.open)
+    return str(chat.escape_data(thought)) + (after.lstrip() if is_empty_block else shown.removeprefix(tags.open))
