@@ -178,7 +178,7 @@ FAMILIES = {  # by the start of a template's name; the first that fits
         eos="<|endoftext|>",
         vllm=(None, "olmo3"),
     ),
-    "olmo3_think": replace(_CHATML, thought=_TIGHT, eos="<|endoftext|>", vllm=("olmo3", "hermes")),
+    "olmo3_think": replace(_CHATML, thought=_TIGHT, eos="<|endoftext|>", vllm=("deepseek_r1", "hermes")),
     "phi3|phi4_mini": Family(("<|end|>",), eos="<|endoftext|>"),
     "qwen3_coder": _CODER,
     r"qwen3_\d": replace(_CODER, thought=_THINK, vllm=("qwen3", "qwen3_coder")),

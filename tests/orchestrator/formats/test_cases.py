@@ -1,4 +1,4 @@
-"""The cases in `tests/inputs/formats` that turn on a model's format, each with its own config and others of its kind."""
+"""The cases in `tests/inputs/formats` that turn on a model's format, with their own configs, and others of their kinds."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from shared.config.cli import parse
 from shared.errors import InputError
 from shared.runtime.teardown import Teardown
 from tandem.check import TextCheck
-from tests.support.families import THOUGHT, family_of, save_tokenizer
+from tests.support.families import ANSWER, THOUGHT, family_of, save_tokenizer
 from tests.support.scripted import ScriptedServer
 
 CASES = Path(__file__).parents[2] / "inputs/formats"
@@ -88,11 +88,14 @@ def test_only_the_final_answer_is_graded(tmp_path, template):
 
 def test_a_reward_and_a_game_can_take_the_reply_whole_or_in_parts(tmp_path):
     case, family = Case(tmp_path, "reward-reasoning-channels", "gptoss"), family_of("gptoss")
-    (case.folder / "own.py").write_text(
-        "def reward(completion, final_text, reasoning_text):\n"
-        f"    return (completion, final_text, reasoning_text) == {(family.thought + family.answer, 'It is dry.', THOUGHT)}\n"
-        "class Game:\n    def reset(self): ...\n    def step(self, final_text): return None, final_text == 'It is dry.'"
-    )
+    (case.folder / "own.py").write_text(f"""
+def reward(completion, final_text, reasoning_text):
+    return (completion, final_text, reasoning_text) == {(family.thought + family.answer, ANSWER, THOUGHT)}
+
+class Game:
+    def reset(self): ...
+    def step(self, final_text): return None, final_text == {ANSWER!r}
+""")
     flags = ["--env.0.reward", f"{case.folder}/own.py:reward", "--env.0.environment", f"{case.folder}/own.py:Game"]
     [[rollout]] = case.play([family.thought + family.answer], 1, *flags)
     assert rollout.reward == 2
@@ -186,7 +189,7 @@ def test_think_tags_in_a_reply_are_taught_as_the_models_own_tokens(tmp_path, tem
     case, family = Case(tmp_path, "sft-think-tag-as-text", template), family_of(template)
     [[(prompt, ids)]] = case.taught()
     text, stop, _ = family.reply(prompt, reasons=True, calls=False)
-    expected = text.replace(THOUGHT, "Each has three.").replace("It is dry.", "Nine.")
+    expected = text.replace(THOUGHT, "Each has three.").replace(ANSWER, "Nine.")
     assert "".join(case.tokenizer.decode(ids[:-1]).split()) == "".join(expected.split())
     assert "Each has three." in expected and case.tokenizer.decode(ids[-1:]) in (
         stop,
