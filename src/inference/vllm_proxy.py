@@ -7,9 +7,9 @@ from aiohttp import web
 
 from inference.listening import listening
 from shared.config import Config
-from shared.config.cli import CONFIG_VARIABLE
+from shared.config.handover import spawn_with_config
 from shared.errors import InputError, TandemError, describe_exit
-from shared.runtime.processes import kill, spawn
+from shared.runtime.processes import kill
 
 _FORWARDED = ("Authorization", "Content-Type")
 
@@ -38,7 +38,7 @@ async def serve_through_proxy(config: Config) -> None:
         app = web.Application(client_max_size=64 << 20)
         app.router.add_route("*", "/{path:(?!tandem/).*}", forward)
         async with listening(app, config, config.inference.host, config.inference.port):
-            process = await spawn("inference", {CONFIG_VARIABLE: inner.for_child()})
+            process = await spawn_with_config("inference", inner)
             try:
                 code = await process.wait()
             finally:

@@ -10,13 +10,14 @@ from inference.stock_vllm import check_vllm_can_start, find_vllm
 from orchestrator.__main__ import check_trainable
 from orchestrator.checkpoint.history import claim, newest_attempt
 from shared.config import Config
-from shared.config.cli import CONFIG_VARIABLE, read_config
+from shared.config.cli import read_config
+from shared.config.handover import spawn_with_config
 from shared.errors import TandemError, describe_exit
 from shared.runtime import exit_reason
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
 from shared.runtime.placement import place, visible_gpus, weakest_gpu
-from shared.runtime.processes import kill, run_program, spawn, stop_signals
+from shared.runtime.processes import kill, run_program, stop_signals
 from shared.runtime.restarts import NEW_TRAINER_SIGNAL, RESTARTS_VARIABLE
 from shared.runtime.tasks import first_of
 
@@ -54,19 +55,18 @@ class Launcher:
                 config.ckpt.resume_step = "latest"
 
     async def _attempt(self, config: Config) -> int:
-        env = {CONFIG_VARIABLE: config.for_child()}
         self._wants_trainer.clear()
         num_left = config.ckpt.max_restarts - self._num_restarts
-        orchestrator = await spawn("orchestrator", env | {RESTARTS_VARIABLE: str(num_left)})
+        orchestrator = await spawn_with_config("orchestrator", config, {RESTARTS_VARIABLE: str(num_left)})
         self._children = [orchestrator]
         try:
             if not config.trainer.simulate:
-                await self._start_trainer(env)
+                await self._start_trainer(config)
             if self._signals:
                 return 128 + self._signals[0]
             while await self._is_new_trainer_wanted():
                 self._num_restarts += 1
-                await self._start_trainer(env)
+                await self._start_trainer(config)
             is_nudged = orchestrator.returncode is None and self._children[-1].returncode != 0 and not self._signals
             if is_nudged:  # it is either cleaning up, or waiting for a trainer that it never met
                 orchestrator.terminate()
@@ -87,11 +87,11 @@ class Launcher:
         log.error(f"error: {error}")
         return error.exit_code
 
-    async def _start_trainer(self, env: dict[str, str]) -> None:
+    async def _start_trainer(self, config: Config) -> None:
         for old in self._children[1:]:  # it may only be frozen
             await kill(old)
         self._run.trainer_failure.unlink(missing_ok=True)
-        self._children[1:] = [await spawn("trainer", env, self._run.log("trainer"))]
+        self._children[1:] = [await spawn_with_config("trainer", config, log_path=self._run.log("trainer"))]
 
     async def _is_new_trainer_wanted(self) -> bool:
         """Otherwise a process has ended, and the other has had time to notice."""

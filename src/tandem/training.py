@@ -15,12 +15,11 @@ from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metri
 from shared.config import Config
 from shared.config.adapters import with_adapters_merged
 from shared.config.advice import FROM_PYTHON_VARIABLE
-from shared.config.cli import CONFIG_VARIABLE
+from shared.config.handover import popen_with_config
 from shared.config.sources import load_config, output_dir_of
 from shared.errors import InputError, TandemError
 from shared.runtime.layout import RunFolder, is_kept, steps_in
 from shared.runtime.logs import log
-from shared.runtime.processes import PARENT_VARIABLE, module_command
 from tandem.inputs import as_files
 
 _TRL_ARGUMENTS = {"train_dataset": "data", "eval_dataset": "eval_data", "reward_funcs": "reward"}
@@ -127,26 +126,14 @@ def _config_files(config: str | Path | Sequence[str | Path] | None) -> list[Path
 
 def _launch(config: Config) -> None:
     """In a process of its own, since a notebook has an event loop already. It ends if this one does."""
-    environ = {
-        CONFIG_VARIABLE: config.for_child(),
-        PARENT_VARIABLE: str(os.getpid()),
-        FROM_PYTHON_VARIABLE: "1",
-        "PYTHONUNBUFFERED": "1",
-    }
     last_lines, is_interrupted = deque[str](maxlen=200), False
-    with subprocess.Popen(
-        module_command("tandem.launcher"),
-        env=os.environ | environ,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-        start_new_session=True,
+    with popen_with_config(
+        "tandem.launcher", config, {FROM_PYTHON_VARIABLE: "1"}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as process:
         assert process.stdout
         while process.returncode is None:
             try:
-                for line in process.stdout:
+                for line in (each.decode(errors="replace") for each in process.stdout):
                     print(line, end="", flush=True)  # a notebook shows only what goes through sys.stdout
                     last_lines.append(line)
                 process.wait()

@@ -1,19 +1,19 @@
-"""Starting `trainer.ranks` ranks on this machine with torchrun's process API, and watching them."""
+"""Starting `trainer.ranks` ranks on this machine, and watching them."""
 
 import os
 import signal
+import subprocess
 import tempfile
 import time
-
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
+from contextlib import ExitStack, suppress
 
 from shared.config import Config
-from shared.config.cli import CONFIG_VARIABLE
+from shared.config.handover import popen_with_config
 from shared.errors import TandemError, describe_exit
 from shared.runtime import exit_reason
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
-from shared.runtime.processes import PARENT_VARIABLE, is_child, module_command, stop_signals
+from shared.runtime.processes import is_child, stop_signals
 from trainer.world import STORE_VARIABLE
 
 FOLLOW_SECONDS = 3  # for the other ranks to end once one has failed
@@ -35,33 +35,23 @@ def run_ranks(config: Config, num_ranks: int) -> int:
 
 def _run_once(config: Config, num_ranks: int) -> int:
     """Ranks meet through a file, where torchrun's own rendezvous would listen on every interface."""
-    python, *args = module_command("trainer")
-    ranks = range(num_ranks)
-    with tempfile.TemporaryDirectory(prefix="tandem-ranks-") as scratch:
-        env = {
-            CONFIG_VARIABLE: config.for_child(),
-            PARENT_VARIABLE: str(os.getpid()),
-            STORE_VARIABLE: f"{scratch}/store",
-            "WORLD_SIZE": str(num_ranks),
-            "LOCAL_WORLD_SIZE": str(num_ranks),
-        }
-        context = start_processes(
-            name="trainer",
-            entrypoint=python,
-            args={rank: tuple(args) for rank in ranks},
-            envs={rank: env | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in ranks},
-            logs_specs=DefaultLogsSpecs(log_dir=scratch),
-        )
-        assert isinstance(context, SubprocessContext)
-        try:
-            return _watch(context, RunFolder(config.output_dir))
-        finally:
-            context.close(death_sig=signal.SIGKILL)
+    with tempfile.TemporaryDirectory(prefix="tandem-ranks-") as scratch, ExitStack() as stack:
+        env = {STORE_VARIABLE: f"{scratch}/store", "WORLD_SIZE": str(num_ranks), "LOCAL_WORLD_SIZE": str(num_ranks)}
+        processes = []
+        for rank in map(str, range(num_ranks)):
+            processes.append(popen_with_config("trainer", config, env | {"RANK": rank, "LOCAL_RANK": rank}))
+            stack.callback(_kill, processes[-1])
+        return _watch(processes, RunFolder(config.output_dir))
 
 
-def _watch(context: SubprocessContext, run: RunFolder) -> int:
-    # `context.wait` would answer a dead rank with SIGTERM to the others, which they take for a preemption.
-    processes = [handler.proc for handler in context.subprocess_handlers.values()]
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _watch(processes: list[subprocess.Popen[bytes]], run: RunFolder) -> int:
+    """torchrun would answer a dead rank with SIGTERM to the others, which they take for a preemption."""
 
     def forward(signum: int, frame: object) -> None:
         if signum == signal.SIGINT and not is_child():

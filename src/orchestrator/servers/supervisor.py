@@ -11,13 +11,13 @@ from pathlib import Path
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.restarts import keep_running
 from shared.config import Config
-from shared.config.cli import CONFIG_VARIABLE
+from shared.config.handover import spawn_with_config
 from shared.errors import InputError, TandemError, describe_exit
 from shared.runtime.cores import fixed_share
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log, tail
 from shared.runtime.placement import Placement, place, place_servers_alone, visible_gpus
-from shared.runtime.processes import kill, spawn
+from shared.runtime.processes import kill
 from shared.runtime.teardown import Teardown
 
 
@@ -25,11 +25,12 @@ from shared.runtime.teardown import Teardown
 class _Process:
     """An `inference` command."""
 
+    config: Config
     env: dict[str, str]
     log_path: Path
 
     async def start(self) -> None:
-        self._process = await spawn("inference", self.env, self.log_path)
+        self._process = await spawn_with_config("inference", self.config, self.env, self.log_path)
 
     async def wait(self) -> TandemError:
         code = await self._process.wait()
@@ -69,13 +70,13 @@ class ServerSupervisor:
             config.inference.colocate = self.placement.is_colocated
             config.inference.weights_dir = self._scratch or config.inference.weights_dir
             config.trainer.simulate = None
-            env = {CONFIG_VARIABLE: config.for_child(), "VLLM_API_KEY": ""}  # only our own key counts
+            env = {"VLLM_API_KEY": ""}  # only our own key counts
             if gpus:
                 env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
             if gpus or not self.placement.ranks:  # otherwise it splits the CPU with the trainer by itself
                 env |= fixed_share(len(self._ports) + self.placement.ranks)
             log_path = RunFolder(config.output_dir).log(self._log_name + (f"_{index}" if index else ""))
-            await (process := _Process(env, log_path)).start()
+            await (process := _Process(config, env, log_path)).start()
             self._processes.append(process)
             self._watching.append(self._teardown.spawn(self._require(process)))
             log.info(f"Starting a server; its log is {log_path}")
