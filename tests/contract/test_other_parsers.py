@@ -15,7 +15,9 @@ ONE_OF_EACH = list({id(family_of(name)): name for name in reversed(TEMPLATES)}.v
 _THINK = {"think_id": "<think>", "think_end_id": "</think>"}
 _CALL = {"tool_call_id": "<tool_call>", "tool_call_end_id": "</tool_call>"}
 _KEYS = {f"arg_{name}{end}_id": f"<{'/' * bool(end)}arg_{name}>" for name in ("key", "value") for end in ("", "_end")}
-_HARMONY = {f"{name}_id": f"<|{name}|>" for name in ("return", "call", "start", "end", "channel", "message", "constrain")}
+_HARMONY = {
+    f"{name}_id": f"<|{name}|>" for name in ("return", "call", "start", "end", "channel", "message", "constrain")
+}
 RENDERERS = {  # the function, and the tokens whose ids it takes
     "qwen3": (parsing.parse_qwen3, _CALL | {"reasoning_end_id": "</think>"}),
     "qwen3_5_think": (parsing.parse_qwen35, _THINK | _CALL),

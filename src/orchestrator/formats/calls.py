@@ -12,8 +12,8 @@ from typing import Any
 
 from transformers.utils.chat_parsing.content_parsers import parse_content
 
-from orchestrator.formats import reasoning
 from orchestrator.formats.argument_types import Untyped
+from orchestrator.formats.reasoning import HARMONY, INKLING, MUSE, Field
 
 Call = dict[str, Any]  # with `name` and `arguments`
 ArgumentReader = Callable[[str, int], tuple[Any, int]]  # from a place in a block, to the arguments and where they end
@@ -34,7 +34,7 @@ class CallSyntax:
     read: Callable[[str], list[Call]]
     quoted: str = _JSON_STRING  # an argument's value, in which `close` is only text
 
-    def field(self) -> reasoning.Field:
+    def field(self) -> Field:
         return {"open_pattern": self.open, "close_pattern": f"(?:{self.quoted})(*SKIP)(*FAIL)|{self.close}"}
 
 
@@ -173,8 +173,8 @@ SYNTAXES = {
         _up_to(re.escape(_GEMMA_QUOTE), re.escape(_GEMMA_QUOTE)),
     ),
     "gpt-oss": CallSyntax(
-        rf"{reasoning.HARMONY_START}(?:<\|channel\|>\w+ )?to=",  # the recipient comes before the channel or after it
-        reasoning.HARMONY_END,
+        HARMONY.header(r"(?:<\|channel\|>\w+ )?to="),  # the recipient comes before the channel or after it
+        HARMONY.end,
         partial(
             _named_calls, rf"(?:functions\.)?{_NAME}(?:[^<]|<\|channel\|>|<\|constrain\|>)*<\|message\|>", _json_at, ""
         ),
@@ -195,12 +195,10 @@ SYNTAXES = {
     ),
     "DeepSeek-V4": CallSyntax(rf"<{_DSML}\w*calls>", rf"</{_DSML}\w*calls>", _invocations(_DSML), NEVER),
     "Muse": CallSyntax(
-        rf"(?:{reasoning.MUSE_START}to=[\w.-]+<\|message\|>\s*)?<atem:function_calls>",
-        rf"</atem:function_calls>\s*(?:{reasoning.MUSE_END})?",
+        MUSE.header(r"to=[\w.-]+<\|message\|>\s*<atem:function_calls>"),
+        rf"</atem:function_calls>\s*(?:{MUSE.end})?",
         _invocations("atem:"),
         _up_to("<atem:parameter ", "</atem:parameter>"),
     ),
-    "Inkling": CallSyntax(
-        rf"{reasoning.INKLING_START}[\w.-]*<\|content_invoke_tool_json\|>", reasoning.INKLING_END, _json_calls
-    ),
+    "Inkling": CallSyntax(INKLING.header(r"[\w.-]*<\|content_invoke_tool_json\|>"), INKLING.end, _json_calls),
 }

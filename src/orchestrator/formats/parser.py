@@ -32,13 +32,14 @@ class ParsedReply:
 class ReplyParser:
     """One response template, and a function that makes calls of what its field `tool_calls` holds."""
 
-    def __init__(self, template: dict[str, Any], read_calls: Callable[[Any], list[Call]]) -> None:
+    def __init__(self, template: dict[str, Any], read_calls: Callable[[Any], list[Call]], start: str = "") -> None:
+        self._start = start  # with which every reply is taken to begin
         self._template, self._read_calls = load_response_template(template), read_calls
         self._openers = [each.open_re for each in self._template.fields.values() if each.open_re]
 
     @classmethod
     def of(cls, reasoning: ReasoningSyntax, calls: CallSyntax | None = None) -> Self:
-        syntaxes = dict.fromkeys([reasoning, THINK])
+        syntaxes = dict.fromkeys([reasoning, THINK] if isinstance(reasoning, Tags) else [reasoning])
         groups = {
             _REASONING: [
                 each for syntax in syntaxes for each in syntax.reasoning_fields(calls.open if calls else NEVER)
@@ -52,9 +53,10 @@ class ReplyParser:
             for number, each in enumerate(group)
         }
         # Of the prompt, only an opening tag at its very end is part of the reply.
-        opening = "|".join(re.escape(each.open) for each in syntaxes if isinstance(each, Tags))
+        opening = "|".join(re.escape(each.open) for each in syntaxes if isinstance(each, Tags)) or NEVER
         anchor = rf"\A.*?(?=(?:{opening})\s*\Z|\Z)"
-        return cls({"start_anchor_pattern": anchor, "fields": fields}, calls.read if calls else list)
+        start = "" if isinstance(reasoning, Tags) else reasoning.start
+        return cls({"start_anchor_pattern": anchor, "fields": fields}, calls.read if calls else list, start)
 
     @classmethod
     def published(cls, template: dict[str, Any]) -> Self:
@@ -65,7 +67,7 @@ class ReplyParser:
 
     def parse(self, context: str, reply: str, tools: Schemas) -> ParsedReply:
         """`context` is the end of the prompt. Raises ValueError for a malformed call, or a reply of too many parts."""
-        text = self._template.truncate_past_last_anchor(context) + reply
+        text = self._start + self._template.truncate_past_last_anchor(context) + reply
         found = (match for opener in self._openers for match in opener.finditer(text))
         if not (num_parts := sum(1 for _ in islice(found, MAX_PARTS_IN_A_REPLY + 1))):
             return ParsedReply(reply)
@@ -90,7 +92,9 @@ class ReplyParser:
                 thoughts.append(event["value"].strip())
             elif event["value"].strip() and not calls:  # of several messages to the user, the last is the answer
                 content = event["value"]
-        return ParsedReply(content.strip(), "\n".join(filter(None, thoughts)), _checked(calls, tools))
+        return ParsedReply(
+            content.removeprefix(self._start).strip(), "\n".join(filter(None, thoughts)), _checked(calls, tools)
+        )
 
 
 def answer_of_any_model(reply: str) -> str:

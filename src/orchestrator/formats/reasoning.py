@@ -10,7 +10,7 @@ from typing import Any
 
 Field = dict[str, Any]
 
-_CUT_OFF_HEADER = r"<\|(?:start|channel|message_model)\|>(?:(?!<\|(?:message|content_\w+)\|>).){0,100}\Z"
+_CUT_OFF_HEADER = r"<\|(?<!\A..)(?:start|channel|message_model)\|>(?:(?!<\|(?:message|content_\w+)\|>).){0,100}\Z"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Tags:
         opens, closes, before_a_call = re.escape(self.open), re.escape(self.close), f"(?:(?!{call_opener}).)*?"
         closed = {
             # A reply may lack the opening tag, which its prompt then wrote. A tag in a call's argument is text.
-            "open_pattern": rf"\A(?:\s*{opens}(?=.*?{closes})|(?={before_a_call}{closes}))",
+            "open_pattern": rf"\A(?=.*?{closes})(?:\s*{opens}|(?={before_a_call}{closes}))",
             # With several blocks, the answer is what follows the last.
             "close_pattern": rf"{closes}(?!(?>{before_a_call}{opens}).*?{closes})",
         }
@@ -50,37 +50,35 @@ class Channels:
     """A reply is several messages, and the header of each says whether it is reasoning or meant for the user."""
 
     sign: str  # text that only this family's template or vocabulary has
-    reasoning_header: str
+    start: str  # of every message. The prompt writes that of the first.
+    reasoning_header: str  # these three are patterns
     answer_header: str
     end: str
 
     def reasoning_fields(self, call_opener: str) -> list[Field]:
-        return [{"open_pattern": self.reasoning_header, "close_pattern": self.end}]
+        return [{"open_pattern": self.header(self.reasoning_header), "close_pattern": self.end}]
 
     def answer_fields(self) -> list[Field]:
-        return [{"open_pattern": f"{self.answer_header}|{_CUT_OFF_HEADER}", "close_pattern": self.end}]
+        headers = (self.header(self.answer_header), _CUT_OFF_HEADER)
+        return [{"open_pattern": each, "close_pattern": self.end} for each in headers]
+
+    def header(self, rest: str) -> str:
+        return rf"{re.escape(self.start)}\s?{rest}"
 
 
 ReasoningSyntax = Tags | Channels
 
-# The first message of a reply has no start of its own, since the prompt wrote that.
-HARMONY_START, HARMONY_END = r"(?:<\|start\|>assistant|\A)\s?", r"<\|(?:end|call|return)\|>"
-MUSE_START, MUSE_END = HARMONY_START, r"<\|eo[mt]\|>"
-INKLING_START, INKLING_END = r"(?:<\|message_model\|>|\A)", r"<\|end_message\|>"
-
-THINK = Tags("<think>", "</think>", "\n", "\n\n")  # any model can be taught these, so they are read for all
+THINK = Tags("<think>", "</think>", "\n", "\n\n")  # any model can be taught these, so they are read beside its own tags
 HARMONY = Channels(
     "<|channel|>",
-    rf"(?:{HARMONY_START})?<\|channel\|>analysis<\|message\|>",
-    rf"(?:{HARMONY_START})?<\|channel\|>(?:final|commentary)\s?(?:<\|constrain\|>)?\w*<\|message\|>",
-    HARMONY_END,
+    "<|start|>assistant",
+    r"<\|channel\|>analysis<\|message\|>",
+    r"<\|channel\|>(?:final|commentary)\s?(?:<\|constrain\|>)?\w*<\|message\|>",
+    r"<\|(?:end|call|return)\|>",
 )
-MUSE = Channels("to=self", rf"{MUSE_START}to=self<\|message\|>", rf"{MUSE_START}(?:to=user)?<\|message\|>", MUSE_END)
+MUSE = Channels("to=self", "<|start|>assistant", r"to=self<\|message\|>", r"(?:to=user)?<\|message\|>", r"<\|eo[mt]\|>")
 INKLING = Channels(
-    "<|content_thinking|>",
-    rf"{INKLING_START}<\|content_thinking\|>",
-    rf"{INKLING_START}<\|content_text\|>",
-    INKLING_END,
+    "<|content_thinking|>", "<|message_model|>", r"<\|content_thinking\|>", r"<\|content_text\|>", r"<\|end_message\|>"
 )
 SYNTAXES: tuple[ReasoningSyntax, ...] = (
     HARMONY,  # gpt-oss

@@ -15,10 +15,13 @@ from orchestrator.data.messages import REASONING, Message
 from orchestrator.data.prompts import Conversation
 from orchestrator.data.tokenizer import as_written
 from orchestrator.formats.chat_format import THINKING_ON, ChatFormat
+from orchestrator.formats.parser import ReplyParser
 from orchestrator.formats.reasoning import THINK, Tags
 from orchestrator.formats.template import OTHER_MARK
 from orchestrator.rollouts.rollout import TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
+
+_THINK_TAGS = ReplyParser.of(THINK)
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,8 @@ def _with_reasoning_apart(chat: ChatFormat, message: Message) -> Message:
     """Think tags in a reply's text stay there for a model that has no form of its own for reasoning."""
     if message["role"] != "assistant" or (chat.reasoning == THINK and not chat.shows_reasoning):
         return message
-    parsed = chat.parse(message["content"])
+    has_think_tags = message["content"].lstrip().startswith(THINK.open)
+    parsed = _THINK_TAGS.parse("", message["content"], []) if has_think_tags else chat.parse(message["content"])
     if parsed.content == message["content"] or not (parsed.content or "tool_calls" in message):
         return message
     reasoning = "\n".join(dict.fromkeys(filter(None, [message.get(REASONING, "").strip(), parsed.reasoning])))
@@ -150,7 +154,8 @@ def _composed(chat: ChatFormat, opening: Conversation, message: Message, *, is_o
     content = content.lstrip() if close else content
     if "tool_calls" not in message and isinstance(chat.reasoning, Tags):
         before, after = chat.answer_frame
-        return str(chat.escape_data(thought) + before + chat.escape_answer(content) + after)
+        escape = chat.escape_data if chat.has_template else chat.escape_answer
+        return str(chat.escape_data(thought) + before + escape(content) + after)
     rest = {key: value for key, value in message.items() if key != REASONING} | {"content": content}
     if (shown := chat.shown_reply(opening, [rest])) is None:
         raise BadRow("a reply that the chat template does not write where it asks for one")

@@ -14,6 +14,8 @@ from orchestrator.data.prompt_images import IMAGE_MARK
 from orchestrator.data.prompts import Conversation
 from orchestrator.data.tokenizer import Escaper, Tokenizer
 from orchestrator.formats.reasoning import THINK, ReasoningSyntax, Tags, syntax_shown_by
+from shared.config.model_files import has_file
+from shared.errors import InputError
 
 MARK, OTHER_MARK = "tandemMark7f3a", "tandemOther7f3a"  # each stands for some words, to find where a template puts them
 MAX_SHAPES = 1000
@@ -39,6 +41,11 @@ class ChatTemplate:
     ) -> None:
         self.tokenizer = tokenizer
         self.has_template = use_template and bool(tokenizer.own.chat_template)
+        if use_template and not self.has_template and has_file(tokenizer.model.name, "tekken.json"):
+            raise InputError(
+                f"model.name: {tokenizer.model.name} has Mistral's tekken.json and no chat template, so it would be "
+                "prompted as plain text. Add a chat_template.jinja, or set use_chat_template = false for a base model."
+            )
         self.template_args = template_args or {}
         self._frames: dict[str, int] = {}
         self._needs_parts = False  # the templates of some models that see take no plain text as a message's content
@@ -49,6 +56,7 @@ class ChatTemplate:
 
         added = {token.content: token.special for token in tokenizer.own.added_tokens_decoder.values()}
         own = syntax_shown_by(str(tokenizer.own.chat_template)) or self._inferred_tags() or syntax_shown_by(str(added))
+        own = own if self.has_template or isinstance(own, Tags) else None  # only a template begins a channel
         self.can_reason = own is not None
         self.reasoning: ReasoningSyntax = own or THINK
         self.tags = self.reasoning if isinstance(self.reasoning, Tags) else THINK

@@ -1,4 +1,4 @@
-"""The cases in `tests/inputs/formats` that turn on a model's format, with their own configs, and others of their kinds."""
+"""The cases in `tests/inputs/formats` that turn on a model's format, and others of their kinds."""
 
 import asyncio
 import json
@@ -117,6 +117,15 @@ def test_an_optional_text_argument_stays_text(tmp_path):
     call = "<tool_call>\n<function=install>\n<parameter=version>\n3.10\n</parameter>\n</function>\n</tool_call>"
     case.play([call, "done"])
     assert [json.loads((case.folder / name).read_text()) for name in ("tool.json", "agent.json")] == ["3.10"] * 2
+
+
+def test_a_mistral_model_with_no_template_is_not_prompted_as_plain_text_unasked(tmp_path):
+    case = Case(tmp_path, "reward-reasoning-channels", "mistral")
+    (case.folder / "model/chat_template.jinja").unlink()
+    (case.folder / "model/tekken.json").write_text("{}")
+    with pytest.raises(InputError, match=r"tekken\.json and no chat template"):
+        case.play(["72"])
+    assert case.play(["72"], 1, "--env.0.use-chat-template", "false")[0][0].reward == 2
 
 
 def test_alpacas_input_follows_its_instruction(tmp_path, caplog):
