@@ -146,7 +146,8 @@ FAMILIES = {  # by the start of a template's name; the first that fits
         vllm=("poolside_v1", "poolside_v1"),
     ),
     "lfm2_2_5": replace(_LFM2, thought=_TIGHT, vllm=("deepseek_r1", "lfm2")),
-    "lfm2": _LFM2,
+    "lfm2_v2": _LFM2,
+    "lfm2": replace(_LFM2, call=_LFM2.call.replace("'", '"')),
     "llama3_1_v2": Family(("<|eot_id|>",)),
     "llama3_[12]": Family(
         ("<|eot_id|>", "<|eom_id|>"), f'{{"name": "weather", "parameters": {_JSON}}}', vllm=(None, "llama3_json")

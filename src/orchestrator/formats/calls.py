@@ -16,6 +16,7 @@ from orchestrator.formats.argument_types import Untyped
 from orchestrator.formats.reasoning import HARMONY, INKLING, MUSE, Field
 
 Call = dict[str, Any]  # with `name` and `arguments`
+Writer = Callable[[list[Call]], str]
 ArgumentReader = Callable[[str, int], tuple[Any, int]]  # from a place in a block, to the arguments and where they end
 
 NEVER = "(?!)"
@@ -201,4 +202,32 @@ SYNTAXES = {
         _up_to("<atem:parameter ", "</atem:parameter>"),
     ),
     "Inkling": CallSyntax(INKLING.header(r"[\w.-]*<\|content_invoke_tool_json\|>"), INKLING.end, _json_calls),
+}
+
+
+def _as_json(calls: list[Call]) -> str:
+    return "\n".join(f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call>" for call in calls)
+
+
+def _as_json_list(calls: list[Call]) -> str:
+    return f"<|tool_call|>{json.dumps(calls, ensure_ascii=False)}"
+
+
+def _as_python(calls: list[Call]) -> str:
+    def written(call: Call) -> str:
+        values = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in call["arguments"].items())
+        return f"{call['name']}({', '.join(values)})"
+
+    return f"<|tool_call_start|>[{', '.join(map(written, calls))}]<|tool_call_end|>"
+
+
+# Some templates leave it to a reply's text to hold its calls. By a token that gives the syntax away: how such calls are
+# read, and how they are written.
+IN_TEXT: dict[str, tuple[CallSyntax, Writer]] = {
+    "<|tool_call_start|>": (SYNTAXES["LFM2"], _as_python),
+    "<|tool_call|>": (
+        CallSyntax(r"<\|tool_call\|>|<tool_call>", "</tool_call>", _json_calls),
+        _as_json_list,
+    ),  # Granite 3
+    "<tool_call>": (HERMES, _as_json),  # SmolLM3, and the plain format
 }

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import groupby
-from typing import Any
 
 from orchestrator.data.messages import REASONING, Message, Messages, assistant_message, results_of
 from orchestrator.data.prompts import Conversation
@@ -64,23 +63,32 @@ class ChatFormat(ChatTemplate):
 
     def for_template(self, messages: Messages) -> Messages:
         """With calls and results spelled out as text, if the template would drop them."""
-        if self.knows_calls:
+        if self.writes_calls:
             return messages
         plain = []
         for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-            if is_result:
+            if is_result and not self.shows_tools:
                 results = (f"<tool_response>{self.escape_result(each['content'])}</tool_response>" for each in run)
                 plain.append({"role": "user", "content": "\n".join(results)})
             else:
-                plain += map(_with_calls_as_text, run)
+                plain += map(self._with_calls_as_text, run)
         return plain
 
+    def _with_calls_as_text(self, message: Message) -> Message:
+        if "tool_calls" not in message:
+            return message
+        assert self.call_format.write
+        calls = self.call_format.write([call["function"] for call in message["tool_calls"]])
+        plain = {key: message[key] for key in ("role", REASONING) if key in message}
+        return plain | {"content": "\n".join(filter(None, [message["content"], calls]))}
+
     @cached_property
-    def knows_calls(self) -> bool:
+    def writes_calls(self) -> bool:
         """A template may write calls and list no tools, as DeepSeek-V3's does. The system prompt then lists them."""
-        if not self.shows_tools and call_probe.shows_calls(self):
-            with suppress(InputError):
-                return bool(call_probe.native_format(self))
+        if not call_probe.shows_calls(self):
+            return False
+        with suppress(InputError):
+            return bool(call_probe.format_of_template(self))
         return self.shows_tools
 
     @cached_property
@@ -94,10 +102,11 @@ class ChatFormat(ChatTemplate):
     @cached_property
     def call_format(self) -> CallFormat:
         """Raises InputError if the model's calls cannot be read."""
-        if self.knows_calls:
-            return call_probe.native_format(self)
-        _note_plain_format()
-        return call_probe.plain_format(self)
+        if self.writes_calls:
+            return call_probe.format_of_template(self)
+        if not self.shows_tools:
+            _note_plain_format()
+        return call_probe.format_in_text(self)
 
     def require_readable_calls(self) -> None:
         """So that a format which cannot be read is refused before anything is sampled."""
@@ -146,7 +155,7 @@ class ChatFormat(ChatTemplate):
 
     def stop_text_of(self, reply: Message) -> str:
         """The stop token with which the template goes on from a reply of that kind."""
-        has_calls = self.knows_calls and "tool_calls" in reply
+        has_calls = self.writes_calls and "tool_calls" in reply
         return self._stop_after_calls if has_calls else self._stop_after_an_answer
 
     def _between(self, opening: Conversation, stand_in: Message, answers: Messages) -> str:
@@ -164,7 +173,7 @@ class ChatFormat(ChatTemplate):
 
     def _stand_in(self, reply: Message) -> Message:
         """A message of the same kind that ends with MARK."""
-        if not (self.knows_calls and "tool_calls" in reply):
+        if not (self.writes_calls and "tool_calls" in reply):
             return _ANSWER
         calls = [call | {"function": call["function"] | {"arguments": {"value": MARK}}} for call in reply["tool_calls"]]
         return {"role": "assistant", "content": "", "tool_calls": calls if self._takes_several_calls else calls[-1:]}
@@ -235,10 +244,3 @@ class ChatFormat(ChatTemplate):
 @cache
 def _note_plain_format() -> None:
     log.info("The chat template has no tool format, so the system prompt describes one, with <tool_call>")
-
-
-def _with_calls_as_text(message: Message) -> Message:
-    calls: list[Any] = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
-    texts = [message["content"]] * bool(message["content"]) + [f"<tool_call>{call}</tool_call>" for call in calls]
-    plain = {key: message[key] for key in ("role", REASONING) if key in message}
-    return plain | {"content": "\n".join(texts)} if calls else message

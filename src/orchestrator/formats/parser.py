@@ -39,7 +39,8 @@ class ReplyParser:
 
     @classmethod
     def of(cls, reasoning: ReasoningSyntax, calls: CallSyntax | None = None) -> Self:
-        syntaxes = dict.fromkeys([reasoning, THINK] if isinstance(reasoning, Tags) else [reasoning])
+        syntaxes: list[ReasoningSyntax] = [reasoning]
+        syntaxes += [THINK] if isinstance(reasoning, Tags) and reasoning != THINK else []
         groups = {
             _REASONING: [
                 each for syntax in syntaxes for each in syntax.reasoning_fields(calls.open if calls else NEVER)

@@ -8,7 +8,7 @@ import pytest
 from orchestrator.formats.argument_types import Untyped, with_types
 from tests.support.families import CALL, FAMILIES, TEMPLATES, TOOLS, family_of, format_of
 
-ONE_OF_EACH = list({id(family_of(name)): name for name in reversed(TEMPLATES) if "lfm2_v3" not in name}.values())
+ONE_OF_EACH = list({id(family_of(name)): name for name in reversed(TEMPLATES)}.values())
 FINAL, ANALYSIS = "<|start|>assistant<|channel|>final<|message|>", "<|channel|>analysis<|message|>"
 
 
@@ -199,7 +199,7 @@ def test_every_family_has_a_template():
 @pytest.mark.parametrize("template", ONE_OF_EACH)
 def test_no_reply_crashes_the_parser(chat_of, template):
     chat, family, rng = (
-        chat_of("lfm2_v2" if template == "lfm2" else template),
+        chat_of(template),
         family_of(template),
         random.Random(template),
     )

@@ -7,6 +7,7 @@ The references are the template's own rendering, and the literal replies in `tes
 import asyncio
 import json
 import re
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +15,17 @@ import pytest
 
 from orchestrator.data.demonstrations import Demonstration
 from orchestrator.data.prompts import Conversation
+from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.agents.protocol import Request
 from orchestrator.envs.agents.session import Session
 from orchestrator.formats import teaching
+from orchestrator.formats.chat_format import ChatFormat
 from orchestrator.servers.engine import Completion, Sampling
+from shared.config import ModelConfig
 from shared.errors import InputError
 from tests.support.families import ANSWER, CALL, TEMPLATES, THOUGHT, TOOLS, family_of, format_of
+from tests.support.scripted import save_scripted_model
 
-# These list tools, and then drop the calls from a conversation.
-REFUSED_WITH_TOOLS = [name for name in TEMPLATES if re.fullmatch(r"(lfm2|lfm2_v3)(_training)?", name)]
 QUESTION, FOLLOW_UP, RESULT = {"role": "user", "content": "Rain?"}, {"role": "user", "content": "Sure?"}, "No clouds."
 
 
@@ -121,19 +124,19 @@ def bare(text):
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
-def test_a_template_agrees_or_is_refused_by_name(tmp_path, template):
+def test_a_template_agrees(tmp_path, template):
     chat, family = format_of(tmp_path / template, template), family_of(template)
-    if template in REFUSED_WITH_TOOLS:
-        with pytest.raises(InputError, match=f"{template} lists tools, but drops the calls"):
-            chat.require_readable_calls()
-    for tools in [[]] if template in REFUSED_WITH_TOOLS else [[], TOOLS]:
-        for reasons in (True, False):
-            asyncio.run(converse(chat, family, reasons=reasons, tools=tools))
-            teach(chat, family, reasons=reasons, tools=tools)
+    for tools, reasons in product([[], TOOLS], [True, False]):
+        asyncio.run(converse(chat, family, reasons=reasons, tools=tools))
+        teach(chat, family, reasons=reasons, tools=tools)
 
 
-def test_the_manual_has_the_counts():
-    page = (Path(__file__).parents[3] / "docs/formats.md").read_text()
-    agreeing = len(TEMPLATES) - len(REFUSED_WITH_TOOLS)
-    assert f"| Agree, with tools and without | {agreeing} |" in page
-    assert f"| Agree without tools, and are refused with them | {len(REFUSED_WITH_TOOLS)} |" in page
+def test_a_template_that_lists_tools_and_shows_no_way_to_call_them_is_refused_by_name(tmp_path):
+    source = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    save_scripted_model(tmp_path / "odd", source)
+    with pytest.raises(InputError, match="odd lists tools, but does not show how to call one"):
+        ChatFormat(Tokenizer(ModelConfig(name=str(tmp_path / "odd")))).require_readable_calls()
+
+
+def test_the_manual_has_the_count():
+    assert f"All {len(TEMPLATES)} agree" in (Path(__file__).parents[3] / "docs/formats.md").read_text()
