@@ -1,6 +1,8 @@
 """The reward `classifier`: a Hugging Face sequence classifier or reward model, in one worker for the whole run."""
 
+import asyncio
 import re
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -43,10 +45,20 @@ class TextClassifier:
         if not self._ignores_padding():
             self._batcher.batch_size = 1
 
-    async def __call__(self, completion: str, messages: list[dict[str, Any]]) -> dict[str, float]:
-        """A text that is too long for the model loses its beginning, and the metric `truncated` counts those."""
-        encoded = self._encode(completion, messages)
-        return {"score": await self._batcher(encoded), "truncated": len(encoded["input_ids"]) >= self._max_length}
+    async def __call__(self, final_text: str, messages: list[dict[str, Any]]) -> dict[str, float]:
+        """The metric `truncated` counts the texts that are too long for the model to read at once.
+
+        A reply by itself is then scored in pieces, so that no part of it goes unread. Any other input loses its start.
+        """
+        encoded = self._encode(final_text, messages)
+        is_too_long = len(encoded["input_ids"]) >= self._max_length
+        if not (is_too_long and self._input == "completion" and len(final_text) > 1):
+            return {"score": await self._batcher(encoded), "truncated": is_too_long}
+        middle = len(final_text) // 2
+        cut = max(final_text.rfind(" ", middle // 2 + 1, middle + 1), 0) or middle
+        pieces = [piece for piece in (final_text[:cut], final_text[cut:]) if piece.strip()] or [final_text[-1]]
+        scores = [each["score"] for each in await asyncio.gather(*(self(piece, messages) for piece in pieces))]
+        return {"score": fmean(scores, list(map(len, pieces))), "truncated": True}
 
     def _ignores_padding(self) -> bool:
         """Whether a text scores the same beside a longer one. Not so if the model reads its last position, as XLNet."""
@@ -64,6 +76,7 @@ class TextClassifier:
         completion = self._special.sub(r"\1 ", completion)
         question = next((each["content"] for each in reversed(before) if each["role"] == "user"), "")
         if self._input == "chat":
+            last |= {"content": completion} if last["role"] == "assistant" else {}
             texts = [self._tokenizer.apply_chat_template([*before, last], tokenize=False)]
         else:
             texts = {"completion": [completion], "text": [question + completion], "pair": [question, completion]}[

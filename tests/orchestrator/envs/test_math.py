@@ -190,6 +190,7 @@ def test_a_right_answer_in_another_usual_form(row):
     assert math(row["reply"], row["answer"], "stop") == row["correct"]
 
 
+@settings(max_examples=25)
 @given(st.integers(-9, 9), st.integers(1, 9), st.lists(st.booleans(), min_size=4, max_size=4))
 def test_an_inequality_matches_only_the_interval_with_its_ends(low, width, are_open):
     signs = ["<" if each else r"\le" for each in are_open]

@@ -83,6 +83,22 @@ def test_each_of_several_labels_has_a_probability_of_its_own(tmp_path, labels):
     assert result["score"] == pytest.approx(0.9526, abs=1e-4)
 
 
+def test_a_reply_that_is_too_long_is_scored_in_pieces(tmp_path):
+    model, tokenizer = make_classifier(tmp_path, "encoder")
+    start, end = "a" * 40, " " + "x" * 49
+    alone = [model(torch.tensor([tokenizer.encode(each)])).logits[0].softmax(-1)[1].item() for each in (start, end)]
+    [result] = score_all(TextClassifier(str(tmp_path), "GOOD"), [start + end])
+    assert abs(alone[0] - alone[1]) > 0.01
+    assert result == {"score": pytest.approx((40 * alone[0] + 50 * alone[1]) / 90, abs=1e-5), "truncated": True}
+
+
+def test_a_reward_model_reads_the_answer_without_the_reasoning(tmp_path):
+    make_classifier(tmp_path, "reward model")
+    classifier = TextClassifier(str(tmp_path))
+    thought = asyncio.run(classifier("a", [QUESTION, {"role": "assistant", "content": "[THINK]b[/THINK]a"}]))
+    assert [thought] == score_all(classifier, ["a"])
+
+
 def test_a_long_reply_fits_a_model_whose_positions_start_after_the_padding(tmp_path):
     make_classifier(tmp_path, "offset positions")
     assert score_all(TextClassifier(str(tmp_path)), ["x" * 99])[0]["truncated"]
