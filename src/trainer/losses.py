@@ -209,6 +209,10 @@ class Loss:
         parameters = inspect.signature(function).parameters
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         names = [name for name in _SUPPLIED if name in parameters or (takes_all and name != "reference_logprobs")]
+        if not names:
+            raise InputError(
+                f"trainer.loss.function: {spec} should take some of {', '.join(_SUPPLIED)}, but takes none"
+            )
         self.needs_reference |= "reference_logprobs" in names
 
         def by_rollout(scores: Scores, config: LossConfig) -> Tensor:
