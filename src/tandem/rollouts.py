@@ -35,7 +35,7 @@ class Filters:
         reward = math.nan if row["reward"] is None else row["reward"]
         return (
             self.env in (None, row["env"])
-            and self.outcome in (None, row["outcome"])
+            and self.outcome in (None, row["outcome"], row["failure"] and "failed")
             and (self.min_reward is None or reward >= self.min_reward)
             and (self.max_reward is None or reward <= self.max_reward)
         )
@@ -120,7 +120,7 @@ def _as_text(rows: list[Row]) -> Text:
         facts = [f"{name} {row[name]:.3g}" for name in ("reward", "advantage") if row[name] is not None]
         parts = row["reward_parts"] or []
         facts += [f"{part['name']} {part['value']:.3g}" for part in parts if len(parts) > 1]
-        facts = [row["outcome"], *facts, row["finish_reason"], row["reason"]]
+        facts = [row["outcome"], *facts, row["finish_reason"], *dict.fromkeys([row["reason"], row["failure"]])]
         style = {"trained": "green", "scored": "green", "failed": "red"}.get(row["outcome"], "yellow")
         text.append(printable(", ".join(filter(None, facts))).replace("\n", " ") + "\n", style)
         for heading, turns in row["conversations"]:

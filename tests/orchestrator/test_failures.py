@@ -87,21 +87,23 @@ def test_bad_logprobs_are_rejected_and_counted(project, server, train, last):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("1", "filtered: its rewards are all equal\n.*tandem check"),
-        ("1 / 0", "failed: the reward raised ZeroDivisionError"),
+        ("1", "none of the last 30 groups could be trained:\n  30 filtered: its rewards are all equal\n.*tandem check"),
+        ("None", "none of the last 30 groups could be trained:\n  30 failed: the reward returned None"),
+        ("1 / 0", "failed on every rollout of 30 groups:\n  30 failed: the reward many_a raised ZeroDivisionError"),
     ],
 )
 def test_a_run_that_can_train_nothing_stops_with_counts(project, server, train, body, cause):
     project.set_reward(f"def many_a(): return {body}")
-    with pytest.raises(TandemError, match=f"none of the last 30 groups could be trained:\n  30 {cause}"):
+    with pytest.raises(TandemError, match=cause):
         train("--buffer.filter-equal-rewards --buffer.max-consecutive-drops 30")
     assert len(server.group_requests()) <= 30 + 8
 
 
-def test_a_run_whose_first_groups_all_fail_stops_there(project, server, train):
-    project.set_reward("def many_a(answer): return {f'acc{answer}': 1}")
-    with pytest.raises(TandemError, match="first 16 groups all failed:\n  1 failed: the reward returned a dict"):
-        train("--eval.env []")
+@pytest.mark.parametrize("reward", ["(): return float('nan')", "(completions): return [1]"])
+def test_a_run_whose_first_groups_all_fail_stops_there(project, server, train, reward):
+    project.set_reward(f"def many_a{reward}")
+    with pytest.raises(TandemError, match="first 16 groups all failed:\n  16 failed: the reward returned"):
+        train("--eval.env [] --max-steps 99")
     assert len(server.group_requests()) <= 16 + 16
 
 

@@ -11,6 +11,7 @@ from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import State
 from orchestrator.rollouts.producer import RolloutProducer
 from orchestrator.servers.fleet import Fleet
+from orchestrator.workers.failures import Triage
 from shared.errors import TandemError
 from tandem.plan.clock import run_virtually
 from tests.simulation.servers import Machine
@@ -37,7 +38,7 @@ def test_no_seed_breaks_the_bound_or_loses_or_repeats_a_group(seeds):
         outcomes |= {group.state for step in world.steps for group in step}
         faults += world.faults.counts
     assert outcomes == {State.TRAINED, State.FILTERED, State.FAILED, State.EXPIRED}
-    assert len(faults) == 9 and min(faults.values()) > 10
+    assert len(faults) == 10 and min(faults.values()) > 10
 
 
 def test_a_seed_replays():
@@ -49,6 +50,10 @@ def test_a_seed_replays():
 
 
 async def no_wait(self):
+    pass
+
+
+async def blame_the_reply(self, failed, num_successes):
     pass
 
 
@@ -68,6 +73,8 @@ def failure_of(seed):
         (RolloutProducer, "finish_version", no_wait, "with no faults"),
         (Fleet, "_target_of", lambda self, server: self.target, "other weights than it names"),
         (Buffer, "_num_places", lambda self, version: 99, "staleness bound"),
+        (Triage, "_require_working", blame_the_reply, "has changed a reward"),
+        (Buffer, "release", lambda self, group: self.fail(group, "raised ConnectionError"), "a row was lost"),
     ],
 )
 def test_the_simulation_finds_a_loop_that_is_broken(monkeypatch, kind, name, broken, message):

@@ -3,10 +3,8 @@
 import asyncio
 import itertools
 import random
-import zlib
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -24,15 +22,18 @@ from orchestrator.servers.restarts import keep_running
 from orchestrator.training import token_advantages
 from orchestrator.training.recovery import TrainerRecovery
 from orchestrator.training.weight_sync import WeightSync
+from orchestrator.workers.failures import with_floor
 from shared.config import Config
 from shared.errors import TandemError, TrainerLost
 from shared.runtime.teardown import Teardown
 from tandem.plan.clock import run_virtually
 from tests.simulation.faults import Faults, Killed
+from tests.simulation.reward import Reward, Service
 from tests.simulation.servers import Connection, Machine
 from tests.simulation.trainer import Checkpoints, Trainer, TrainerState, copy_of
 
 NUM_PROBLEMS, MAX_FAULTS = 23, 12
+GIVES_UP = ("a deterministic run may not leave out", "failed even on what it handled", "failed on every rollout")
 HELD_OUT = 100  # the first problem of the evaluation
 
 
@@ -75,7 +76,8 @@ class Task:
 
     def __init__(self, world, first_problem):
         self._world, self._first = world, first_problem
-        self.config, self.problems = SimpleNamespace(name="env"), range(2)
+        self.config, self.problems = world.config.env[0], range(2)
+        self._reward = Reward(world.service, is_deterministic=world.config.deterministic)
 
     async def generate(self, problem_id, server, sampling):
         assert sampling.seed % 2**31 not in self._world.kept, "a group that could be kept is generated again"
@@ -88,11 +90,18 @@ class Task:
             stamp = world.trainer.state.stamps[progress.global_step]
             assert ids[1:].tolist() == [stamp], "an evaluation has other weights than it names"
         await world.faults.around("score", lambda: asyncio.sleep(world.faults.rng.uniform(0, 0.4)))
+        key = ids.tobytes() + repr(progress).encode()
+        true = world.service.true_rewards(key)
+        true = [min(0, true[0]) if reward is None else reward for reward in true]
+        if self._first == HELD_OUT:
+            world.true_scores[progress.global_step, problem_id] = true[0]
+        payload = TokenPayload(sequences=(TokenSequence(ids, np.arange(1, len(ids)), np.zeros(len(ids) - 1)),))
+        scores = await self._reward.score(key)
+        rollouts = with_floor([Rollout(payload, "stop", reward, failure=failure) for reward, failure in scores])
+        assert [each.reward for each in rollouts] == true, "an outage or a crash has changed a reward"
         if self._first != HELD_OUT:
             world.finished[int(ids[0])] = newest_version
-        spread = zlib.crc32(ids.tobytes() + repr(progress).encode()) % 5
-        payload = TokenPayload(sequences=(TokenSequence(ids, np.arange(1, len(ids)), np.zeros(len(ids) - 1)),))
-        return [Rollout(payload, "stop", index * spread, index * spread) for index in range(len(replies))]
+        return [replace(each, advantage=each.reward) for each in rollouts[: len(replies)]]
 
 
 class World:
@@ -101,6 +110,7 @@ class World:
     def __init__(self, config, rng, budget, trace):
         self.config, self.faults = config, Faults(rng, budget, trace)
         self.steps, self.evaluations, self.exports, self.checkpoint = [], [], {}, None
+        self.service, self.true_scores = Service(config.seed, self.faults), {}  # by step and held-out problem
         self.next_attempt_number = partial(next, itertools.count(1))
         self.attempt = None  # stands for the orchestrator that is alive
         self.newest_version = 0
@@ -125,7 +135,12 @@ class World:
 
     def write_evaluation(self, step, metrics):
         if self.attempt:
-            self.evaluations.append((step, metrics["eval/env/reward"]))
+            reward, true = metrics["eval/env/reward"], [self.true_scores.get((step, each), 0) for each in range(2)]
+            if metrics["eval/env/incomplete"]:
+                assert not reward > sum(max(0, each) for each in true) / 2, "a missing problem has raised a score"
+            else:
+                assert reward == sum(true) / 2, "a score that lacks problems is not marked"
+            self.evaluations.append((step, None if metrics["eval/env/incomplete"] else reward))
 
     async def flush(self):
         await self.faults.strike("flush")
@@ -175,7 +190,7 @@ class World:
             assert not getattr(error, "__notes__", None) or self.attempt is None, error.__notes__
             return False
         except TandemError as error:
-            if "a deterministic run may not leave out" not in str(error):
+            if not any(reason in str(error) for reason in GIVES_UP):
                 raise
             return False
         return True
@@ -232,7 +247,8 @@ class World:
         assert len(draws) == len(set(draws))
         assert {group.draw.number for group in groups} == set(range(contents.next_draw))
         for group in [group for group in groups if group.state is State.FAILED]:
-            assert group.draw.problem_id in {*self.poison, *self.blamable} or group.reason.startswith(TIMED_OUT)
+            is_fair = group.draw.problem_id in {*self.poison, *self.blamable} or group.reason.startswith(TIMED_OUT)
+            assert is_fair, "a row was lost"
         assert all(server.usage.load == server.capacity.occupancy == 0 for server in self.fleet.servers)
         self._check_evaluations()
         return self
@@ -250,7 +266,7 @@ class World:
     @property
     def result(self):
         groups = [[(each.id, each.draw, each.state, each.version) for each in step] for step in self.steps]
-        return self.trainer.state, groups, self.evaluations
+        return self.trainer.state, groups
 
 
 def play(seed, trace=lambda line: None):
@@ -263,4 +279,7 @@ def play(seed, trace=lambda line: None):
     if world.config.deterministic:
         calm = run_virtually(run(random.Random(f"calm {seed}"), 0, lambda line: None))
         assert world.result == calm.result, "it differs from the run with no faults"
+        for (step, score), (calm_step, calm_score) in zip(world.evaluations, calm.evaluations, strict=True):
+            is_same = score == calm_score or (score is None and world.faults.counts["reward goes down"])
+            assert step == calm_step and is_same, "it differs from the run with no faults"
     return world

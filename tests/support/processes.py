@@ -13,7 +13,10 @@ from tests.support.threads import wait_until
 
 
 class Command:
-    """Every process that it starts inherits a mark, which finds them even after their parent is gone."""
+    """Every process that it starts inherits a mark, which finds them even after their parent is gone.
+
+    The mark is named like a setting of the locale, since tools and agents get few other variables.
+    """
 
     def __init__(self, name, args, folder, env=None):
         self._mark = uuid.uuid4().hex
@@ -25,7 +28,7 @@ class Command:
                 stderr=output,
                 cwd=folder,
                 # vLLM renames its engine's process, which would overwrite the mark without SPT_NOENV.
-                env={**os.environ, "TEST_MARK": self._mark, "SPT_NOENV": "1", **(env or {})},
+                env={**os.environ, "LC_TEST_MARK": self._mark, "SPT_NOENV": "1", **(env or {})},
             )
 
     @property
@@ -47,7 +50,7 @@ class Command:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("TEST_MARK") == self._mark and module in (None, *process.cmdline()[-1:]):
+                if process.environ().get("LC_TEST_MARK") == self._mark and module in (None, *process.cmdline()[-1:]):
                     found.append(process)
         return found
 

@@ -51,8 +51,24 @@ def save_scripted_model(folder, template=CHAT):
     return tokenizer
 
 
-def play(folder, env, replies, *, code="", row=None, n=1, template=CHAT, seq_len=2000, max_tokens=300, server=None):
-    """Returns the scored rollouts of one group. `code` becomes code.py, and `server` gets the prompts."""
+def play(
+    folder,
+    env,
+    replies,
+    *,
+    code="",
+    row=None,
+    n=1,
+    template=CHAT,
+    seq_len=2000,
+    max_tokens=300,
+    server=None,
+    once=False,
+):
+    """Returns the scored rollouts of one group. `code` becomes code.py, and `server` gets the prompts.
+
+    With `once`, a call that fails is not tried again, as in `tandem check`.
+    """
     tokenizer = save_scripted_model(folder / "model", template)
     (folder / "code.py").write_text(code)
     (folder / "data.jsonl").write_text(json.dumps(row or {"prompt": "hi", "answer": "7"}))
@@ -61,7 +77,8 @@ def play(folder, env, replies, *, code="", row=None, n=1, template=CHAT, seq_len
 
     async def main():
         async with Teardown() as teardown:
-            envs, _ = await open_environments(config, config.env, WorkerPools(folder / "log", teardown))
+            workers = WorkerPools(folder / "log", teardown, is_check=once)
+            envs, _ = await open_environments(config, config.env, workers)
             episodes = await envs["default"].generate(0, server, Sampling(n, 1.0, max_tokens, 0))
             return await envs["default"].score(0, episodes, Progress(3, 10))
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.monitor.metrics_file import eval_prefix, setup_key
+from orchestrator.monitor.metrics_file import DECLINED, eval_prefix, num_missing, setup_key
 from shared.config import Config
 from shared.errors import InputError, TandemError
 from shared.runtime.files import PARTIAL, discard, publish
@@ -87,7 +87,7 @@ class BestWeights:
         """`step` is the one that training has reached meanwhile."""
         try:
             if self._is_record(evaluated_step, metrics):
-                record = Record(evaluated_step, self._metric, metrics[self._metric], self.setup)
+                record = Record(evaluated_step, self._metric, self._value(metrics), self.setup)
                 await asyncio.to_thread(self._keep, record, step)
         except OSError as error:
             raise TandemError(f"cannot write {self._run.best}: {error}") from None
@@ -99,10 +99,22 @@ class BestWeights:
         if self._metric not in metrics and not (best or metrics[f"{env}/failed"]):
             known = ", ".join(key for key in metrics if key.startswith(f"{env}/"))
             raise InputError(f"ckpt.keep_best: the evaluation has no {self._metric}. It has {known}")
-        if not math.isfinite(value := metrics.get(self._metric, math.nan)):
+        if num_missing(metrics, self._metric):
+            log.warning(f"The evaluation of step {step} is incomplete, so that step cannot be kept as the best")
+            return False
+        if not math.isfinite(value := self._value(metrics)):
             log.warning(f"Step {step} has no {self._metric}, so it cannot be kept as the best")
             return False
+        earlier = [line for line in self.earlier_evaluations if best and line["step"] == best.step]
+        if any(num_missing(line, self._metric) for line in earlier):  # an older release let such a score set a record
+            return True
         return not best or (value < best.value if self._metric.endswith(_LOWER_IS_BETTER) else value > best.value)
+
+    def _value(self, metrics: dict[str, float]) -> float:
+        """A mean leaves out what a reward declined, which would let a model win by being declined. Here those are 0."""
+        value, declined = metrics.get(self._metric, math.nan), metrics.get(f"{eval_prefix(self._metric)}/{DECLINED}", 0)
+        is_mean_reward = self._metric.split("/")[2] in ("reward", "metric")
+        return min(value, value * (1 - declined)) if is_mean_reward else value
 
     def _keep(self, record: Record, step: int) -> None:
         (self._candidate / _SCORE_FILE).write_bytes(msgspec.json.encode(record))

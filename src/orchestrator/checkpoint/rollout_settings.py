@@ -12,7 +12,7 @@ from shared.config.tables import differences
 
 # Every other key of [[env]] decides a rollout or its reward. The data has a fingerprint of its own.
 _NEUTRAL_KEYS = {"name", "data", "subset", "split", "weight", "agent_dir"}
-_NEUTRAL_KEYS |= {"reward_timeout", "turn_timeout", "max_concurrent_calls", "max_open_episodes"}
+_NEUTRAL_KEYS |= {"reward_timeout", "turn_timeout", "max_concurrent_calls", "max_open_episodes", "pass_env"}
 
 
 def hash_code(config: Config) -> dict[str, dict[str, str]]:

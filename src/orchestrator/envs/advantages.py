@@ -5,6 +5,7 @@ This runs as a group is scored, so that the buffer can replace a group on which 
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean, stdev
 from typing import Self
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from orchestrator.envs.arguments import taken_by
 from orchestrator.rollouts.rollout import Rollout
+from orchestrator.workers.failures import Triage
 from orchestrator.workers.pool import WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, as_list, as_number
 from shared.config import AdvantageConfig, Config
@@ -50,16 +52,16 @@ class GroupAdvantages:
     config: AdvantageConfig
     code: WorkerPool | None  # the user's own function
     max_tokens: int = 1  # of a reply, for the overlong penalty
+    triage: Triage | None = None  # of that function
 
     @classmethod
     async def open(cls, config: Config, workers: WorkerPools) -> Self:
         if not config.advantage.function:
             return cls(config.advantage, None, config.sampling.max_tokens)
-        env = config.env[0]
-        code = await workers.load(config.advantage.function, "function", env.reward_timeout, env.max_concurrent_calls)
+        code = await workers.load(config.advantage.function, "function", config.env[0])
         if unknown := set(code.signatures[""].required) - set(_SUPPLIED):
             raise InputError(f"advantage.function takes {min(unknown)!r}, but it can only take {', '.join(_SUPPLIED)}")
-        return cls(config.advantage, code, config.sampling.max_tokens)
+        return cls(config.advantage, code, config.sampling.max_tokens, Triage.of("the advantage function", workers))
 
     async def assign(self, rollouts: list[Rollout]) -> list[Rollout]:
         """A rollout with no reward stays out of the baseline. One that is masked stays in it."""
@@ -73,11 +75,14 @@ class GroupAdvantages:
             for rollout in scored
             if rollout.reward is not None
         ]
-        if not self.code or len(scored) < 2:
+        if self.config.overlong_share:  # that penalty must not put a reply below one that failed
+            lowest = min(rewards, default=0)
+            rewards = [lowest if each.failure else reward for each, reward in zip(scored, rewards, strict=True)]
+        if not (self.code and self.triage) or len(scored) < 2:
             return list(map(Result, grpo_advantages(rewards, normalize=self.config.normalize)))
         columns = zip(*((each.size, each.finish_reason, each.reward_parts) for each in scored), strict=True)
         arguments = taken_by(self.code.signatures[""], dict(zip(_SUPPLIED, [rewards, *columns], strict=True)))
-        results = as_list(await self.code(arguments), len(scored))
+        results = as_list(await self.triage.run(partial(self.code, arguments)), len(scored))
         return [
             _per_token(result, rollout.size) if isinstance(result.value, list) else as_number(result)
             for rollout, result in zip(scored, results, strict=True)

@@ -7,10 +7,11 @@ Each request sends the ids so far, so every sampled token is trained in exactly 
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import jinja2
 
@@ -20,6 +21,7 @@ from orchestrator.data.problems import Problems
 from orchestrator.data.prompts import Conversation, Prompts
 from orchestrator.data.tokenizer import Tokenizer, as_written
 from orchestrator.envs.arguments import arguments_for, require_columns
+from orchestrator.envs.replay import RepeatableEpisode
 from orchestrator.envs.reward_styles import text_style_of
 from orchestrator.envs.row_check import checked_batches, refuse_too_long
 from orchestrator.envs.tools import EpisodeFailed, Toolbox, Tools
@@ -30,6 +32,7 @@ from orchestrator.rollouts.rollout import TOOL_CALLS, TOOL_ERRORS, Rollout, Toke
 from orchestrator.rollouts.tokens import TokenPayload, attach_images
 from orchestrator.servers.engine import Completion, Generator, Sampling, seed_for
 from orchestrator.servers.routing import play_episodes
+from orchestrator.workers.failures import FLOOR, Triage, is_declined
 from orchestrator.workers.pool import Method, WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, as_number
 from shared.config import Config, EnvConfig
@@ -52,6 +55,9 @@ class Episode:
     parsed: ParsedReply = field(default_factory=ParsedReply)  # the last reply
     finish_reason: str = ""
     failure: str | None = None
+    cause: Result = field(default_factory=Result)  # the call that failed, or else a tool's method that raised
+    turn_of_cause: int = 0  # of such a method, from 1
+    failure_reward: float | None = None  # if its replies caused the failure
     num_turns: int = 0
     reward_parts: dict[str, float] = field(default_factory=dict)  # from the environment's steps
     metrics: dict[str, float] = field(default_factory=dict)
@@ -101,11 +107,39 @@ class Episode:
         return Rollout(
             payload,
             self.finish_reason,
+            reward=self.failure_reward,
             failure=self.failure,
             reward_parts=self.reward_parts,
             metrics=self.metrics,
             num_turns=self.num_turns,
         )
+
+
+E = TypeVar("E", bound=Episode)
+
+
+def episode_triage(name: str, workers: WorkerPools, *, expects_errors: bool = False) -> Triage:
+    def score_of(episode: Episode) -> float | None:
+        return None if episode.failure else sum(episode.reward_parts.values())
+
+    return Triage.of(name, workers, runs_episodes=True, score_of=score_of, expects_errors=expects_errors)
+
+
+async def play_with_triage(
+    triage: Triage, play: Callable[[Generator], Awaitable[E]], server: Generator, failure_reward: float = FLOOR
+) -> E:
+    """An episode that fails by its replies gets that reward. One that fails before any reply gets none."""
+
+    async def attempt(server: Generator) -> Result:
+        episode = await play(server)
+        failure = None if is_declined(episode.failure) else episode.failure
+        return replace(episode.cause, value=episode, failure=failure, seconds=episode.num_turns)
+
+    result = await triage.run(RepeatableEpisode(attempt, server))
+    episode: E = result.value
+    if result.failure and episode.num_turns:
+        episode.failure_reward = failure_reward
+    return episode
 
 
 @dataclass(frozen=True)
@@ -118,6 +152,8 @@ class EpisodeRunner:
     tools: Tools | None
     environment: WorkerPool | None  # the user's class
     room: AbstractAsyncContextManager[Any]  # for one more open episode
+    triage: Triage
+    method_triage: Triage  # of the errors in a class of tools, which the model gets as text
 
     style_of = staticmethod(text_style_of)
 
@@ -126,14 +162,18 @@ class EpisodeRunner:
         prompts, chat = Prompts(config), ChatFormat(tokenizer, config.use_chat_template, config.chat_template_args)
         if config.chat_template_args and not chat.has_template:
             raise InputError(f"env {config.name}: chat_template_args is set, but no chat template is in use")
-        limits = config.turn_timeout, config.max_concurrent_calls
-        functions = [await workers.load(spec, "tool", *limits) for spec in config.tools]
+        functions = [await workers.load(spec, "tool", config) for spec in config.tools]
         try:
-            tools = await asyncio.to_thread(Tools, functions, chat, config) if functions else None
+            tools = await asyncio.to_thread(Tools, functions, chat, config, workers) if functions else None
         except jinja2.TemplateError as error:
             raise InputError(f"env {config.name}: the chat template refuses its tools: {error}") from None
-        users_class = await workers.load(config.environment, "environment", *limits) if config.environment else None
-        return cls(config, prompts, chat, tools, users_class, workers.room_for_episodes(config))
+        users_class = await workers.load(config.environment, "environment", config) if config.environment else None
+        triage = episode_triage(f"the environment {config.name}", workers)
+        method_triage = Triage.of(
+            f"the tools of {config.name}", workers, runs_episodes=True, expects_errors=True, score_of=_num_good_calls
+        )
+        room = workers.room_for_episodes(config)
+        return cls(config, prompts, chat, tools, users_class, room, triage, method_triage)
 
     @property
     def is_multi_turn(self) -> bool:
@@ -228,6 +268,21 @@ class EpisodeRunner:
             episode.add_reply(reply, self.chat.parse(reply.text, context, tools))
 
     async def play(self, row: Row, server: Generator, sampling: Sampling, index: int) -> Episode:
+        """With the cause of any failure found. A method cannot be called again alone, so its whole episode is."""
+        play = partial(play_with_triage, self.triage, partial(self._play_once, row, sampling, index))
+
+        async def attempt(server: Generator) -> Result:
+            episode = await play(server)
+            if episode.cause.failure and not episode.failure:
+                return replace(episode.cause, value=episode, seconds=episode.turn_of_cause)
+            return Result(episode, seconds=episode.num_turns)
+
+        if not (self.tools and self.tools.has_classes):
+            return await play(server)
+        episode: Episode = (await self.method_triage.run(RepeatableEpisode(attempt, server))).value
+        return episode
+
+    async def _play_once(self, row: Row, sampling: Sampling, index: int, server: Generator) -> Episode:
         """The group's `index`-th episode. Every `reset` of a group gets the same seed, to pose the same problem."""
         episode = Episode.blank()
         try:
@@ -248,7 +303,9 @@ class EpisodeRunner:
                 episode.metrics = {TOOL_CALLS: box.num_calls, TOOL_ERRORS: box.num_errors} if self.tools else {}
         except BadRow as error:
             episode.failure = f"the episode {error}"
-        except (EpisodeFailed, InputError, jinja2.TemplateError) as error:
+        except EpisodeFailed as error:
+            episode.failure, episode.cause = str(error)[:1000], error.cause
+        except (InputError, jinja2.TemplateError) as error:
             episode.failure = str(error)[:1000]
         return episode
 
@@ -279,6 +336,8 @@ class EpisodeRunner:
             return False
         if calls:
             answers = results_of(episode.turns[-1], await box.run(calls))
+            if not episode.cause.failure:
+                episode.cause, episode.turn_of_cause = box.method_error, episode.num_turns
         text, ids = self.chat.extend(episode.opening, episode.turns[-1], int(token_ids[-1]), answers)
         if len(token_ids) + len(ids) >= self._seq_len:
             episode.finish_reason = "length"
@@ -303,9 +362,14 @@ class EpisodeRunner:
         assert self.environment
         result = await call(method, arguments_for(self.environment.signatures[method], row, self.config, supplied))
         if result.failure:
-            raise EpisodeFailed(f"`{method}` {result.failure}")
+            raise EpisodeFailed(f"`{method}` {result.failure}", result)
         return result.value
 
     @property
     def _seq_len(self) -> int:
         return self.chat.tokenizer.model.seq_len
+
+
+def _num_good_calls(episode: Episode) -> float | None:
+    """None if it has none, since it then says nothing about the tools."""
+    return episode.metrics.get(TOOL_CALLS, 0) - episode.metrics.get(TOOL_ERRORS, 0) or None

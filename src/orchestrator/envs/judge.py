@@ -20,7 +20,7 @@ _VERDICT = re.compile(r"<score>\s*(\d+(?:\.\d+)?)\s*</score>")
 
 
 class Judge:
-    """Gives the verdict as a share of `scale`. With no verdict it raises, so that the rollout is not scored."""
+    """Gives the verdict as a share of `scale`. With no verdict it raises, so that the judge is asked again."""
 
     def __init__(
         self,

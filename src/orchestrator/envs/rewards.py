@@ -1,18 +1,20 @@
 """From a group's episodes to their rewards: a weighted sum of the environment's reward functions."""
 
-import asyncio
 import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
 from typing import Any, Protocol, Self
+from weakref import WeakSet
 
 from orchestrator.data.columns import BadRow, Row, names_in
 from orchestrator.envs.arguments import columns_for, require_columns
 from orchestrator.envs.builtin_rewards import MODELS, is_answer
 from orchestrator.envs.reward_styles import Progress, Style, Subject, ground_truth
 from orchestrator.rollouts.rollout import Rollout
+from orchestrator.workers.failures import FLOOR, Outage, Triage, is_declined, with_floor
 from orchestrator.workers.pool import WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, Signature, as_list, as_number
 from shared.config import EnvConfig, RewardConfig
@@ -20,6 +22,7 @@ from shared.config.env import ANSWER_REWARDS
 from shared.config.tables import flatten
 from shared.errors import InputError
 from shared.runtime.logs import log, printable
+from shared.runtime.tasks import together
 
 MAX_LATE_GROUPS, MAX_LATE_CALLS = 2, 4  # a reward that has never answered stops the run once it is past both
 
@@ -42,13 +45,16 @@ class Score:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
+Arguments = Callable[[list[Unscored]], dict[str, Any]]  # those of one call, which scores these episodes
+
+
 class Reward:
     """One reward function of an environment: the arguments that it takes, and calling it."""
 
-    def __init__(self, config: RewardConfig, env: EnvConfig, code: WorkerPool, style: Style) -> None:
+    def __init__(self, config: RewardConfig, env: EnvConfig, code: WorkerPool, style: Style, triage: Triage) -> None:
         self.name, self.weight = config.label, config.weight
         self.accepts_bare_answer = config.function in ("exact_match", "math")
-        self._config, self._env, self._code = config, env, code
+        self._config, self._env, self._code, self._triage = config, env, code, triage
         self._signature = signature = code.signatures[""]
         self._style = style
         self._args = {} if config.function in MODELS else config.args  # a model got them when it loaded
@@ -61,6 +67,8 @@ class Reward:
         own = {*self._getters} & {*signature.names} if style.hides_columns else set()
         self._hiding = own - {env.prompt_column, env.answer_column}
         self._has_abstained = False
+        self._scored_episode: Unscored | None = None  # any that it gave a number
+        self._put_off: WeakSet[Unscored] = WeakSet()
         self._late_calls: list[int] = []  # of each group
         if not signature.takes_all and (unknown := set(self._args) - set(signature.names)):
             raise InputError(f"the reward {self.name} takes no {min(unknown)!r}. It takes {signature.names}")
@@ -75,8 +83,11 @@ class Reward:
         settings = config.args if config.function in MODELS else {}
         if config.function in MODELS and workers.is_deterministic:  # a score's last digits depend on its batch
             settings = settings | {"batch_size": 1}
-        code = await workers.load(config.function, "function", env.reward_timeout, env.max_concurrent_calls, settings)
-        return cls(config, env, code, style_of(code.signatures[""]))
+        code = await workers.load(config.function, "function", env, settings)
+        triage = Triage.of(
+            f"the reward {config.label}", workers, slow_seconds=env.reward_timeout / 2, score_of=_mean_score
+        )
+        return cls(config, env, code, style_of(code.signatures[""]), triage)
 
     def check(self, row: Row) -> None:
         supplied = [*self._style.arguments, *self._style.helpers, *self._args]
@@ -94,29 +105,90 @@ class Reward:
                 f"The reward {self.name} gets Tandem's `{name}`, not the column. To get that, rename the column."
             )
 
-    async def score(self, row: Row, episodes: list[Unscored], progress: Progress) -> list[Score] | None:
+    async def score(
+        self, row: Row, episodes: list[Unscored], progress: Progress, *, is_group_of_one: bool = False
+    ) -> list[Score] | None:
         """None if the reward does not apply to this problem, which TRL's rewards say with a list of None."""
+        arguments = partial(self._arguments, row, progress)
+        if not self._style.takes_group:
+            return await self._score_each(arguments, episodes)
+        scores = await self._score_together(arguments, episodes)
+        numbered = [episode for episode, score in zip(episodes, scores, strict=True) if not score.failure]
+        self._scored_episode = self._scored_episode or next(iter(numbered), None)
+        if len(self._env.reward) == 1 or any(score.failure != "returned None" for score in scores):
+            return scores
+        if is_group_of_one and await self._scores_another_reply(arguments, episodes[0]):
+            return scores
+        if not self._has_abstained:
+            log.warning(f"The reward {self.name} gave None for a whole group. Such groups are scored without it.")
+        self._has_abstained = True
+        return None
+
+    async def _scores_another_reply(self, arguments: Arguments, episode: Unscored) -> bool:
+        """Tells "not this reply" from "not this problem", as the other rollouts of a larger group would.
+
+        If it has scored no reply yet, the question is put off until the rest of the evaluation is done.
+        """
+        if self._scored_episode:
+            return not (await self._score_together(arguments, [self._scored_episode]))[0].failure
+        if episode in self._put_off:
+            return False
+        self._put_off.add(episode)
+        raise Outage(Result(failure=f"the reward {self.name} has scored no reply yet"), 0, has_worked=False)
+
+    async def _score_each(self, arguments: Arguments, episodes: list[Unscored]) -> list[Score]:
+        """With a call for each."""
+        calls = [arguments([episode]) for episode in episodes]
+
+        async def first() -> list[Result]:
+            results = await self._code.map(calls)
+            self._watch_time_limit(results)
+            return [self._read(result, 1) for result in results]
+
+        results = await self._triage.run_all([partial(self._call, each, 1) for each in calls], first)
+        return [Score(failure=each.failure) if each.failure else each.value[0] for each in results]
+
+    async def _score_together(self, arguments: Arguments, episodes: list[Unscored]) -> list[Score]:
+        """With one call. If that fails, each is tried alone, and those that pass are scored together again."""
+        if len(episodes) == 1:
+            return await self._score_each(arguments, episodes)
+        try:
+            if not (whole := await self._call_with_triage(arguments, episodes)).failure:
+                return list(whole.value)
+        except Outage as outage:
+            if outage.has_worked:  # if not, every group so far may have held a reply that it fails on
+                raise
+        scores = dict(zip(episodes, await self._score_each(arguments, episodes), strict=True))
+        rest = [episode for episode, score in scores.items() if not score.failure or is_declined(score.failure)]
+        if len(rest) > 1:  # a reward may compare them with each other
+            again = await self._call_with_triage(arguments, rest)
+            scores |= zip(
+                rest, [Score(failure=again.failure)] * len(rest) if again.failure else again.value, strict=True
+            )
+        return list(scores.values())
+
+    async def _call_with_triage(self, arguments: Arguments, episodes: list[Unscored]) -> Result:
+        return await self._triage.run(partial(self._call, arguments(episodes), len(episodes)))
+
+    async def _call(self, arguments: dict[str, Any], size: int) -> Result:
+        return self._read(await self._code(arguments), size)
+
+    def _arguments(self, row: Row, progress: Progress, episodes: list[Unscored]) -> dict[str, Any]:
         columns = columns_for(self._signature, row, self._env)
         subjects = [Subject(episode, row, self._env) for episode in episodes]
         calls = [columns | {name: get(each) for name, get in self._getters.items()} for each in subjects]
-        common = {name: vars(progress) if name == "trainer_state" else None for name in self._helpers} | self._args
-        if self._style.takes_group:
-            results = [await self._code({name: [call[name] for call in calls] for name in calls[0]} | common)]
-        else:
-            results = await self._code.map([call | common for call in calls])
-        self._watch_time_limit(results)
-        answers = [_with_logged(result) if "log_metric" in common else (result, {}) for result in results]
-        if self._style.takes_group:
-            [(result, logged)] = answers
-            if result.value == [None] * len(episodes) and len(self._env.reward) > 1:
-                if not self._has_abstained:
-                    log.warning(
-                        f"The reward {self.name} gave None for a whole group. Such groups are scored without it."
-                    )
-                self._has_abstained = True
-                return None
-            answers = [(each, logged) for each in as_list(result, len(episodes))]
-        return [_score(result, logged) for result, logged in answers]
+        own = {name: [call[name] for call in calls] for name in calls[0]} if self._style.takes_group else calls[0]
+        return own | {name: vars(progress) if name == "trainer_state" else None for name in self._helpers} | self._args
+
+    def _read(self, result: Result, size: int) -> Result:
+        """Its value is a Score for each episode. To return what is no reward, nor None or NaN, is to fail."""
+        if result.failure:
+            return result
+        answer, logged = _with_logged(result) if "log_metric" in self._helpers else (result, {})
+        answers = as_list(answer, size) if self._style.takes_group else [answer]
+        scores = [_score(each, logged) for each in answers]
+        failure = next((each.failure for each in scores if each.failure and not is_declined(each.failure)), None)
+        return Result(scores, failure, result.seconds)
 
     def _watch_time_limit(self, results: list[Result]) -> None:
         """A model that loads in the first call is cut off by the time limit, and would be loaded again for ever."""
@@ -133,8 +205,6 @@ class Reward:
 
 def _with_logged(result: Result) -> tuple[Result, dict[str, float]]:
     """The function's own result, and the mean of what it gave to `log_metric` under each name."""
-    if result.failure:
-        return result, {}
     value, pairs = result.value
     values: dict[str, list[float]] = defaultdict(list)
     for name, number in pairs:
@@ -152,6 +222,11 @@ def _score(result: Result, logged: dict[str, float]) -> Score:
     return Score(failure=number.failure) if number.failure else Score(number.value, metrics=logged)
 
 
+def _mean_score(scores: list[Score]) -> float | None:
+    values = [score.value for score in scores if not score.failure]
+    return fmean(values) if values else None
+
+
 def _numbers_in(fields: dict[str, Any]) -> dict[str, float]:
     numbers = {name: as_number(Result(value)) for name, value in flatten(fields).items()}
     return {name: each.value for name, each in numbers.items() if not each.failure}
@@ -160,17 +235,27 @@ def _numbers_in(fields: dict[str, Any]) -> dict[str, float]:
 async def score_group(
     rewards: list[Reward], row: Row, episodes: list[Unscored], progress: Progress, *, is_needed: bool = True
 ) -> list[Rollout]:
-    """A rollout that any reward fails on gets no reward at all. Where none is needed and none is set, it gets 0."""
+    """A rollout that any reward fails on gets the floor, and one that any declines gets no reward at all.
+
+    Where none is needed and none is set, it gets 0.
+    """
     whole = [episode for episode in episodes if not episode.failure]
-    tables = await asyncio.gather(*(reward.score(row, whole, progress) for reward in rewards if whole))
+    tables = await together(
+        reward.score(row, whole, progress, is_group_of_one=len(episodes) == 1) for reward in rewards if whole
+    )
     applying = [(reward, results) for reward, results in zip(rewards, tables, strict=False) if results]
 
     def scored(index: int, rollout: Rollout) -> Rollout:
         parts, total = dict(rollout.reward_parts), sum(rollout.reward_parts.values())  # from the environment's steps
         metrics = dict(rollout.metrics)
+        failures = [
+            f"the reward {f'{reward.name} ' * (len(rewards) > 1)}{results[index].failure}"
+            for reward, results in applying
+            if results[index].failure
+        ]
+        if failure := min(failures, key=is_declined, default=None):  # a crash counts before a refusal to score
+            return replace(rollout, reward=None if is_declined(failure) else FLOOR, failure=failure)
         for reward, results in applying:
-            if failure := results[index].failure:
-                return replace(rollout, failure=f"the reward {f'{reward.name} ' * (len(rewards) > 1)}{failure}")
             parts[reward.name] = results[index].value
             metrics |= {printable(f"{reward.name}/{name}"): value for name, value in results[index].metrics.items()}
             total += reward.weight * results[index].value
@@ -179,7 +264,8 @@ async def score_group(
         return replace(rollout, reward=float(total), reward_parts=parts, metrics=metrics)
 
     done = {episode: scored(index, episode.to_rollout()) for index, episode in enumerate(whole)}
-    return [done.get(episode) or episode.to_rollout() for episode in episodes]
+    rollouts = [done.get(episode) or episode.to_rollout() for episode in episodes]
+    return with_floor(rollouts, [reward.name for reward, _ in applying])
 
 
 def _compiled(pattern: object) -> re.Pattern[str]:

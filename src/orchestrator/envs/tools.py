@@ -11,8 +11,9 @@ from orchestrator.data.prompts import Conversation
 from orchestrator.envs.arguments import arguments_for, require_columns
 from orchestrator.formats.calls import Call
 from orchestrator.formats.chat_format import ChatFormat
+from orchestrator.workers.failures import Triage
 from orchestrator.workers.host import CREATE, REWARD
-from orchestrator.workers.pool import Method, WorkerPool
+from orchestrator.workers.pool import Method, WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, as_number
 from shared.config import EnvConfig
 from shared.errors import InputError
@@ -23,6 +24,10 @@ Tool = Callable[[dict[str, Any]], Awaitable[Result]]
 class EpisodeFailed(Exception):
     """The user's code failed in a way that the model is not told about."""
 
+    def __init__(self, message: str, cause: Result | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause or Result()
+
 
 @dataclass
 class Toolbox:
@@ -32,6 +37,7 @@ class Toolbox:
     graders: dict[str, Tool] = field(default_factory=dict)  # the `reward` method of each class that has one
     num_calls: int = 0
     num_errors: int = 0  # calls that were malformed, named no tool or raised
+    method_error: Result = field(default_factory=Result)  # the first that a class's method raised
 
     async def run(self, calls: list[Call]) -> list[str]:
         """One after the other, since a call may depend on the effect of the one before."""
@@ -43,8 +49,16 @@ class Toolbox:
     async def rewards(self) -> dict[str, float]:
         results = {name: as_number(await grade({})) for name, grade in self.graders.items()}
         if failed := next((name for name, result in results.items() if result.failure), None):
-            raise EpisodeFailed(f"`{failed}.reward` {results[failed].failure}")
+            raise EpisodeFailed(f"`{failed}.reward` {results[failed].failure}", results[failed])
         return {name: result.value for name, result in results.items()}
+
+    async def call_method(self, call: Method, name: str, arguments: dict[str, Any]) -> Result:
+        """After a time-out the instance may be spoilt, and the cause may be another episode that shares its worker."""
+        if (result := await call(name, arguments)).is_mishap:
+            raise EpisodeFailed(f"the tool `{name}` {result.failure}", result)
+        if not self.method_error.failure:
+            self.method_error = result.said_of(f"the tool `{name}`")
+        return result
 
     async def _run(self, call: Call) -> Result:
         if "error" in call:
@@ -58,8 +72,11 @@ class Toolbox:
 class Tools:
     """What `tools` names in one [[env]] table."""
 
-    def __init__(self, pools: list[WorkerPool], chat: ChatFormat, env: EnvConfig) -> None:
+    def __init__(self, pools: list[WorkerPool], chat: ChatFormat, env: EnvConfig, workers: WorkerPools) -> None:
         self._pools, self._env = pools, env
+        settings = {"expects_errors": True, "slow_seconds": env.turn_timeout / 2}
+        self._triages = {pool: Triage.of(f"the tool `{pool.name}`", workers, **settings) for pool in pools}
+        self.has_classes = any(CREATE in pool.signatures for pool in pools)
         self.schemas = [schema for pool in pools for schema in pool.schemas]
         self._names = {schema["function"]["name"] for schema in self.schemas}
         if len(self._names) < len(self.schemas):
@@ -85,20 +102,16 @@ class Tools:
         async with AsyncExitStack() as instances:
             for pool in self._pools:
                 if CREATE not in pool.signatures:
-                    box.tools[pool.name] = pool
+                    box.tools[pool.name] = partial(self._call_function, pool)
                     continue
                 call = await instances.enter_async_context(pool.episode())
                 made = await call(CREATE, arguments_for(pool.signatures[CREATE], row, self._env, {"seed": seed}))
                 if made.failure:
-                    raise EpisodeFailed(f"`{pool.name}` {made.failure}")
+                    raise EpisodeFailed(f"`{pool.name}` {made.failure}", made)
                 names = [schema["function"]["name"] for schema in pool.schemas]
-                box.tools |= {name: partial(_call_method, call, name) for name in names}
+                box.tools |= {name: partial(box.call_method, call, name) for name in names}
                 box.graders |= {pool.name: partial(call, REWARD)} if REWARD in pool.signatures else {}
             yield box
 
-
-async def _call_method(call: Method, name: str, arguments: dict[str, Any]) -> Result:
-    """After a time-out the instance may be spoilt, and the cause may be another episode that shares its worker."""
-    if (result := await call(name, arguments)).is_mishap:
-        raise EpisodeFailed(f"the tool `{name}` {result.failure}")
-    return result
+    async def _call_function(self, pool: WorkerPool, arguments: dict[str, Any]) -> Result:
+        return await self._triages[pool].run(partial(pool, arguments))

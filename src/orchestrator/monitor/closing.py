@@ -3,6 +3,7 @@
 from orchestrator.checkpoint.best import read_record
 from orchestrator.checkpoint.history import newest_attempt
 from orchestrator.monitor.diagnosis import BROKEN, FALLEN, diagnose
+from orchestrator.monitor.failure_counts import failure_summary
 from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
 from orchestrator.monitor.report import write_report
 from orchestrator.monitor.trends import has_updated
@@ -26,6 +27,8 @@ async def write_closing(config: Config, run: RunFolder, teardown: Teardown, atte
             log.debug(describe(error))
         else:
             log.info(f"The report is {run.report}")
+    for title, reasons in failure_summary(run, lines).items():
+        log.warning("\n  ".join([title, *reasons]))
     kept, saved = [path for path in steps_in(run.weights).values() if is_kept(path)], list(steps_in(run.checkpoints))
     if best := read_record(run):
         log.info(f"The best model is {run.best}, {best.describe(list(filter(is_evaluation, lines)))}")

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from orchestrator.monitor.metrics_file import eval_prefix, num_missing
+
 HEADLINES = ("reward", "teacher/kl", "loss")  # what a run is judged by is the first of these that it has
 
 
@@ -10,6 +12,14 @@ def headline(metrics: Mapping[str, Any], prefix: str = "") -> tuple[str, str] | 
     """The name and the key of that metric, for a step or, with the prefix "eval/NAME/", for an evaluation."""
     keys = {name: prefix + name for name in HEADLINES} | ({} if prefix else {"reward": "reward/mean"})
     return next(((name, key) for name, key in keys.items() if metrics.get(key) is not None), None)
+
+
+def caveat(metrics: Mapping[str, Any], key: str) -> str:
+    """What must be said beside this score of an evaluation."""
+    if missing := num_missing(metrics, key):
+        return f" (incomplete: {missing:.0f} rollouts are missing)"
+    failed = metrics.get(f"{eval_prefix(key)}/failed")
+    return f" ({failed:.0f} rollouts failed)" if failed else ""
 
 
 def progress_line(step: int, last_step: int, metrics: dict[str, float]) -> str:
@@ -33,9 +43,8 @@ def progress_line(step: int, last_step: int, metrics: dict[str, float]) -> str:
 
 def evaluation_line(step: int, envs: list[str], metrics: dict[str, float]) -> str:
     def part(env: str) -> str:
-        failed = metrics[f"eval/{env}/failed"]
         name, key = headline(metrics, f"eval/{env}/") or ("", "")
         title = env if name == "reward" else f"{env} {name}"
-        return f"{title} {metrics[key]:.3f}" + (f" without {failed:.0f} failed" if failed else "")
+        return f"{title} {metrics[key]:.3f}" + caveat(metrics, key)
 
     return f"eval at step {step}: {', '.join(map(part, envs))}"

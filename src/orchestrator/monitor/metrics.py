@@ -7,6 +7,7 @@ from statistics import fmean, pstdev
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group, State
 from orchestrator.rollouts.rollout import TEACHER_KL, TOOL_CALLS, TOOL_ERRORS, Rollout
+from orchestrator.workers.failures import floor_of
 from shared.config import Config
 
 _OF_REWARDS = re.compile(r"reward/\w+|env/[^/]+/reward")
@@ -17,20 +18,25 @@ _TOOLS = (TOOL_CALLS, TOOL_ERRORS)
 
 
 def rollout_metrics(scored: list[Rollout]) -> dict[str, float]:
+    """One that failed counts with the floor of each reward and of each number that a reward logs."""
+    played = [rollout for rollout in scored if rollout.finish_reason] or scored  # an evaluation may lack some
     metrics = {
         "reward": fmean(rollout.reward for rollout in scored if rollout.reward is not None),
-        "length": fmean(rollout.size for rollout in scored),
-        "truncated": fmean(rollout.is_truncated for rollout in scored),
-        "turns": fmean(rollout.num_turns for rollout in scored),
+        "length": fmean(rollout.size for rollout in played),
+        "truncated": fmean(rollout.is_truncated for rollout in played),
+        "turns": fmean(rollout.num_turns for rollout in played),
     }
-    named = defaultdict(list)
+    named: dict[str, list[float]] = defaultdict(list)
     for rollout in scored:
         for kind, values in (("reward", rollout.reward_parts), ("metric", rollout.metrics)):
             for name, value in values.items():
-                named[name if name in _TOOLS else f"{kind}/{name}"].append(value)
-    metrics |= {name: fmean(values) for name, values in named.items()}
-    if metrics.pop(f"metric/{TEACHER_KL}", None) is not None:  # a mean over tokens, and not over rollouts
-        metrics[TEACHER_KL] = fmean([each.metrics[TEACHER_KL] for each in scored], [each.size for each in scored])
+                if name in _TOOLS or (name != TEACHER_KL and not rollout.failure):
+                    named[name if name in _TOOLS else f"{kind}/{name}"].append(value)
+    num_failed = sum(bool(rollout.failure) for rollout in scored)
+    for name, numbers in named.items():
+        metrics[name] = fmean(numbers if name in _TOOLS else numbers + [floor_of(numbers)] * num_failed)
+    if taught := [each for each in scored if TEACHER_KL in each.metrics]:  # a mean over tokens, and not over rollouts
+        metrics[TEACHER_KL] = fmean([each.metrics[TEACHER_KL] for each in taught], [each.size for each in taught])
     return metrics
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from shared.runtime.files import write_text
 
 SETUP = "setup"  # see setups.py
 INHERITED = "inherited"  # marks the lines that a branch has copied from its parent
+INCOMPLETE = "incomplete"  # of an evaluation: how many rollouts it lacks through no fault of their replies
+DECLINED = "declined"  # and the share of its rollouts that a reward chose not to score
 
 
 def eval_prefix(metric: str) -> str:
@@ -22,6 +24,11 @@ def eval_prefix(metric: str) -> str:
 def setup_key(metric: str) -> str:
     """The key of the hash that belongs to this metric of an evaluation."""
     return f"{eval_prefix(metric)}/{SETUP}"
+
+
+def num_missing(line: Mapping[str, Any], metric: str) -> float:
+    """Above 0 if this metric of an evaluation is incomplete. An older run's means left out every failed rollout."""
+    return float(line.get(f"{eval_prefix(metric)}/{INCOMPLETE}", line.get(f"{eval_prefix(metric)}/failed", 0)))
 
 
 def is_step(line: dict[str, Any]) -> bool:

@@ -17,8 +17,9 @@ from plotly.offline import get_plotlyjs
 from orchestrator.checkpoint.best import read_record
 from orchestrator.monitor.config_differences import config_differences
 from orchestrator.monitor.diagnosis import diagnose
-from orchestrator.monitor.lines import HEADLINES, headline
-from orchestrator.monitor.metrics_file import SETUP, is_evaluation, is_step, read_metrics, setup_key
+from orchestrator.monitor.failure_counts import failure_summary
+from orchestrator.monitor.lines import HEADLINES, caveat, headline
+from orchestrator.monitor.metrics_file import SETUP, is_evaluation, is_step, num_missing, read_metrics, setup_key
 from orchestrator.monitor.report_pictures import evaluation_grid, extremes
 from orchestrator.monitor.rollout_log import read_rollouts
 from orchestrator.monitor.trends import has_updated, since_last_change
@@ -38,6 +39,7 @@ _PLOTS = {
     "KL to the teacher": ("teacher/kl", "eval/*/teacher/kl"),
     "Reward by environment": ("env/*/reward",),
     "Reward by part": ("env/*/reward/*",),
+    "Failed rollouts": ("rollouts/failed", "eval/*/failed"),
     "Spread of rewards": ("reward/std", "reward/equal_share"),
     "Length in tokens": ("length/mean", "length/max"),
     "Truncated share": ("truncated/mean",),
@@ -81,6 +83,8 @@ class _Run:
         return [key for key in dict.fromkeys(logged) if key not in ("step", *plotted)]
 
     def shows(self, title: str) -> bool:
+        if title == "Failed rollouts":
+            return any(line.get(key) for key in self.keys(_PLOTS[title]) for line in self.lines)
         if title == "Loss":  # that of RL says nothing
             return self.headline == ("loss", "loss")
         return not (title in _ONLY_FOR_TEXT and self.folder.train_images.exists())
@@ -155,6 +159,14 @@ def _curves(runs: list[_Run], title: str, patterns: tuple[str, ...]) -> go.Figur
                 mode="lines+markers" if len(parts) <= 30 else "lines",
                 line={"color": _COLOURS[index % len(_COLOURS)], "dash": _DASHES[number % len(_DASHES)]},
             )
+            if incomplete := [line for line in run.lines if line.get(key) is not None and num_missing(line, key)]:
+                figure.add_scatter(
+                    x=[line["step"] for line in incomplete],
+                    y=[line[key] for line in incomplete],
+                    name=_label(f"{name}, incomplete"),
+                    mode="markers",
+                    marker={"symbol": "x", "size": 11, "color": "#c00000"},
+                )
         for step in sorted({each["step"] for each in run.recoveries})[-MAX_MARKS:] if keys else []:
             line = {"color": _COLOURS[index % len(_COLOURS)], "dash": "dot", "width": 1}
             marks.append({"type": "line", "x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper", "line": line})
@@ -197,9 +209,12 @@ def _section(run: _Run, colour: str) -> dict[str, Any]:
     ends = {name: (since_last_change(run.steps, SETUP), key) for name, key in filter(None, [run.headline])}
     for key in run.keys(tuple(f"eval/*/{name}" for name in HEADLINES)):
         ends[key] = since_last_change(evaluations, setup_key(key)), key
-    values = {name: [line[key] for line in lines if line.get(key) is not None] for name, (lines, key) in ends.items()}
+    values = {
+        name: [f"{line[key]:.3f}{caveat(line, key)}" for line in lines if line.get(key) is not None]
+        for name, (lines, key) in ends.items()
+    }
     facts = [f"{len(run.steps)} steps in {sum(line['time/step'] for line in run.steps):,.0f} s"]
-    facts += [f"{name} {each[0]:.3f} → {each[-1]:.3f}" for name, each in values.items() if each]
+    facts += [f"{name} {each[0]} → {each[-1]}" for name, each in values.items() if each]
     if any(lines[0] not in (*run.steps[:1], *evaluations[:1]) for lines, _ in ends.values() if lines):
         facts.append("these figures begin where the task or its evaluation last changed")
     if run.steps and not has_updated(run.steps):
@@ -211,6 +226,7 @@ def _section(run: _Run, colour: str) -> dict[str, Any]:
         "colour": colour,
         "facts": facts,
         "findings": diagnose(run.lines),
+        "failures": failure_summary(run.folder, run.lines),
         "examples": examples,
         "recoveries": run.recoveries,
         **pictures,

@@ -89,7 +89,7 @@ def _rows(step: int, group: Group) -> list[dict[str, Any]]:
 
 
 def _own_outcome(rollout: Rollout, group: Group) -> dict[str, str]:
-    if rollout.failure:
+    if rollout.failure and rollout.reward is None:
         return {"outcome": "failed", "reason": rollout.failure}
     if rollout.is_masked and group.state is State.TRAINED:
         return {"outcome": "filtered", "reason": "it is truncated"}

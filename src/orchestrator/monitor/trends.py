@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise, takewhile
 from statistics import fmean
 from typing import Any
 
-from orchestrator.monitor.metrics_file import INHERITED, SETUP, is_evaluation, is_step, setup_key
+from orchestrator.monitor.metrics_file import INHERITED, SETUP, is_evaluation, is_step, num_missing, setup_key
 
 Lines = list[dict[str, Any]]
 
@@ -104,9 +104,12 @@ class Trends:
         return math.isfinite(self.late("reward/std")) and not self.reward_rose_since(since)
 
     def evaluated(self, metric: str) -> dict[str, Lines]:
-        """For each evaluation environment that has the metric, the evaluations that give it in today's setup."""
+        """For each evaluation environment that has the metric, the evaluations that give it whole in today's setup."""
         keys = {key for line in self.evaluations[-1:] for key in line if key.split("/")[::2] == ["eval", metric]}
-        found = {key: [line for line in self.evaluations if values_of([line], key)] for key in sorted(keys)}
+        found = {
+            key: [line for line in self.evaluations if values_of([line], key) and not num_missing(line, key)]
+            for key in sorted(keys)
+        }
         return {
             key: since_last_change(lines, setup_key(key))
             for key, lines in found.items()

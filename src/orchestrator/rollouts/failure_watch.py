@@ -1,18 +1,21 @@
 """Stopping a run whose groups keep failing, or keep being filtered."""
 
-import re
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import replace
 
 from orchestrator.buffer.buffer import ALL_EQUAL, ALL_TRUNCATED, Buffer
 from orchestrator.buffer.groups import Group, State
 from orchestrator.servers.engine import BAD_REPLY
 from orchestrator.servers.fleet import TIMED_OUT
+from orchestrator.workers.failures import Outage, kind_of
 from shared.config import Config
 from shared.errors import TandemError
 from shared.runtime.logs import log
 
 FIRST_GROUPS = 16  # if these all fail for one reason, so will the rest
 WINDOW, MAX_BAD_SHARE = 256, 0.1  # of the last rollouts, those that a server may send with bad log-probabilities
+_TRY_CHECK = "`tandem check` tries the rewards without a model. To go on, set buffer.max_consecutive_drops."
 _ADVICE = {
     f"{State.FILTERED}: {ALL_EQUAL}": "Try the environment's `reward` with `tandem check`. If it is right, the "
     "problems are too hard or too easy for this model, or sampling.max_tokens is too low.",
@@ -27,12 +30,50 @@ class FailureWatch:
         self._config, self._buffer = config, buffer
         self._drops_in_a_row: Counter[str] = Counter()
         self._first_failures: list[str] = []
+        self._never_scored: dict[str, list[tuple[int, str]]] = defaultdict(list)  # by env: group numbers and reasons
+        self._expect_errors = {env.name for env in config.env if env.agent_error_reward is not None}
         self._were_bad: deque[bool] = deque(maxlen=WINDOW)
 
     def note(self, group: Group) -> None:
+        if group.rewards:
+            self._never_scored.pop(group.draw.env, None)
+        group = self._failed_if_all_rollouts_did(group)
         self._watch_drops(group)
         self._watch_first_groups(group)
         self._watch_replies(group)
+
+    def note_outage(self, group: Group, outage: Outage, running: Iterable[int]) -> None:
+        """`running` are the numbers of the groups under way."""
+        env, config = group.draw.env, self._config
+        if outage.has_worked:
+            if outage.seconds < config.inference.outage_timeout:
+                return
+            raise TandemError(
+                f"env {env}: for over inference.outage_timeout = {config.inference.outage_timeout:g} s, its code has "
+                f"failed even on what it handled before: {outage}\n{outage.traceback}".rstrip()
+            )
+        failed = self._never_scored[env]
+        failed.append((group.id, str(outage)))
+        is_set = config.buffer.first_changed("max_consecutive_drops")
+        if len(failed) < (config.buffer.max_consecutive_drops if is_set else FIRST_GROUPS):
+            return
+        numbers = {number for number, _ in failed}
+        if any(each < failed[0][0] + FIRST_GROUPS and each not in numbers for each in running):
+            return  # a failure can be much quicker than a success
+        raise TandemError(
+            f"env {env}: its code has failed on every rollout of {len(failed)} groups:"
+            f"{_counted(reason for _, reason in failed)}\n{outage.traceback}".rstrip()
+            + f"\n{_TRY_CHECK}"
+        )
+
+    def _failed_if_all_rollouts_did(self, group: Group) -> Group:
+        """Such a group is trained, and teaches nothing. If all are like it, the code has a bug on its main path."""
+        if (
+            not (group.rollouts and all(each.failure for each in group.rollouts))
+            or group.draw.env in self._expect_errors
+        ):
+            return group
+        return replace(group, state=State.FAILED, reason=group.rollouts[0].failure)
 
     def _watch_replies(self, group: Group) -> None:
         """Groups that lose only some rollouts still train, so the count of drops would never stop the run."""
@@ -47,15 +88,9 @@ class FailureWatch:
             self._first_failures.append(str(group.reason))
         if len(self._first_failures) < FIRST_GROUPS or self._config.buffer.first_changed("max_consecutive_drops"):
             return
-        kinds = {re.split(r": |[\d'\"\[{]", reason)[0] for reason in self._first_failures}  # without the values
-        if len(kinds) == 1:
-            counts = "".join(
-                f"\n  {count} failed: {why}" for why, count in Counter(self._first_failures).most_common(5)
-            )
-            raise TandemError(
-                f"the first {FIRST_GROUPS} groups all failed:{counts}\n"
-                "`tandem check` tries the rewards without a model. To go on, set buffer.max_consecutive_drops."
-            )
+        if len(set(map(kind_of, self._first_failures))) == 1:
+            counts = _counted(self._first_failures)
+            raise TandemError(f"the first {FIRST_GROUPS} groups all failed:{counts}\n{_TRY_CHECK}")
 
     def _watch_drops(self, group: Group) -> None:
         if group.state is State.READY:
@@ -71,3 +106,7 @@ class FailureWatch:
             advice = "".join(f"\n{text}" for cause, text in _ADVICE.items() if cause in self._drops_in_a_row)
             total = self._drops_in_a_row.total()
             raise TandemError(f"none of the last {total} groups could be trained:{counts}{advice}")
+
+
+def _counted(reasons: Iterable[str]) -> str:
+    return "".join(f"\n  {count} failed: {why}" for why, count in Counter(reasons).most_common(5))

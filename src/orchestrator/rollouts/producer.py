@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 from orchestrator.buffer.buffer import Buffer
@@ -17,6 +18,7 @@ from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.routing import Lease
 from orchestrator.servers.server import Server
 from orchestrator.training.schedule import last_step
+from orchestrator.workers.failures import Outage, outlasting
 from shared.config import Config
 from shared.runtime.clock import now
 
@@ -113,7 +115,7 @@ class RolloutProducer:
         if not (server and server.weights and (group := self._buffer.admit(server.weights.version))):
             return False
         lease = Lease(self._fleet.router, server, self._config.group_size)
-        task = self._running[group.id] = tasks.create_task(self._roll_out(group, lease))
+        task = self._running[group.id] = tasks.create_task(self._roll_out_or_requeue(group, lease))
 
         def forget(task: asyncio.Task[None]) -> None:  # also for a task that is cancelled before it starts
             if self._running.get(group.id) is task:
@@ -123,6 +125,18 @@ class RolloutProducer:
 
         task.add_done_callback(forget)
         return True
+
+    async def _roll_out_or_requeue(self, group: Group, lease: Lease) -> None:
+        try:
+            await self._roll_out(group, lease)
+        except Outage as outage:
+            self._failures.note_outage(group, outage, running=self._running.keys())
+            await asyncio.sleep(outage.pause)
+            if outage.has_worked or self._config.deterministic:
+                self._buffer.release(group)
+            else:  # a new group has another seed, and code that has never worked may work on other replies
+                self._attempts.pop(group.id, None)
+                self._buffer.draw_again(group, str(outage))
 
     async def _roll_out(self, group: Group, lease: Lease) -> None:
         config = self._config
@@ -149,7 +163,8 @@ class RolloutProducer:
             episodes, timing = generated
             group.newest_version, scoring_began = self._newest_version, now()
             progress = Progress(self._buffer.step, last_step(config, self._buffer.contents, as_the_step_began=True))
-            rollouts = await env.score(problem_id, episodes, progress)
+            score = partial(env.score, problem_id, episodes, progress)
+            rollouts = await outlasting(score, config.inference.outage_timeout / 2)
             group.timing = replace(timing, score_seconds=now() - scoring_began)
             self._buffer.finish(group, rollouts)
         self._failures.note(group)

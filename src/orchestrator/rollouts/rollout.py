@@ -114,7 +114,7 @@ class Rollout:
     finish_reason: str
     reward: float | None = None
     advantage: float | None = None  # the mean over its actions, if they differ
-    failure: str | None = None  # why there is no reward
+    failure: str | None = None  # why there is no reward, or only the lowest: see workers/failures.py
     reward_parts: dict[str, float] = field(default_factory=dict)  # before their weights
     metrics: dict[str, float] = field(default_factory=dict)  # numbers that are logged, and not trained on
     is_masked: bool = False  # in its group's baseline, but not trained

@@ -7,7 +7,7 @@ When the agent ends or floods its output, or the socket closes, the keeper kills
 """
 
 import asyncio
-import ctypes
+import atexit
 import gc
 import importlib
 import inspect
@@ -24,22 +24,29 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-import psutil
-
 from orchestrator.workers import binary
 from orchestrator.workers.host import plain, signature_of
+from orchestrator.workers.keeper import (
+    adopt_orphans,
+    die_with_parent,
+    exit_if_forked,
+    kill_all_below,
+    outlive_stop_signals,
+)
+from orchestrator.workers.results import describe_error
 from shared.errors import InputError, describe_exit
-from shared.runtime.processes import run_program
+from shared.runtime.processes import run_program, stop_signals
 from shared.runtime.usercode import load_callable
 
 MAX_OUTPUT_BYTES = 16 << 20
 LOGGED_BYTES = 16 << 10  # the end of what an agent prints, which is all that reaches the log
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
 Job = dict[str, Any]  # `env`, `seed`, and the function's arguments or the command's row as `given`
 
 
 def host() -> None:
+    for signum in stop_signals():  # as in a plain Python process, since every agent inherits them
+        signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     spec, command, folder = json.loads(control.makefile("rb").readline())
@@ -73,7 +80,8 @@ def _exit_after(work: Callable[..., None], *args: Any) -> NoReturn:
 def _keep(episode: socket.socket, function: Any, command: list[str], folder: str | None) -> None:
     os.setsid()  # so that it outlives the host, to clear up
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    _prctl(_SET_CHILD_SUBREAPER, 1)  # a daemon that the agent leaves then becomes our child
+    adopt_orphans()
+    outlive_stop_signals()
     episode.setblocking(True)
     if not (line := episode.makefile("rb").readline()).endswith(b"\n"):
         return
@@ -81,7 +89,7 @@ def _keep(episode: socket.socket, function: Any, command: list[str], folder: str
     if not (agent := os.fork()):
         episode.close()
         os.setsid()
-        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        die_with_parent()
         os.dup2(noise_end if function else outcome_end, 1)
         os.dup2(noise_end, 2)
         job = json.loads(line, object_hook=binary.unpack if function else None)
@@ -91,7 +99,9 @@ def _keep(episode: socket.socket, function: Any, command: list[str], folder: str
     try:
         code = _watch(agent, episode, outputs)
     finally:
-        _kill_all_below(agent)
+        with suppress(OSError):
+            os.killpg(agent, signal.SIGKILL)
+        kill_all_below()
     os.write(2, outputs[noise][-LOGGED_BYTES:].rstrip() + b"\n" * bool(outputs[noise]))
     result = _result(code, outputs[outcome], outputs[noise], is_function=bool(function))
     with suppress(OSError):
@@ -119,18 +129,6 @@ def _watch(agent: int, episode: socket.socket, outputs: dict[int, bytearray]) ->
     return None
 
 
-def _kill_all_below(agent: int) -> None:
-    with suppress(OSError):
-        os.killpg(agent, signal.SIGKILL)
-    with suppress(ChildProcessError):  # none is left
-        while True:
-            if not os.waitpid(-1, os.WNOHANG)[0]:
-                for process in psutil.Process().children(recursive=True):
-                    with suppress(psutil.Error):
-                        process.kill()
-                os.waitpid(-1, 0)
-
-
 def _result(code: int | None, outcome: bytearray, noise: bytearray, *, is_function: bool) -> str:
     text = outcome.decode(errors="replace")
     if code is None:
@@ -139,7 +137,8 @@ def _result(code: int | None, outcome: bytearray, noise: bytearray, *, is_functi
         return text.removesuffix("\n")
     if code or is_function:
         last_words = noise[-300:].decode(errors="replace").strip().rpartition("\n")[2]
-        return json.dumps({"failure": describe_exit(code) + f": {last_words}" * bool(last_words)})
+        failure = describe_exit(code) + f": {last_words}" * bool(last_words)
+        return json.dumps({"failure": failure, "traceback": noise[-4000:].decode(errors="replace").strip()})
     return json.dumps({"value": text.rstrip("\r\n")})
 
 
@@ -147,17 +146,24 @@ def _call(function: Any, job: Job, outcome: int) -> None:
     random.seed(job["seed"])
     if numpy := sys.modules.get("numpy"):  # a fork would give every episode the same numbers
         numpy.random.seed(job["seed"] % 2**32)
+    atexit._clear()  # what the file registered at import belongs to all episodes
+    pid = os.getpid()
     try:
         value = function(**job["given"])
         value = asyncio.run(value) if inspect.iscoroutine(value) else value
         value = value.encode(errors="replace").decode() if isinstance(value, str) else value
         result = json.dumps({"value": value}, default=plain)
     except BaseException as error:
+        exit_if_forked(pid, error)
         traceback.print_exc()
-        said = f"raised {type(error).__name__}: {error}"[:1000]
-        result = json.dumps({"failure": said.encode(errors="replace").decode()})
+        result = json.dumps(describe_error(error))
+    exit_if_forked(pid, None)
     with open(outcome, "w", encoding="utf-8") as file:
         file.write(result + "\n")
+    if children := sys.modules.get("multiprocessing"):  # its own handler would wait for them
+        for child in children.active_children():
+            child.kill()
+    atexit._run_exitfuncs()
 
 
 def _execute(command: list[str], folder: str | None, job: Job) -> None:
@@ -171,10 +177,5 @@ def _execute(command: list[str], folder: str | None, job: Job) -> None:
     os.execvp(command[0], command)
 
 
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
-
-
 if __name__ == "__main__":
-    run_program(host, outlive_sigterm_as_child=True)
+    run_program(host)

@@ -12,11 +12,11 @@ from typing import Any, Self
 
 from orchestrator.workers.pool import LOAD_SECONDS, WorkerPools
 from orchestrator.workers.results import LOST, Result, Signature
+from orchestrator.workers.variables import for_what_the_model_drives, with_hint
 from shared.config import EnvConfig
-from shared.config.cli import API_KEY_VARIABLE, CONFIG_VARIABLE, SECRET_VARIABLE
 from shared.errors import InputError, TandemError
 from shared.runtime.cores import num_cores
-from shared.runtime.processes import SAME_HASHES, kill, spawn
+from shared.runtime.processes import kill, spawn
 from shared.runtime.tasks import uninterrupted
 
 START_SECONDS = 5  # for which an agent that has made no call counts as starting
@@ -45,7 +45,8 @@ class AgentProcesses:
     signature: Signature | None  # of a function
 
     def __init__(self, config: EnvConfig, idle_url: str, workers: WorkerPools) -> None:
-        self._config, self._idle_url, self._output = config, idle_url, workers.output
+        self._config, self._output = config, workers.output
+        self.variables = _variables(config, idle_url)
         self._host: tuple[asyncio.subprocess.Process, socket.socket] | None = None
         self._turn = asyncio.Lock()
         self.starting = asyncio.Semaphore(2 * num_cores())
@@ -106,7 +107,7 @@ class AgentProcesses:
         config, loop, (ours, theirs) = self._config, asyncio.get_running_loop(), socket.socketpair()
         with theirs:
             pipes: dict[str, Any] = {"stdin": theirs, "stdout": self._output.pipe, "stderr": self._output.pipe}
-            process = await spawn("orchestrator.workers.agent_host", self._environment(), **pipes)
+            process = await spawn("orchestrator.workers.agent_host", self.variables, inherits=False, **pipes)
         ours.setblocking(False)
         try:
             settings = [config.agent, config.agent_command, config.agent_dir and str(config.agent_dir)]
@@ -120,7 +121,7 @@ class AgentProcesses:
                 json.loads(line) if line else {"failure": f"{config.agent} did not load: see {self._output.path}"}
             )
             if "failure" in greeting:
-                raise InputError(greeting["failure"])
+                raise InputError(with_hint(greeting["failure"], self.variables))
         except BaseException:
             ours.close()
             await kill(process)
@@ -128,20 +129,19 @@ class AgentProcesses:
         self._host = process, ours
         self.signature = Signature(**greeting["signature"]) if greeting["signature"] else None
 
-    def _environment(self) -> dict[str, str]:
-        """An agent may run what the model writes, so it gets none of the run's secrets."""
-        no_proxy = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
-        return {
-            **SAME_HASHES,
-            **dict.fromkeys((SECRET_VARIABLE, API_KEY_VARIABLE, CONFIG_VARIABLE), ""),
-            **dict.fromkeys(("no_proxy", "NO_PROXY"), no_proxy),
-            "OPENAI_BASE_URL": self._idle_url,
-            "OPENAI_API_KEY": "no-episode",
-            "OPENAI_AGENTS_DISABLE_TRACING": os.environ.get("OPENAI_AGENTS_DISABLE_TRACING", "1"),  # it uploads calls
-        }
-
     async def _stop(self) -> None:
         if host := self._host:
             self._host = None
             host[1].close()
             await kill(host[0])
+
+
+def _variables(config: EnvConfig, idle_url: str) -> dict[str, str]:
+    no_proxy = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
+    return {
+        "OPENAI_AGENTS_DISABLE_TRACING": "1",  # it uploads calls
+        **for_what_the_model_drives(config),
+        **dict.fromkeys(("no_proxy", "NO_PROXY"), no_proxy),
+        "OPENAI_BASE_URL": idle_url,
+        "OPENAI_API_KEY": "no-episode",
+    }

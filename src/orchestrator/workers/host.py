@@ -4,6 +4,7 @@ import inspect
 import json
 import pkgutil
 import re
+import time
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +18,7 @@ from shared.runtime.usercode import load_callable
 MAX_RESULT_BYTES = 16 << 20
 METHODS = ("reset", "step")  # of an environment's class
 CREATE, REWARD, CLOSE = "__init__", "reward", "close"  # the methods of a class of tools that are no tools
+EACH = "each"  # in place of a method: several calls of a function
 PUBLIC = {  # code for the public environments, whose libraries take long to import
     "reasoning_gym": "orchestrator.envs.public.reasoning:reasoning_gym",
     "textarena": "orchestrator.envs.public.games:TextArenaGame",
@@ -31,6 +33,7 @@ class Host:
         self._target = _load_model(spec, settings) if spec in MODELS else _load(spec)
         self._kind = kind
         self._episodes: dict[int, Any] = {}
+        self.has_instances = kind != "function" and inspect.isclass(self._target)
         functions = tools = {"": self._target}
         if kind == "environment":
             functions = _environment_methods(spec, self._target)
@@ -49,8 +52,8 @@ class Host:
 
     def call(self, episode: int | None, method: str, arguments: dict[str, Any]) -> Any:
         if episode is None:
-            if method == "each":
-                return [self.call(None, "", each) for each in arguments["calls"]]
+            if method == EACH:
+                return list(map(self._timed_call, arguments["calls"]))
             return _call_function(self._target, arguments) if self._kind == "function" else self._target(**arguments)
         if method == CLOSE:
             return getattr(self._episodes.pop(episode, None), CLOSE, lambda: None)()
@@ -61,6 +64,10 @@ class Host:
             self._episodes[episode] = self._target()
         function = getattr(self._episodes[episode], method)
         return (pydantic.validate_call(function) if self._kind == "tool" else function)(**arguments)
+
+    def _timed_call(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        start = time.perf_counter()
+        return {"value": self.call(None, "", arguments), "seconds": time.perf_counter() - start}
 
     def encode(self, method: str, value: Any) -> str:
         if method == CLOSE:

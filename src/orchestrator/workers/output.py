@@ -10,10 +10,14 @@ from shared.runtime.logs import printable
 from shared.runtime.teardown import Teardown
 
 PIPE_BYTES = 1 << 20  # no pipe holds more
+MAX_LOG_BYTES = 8 << 20
 
 
 class WorkerOutput:
-    """One pipe for all workers. Escaping its far end also covers what their C code and subprocesses write."""
+    """One pipe for all workers. Escaping its far end also covers what their C code and subprocesses write.
+
+    A log that is full gets the suffix `.1`, in place of the one before it, so the newest output is always kept.
+    """
 
     def __init__(self, path: Path, teardown: Teardown) -> None:
         self.path = path
@@ -27,7 +31,12 @@ class WorkerOutput:
 
     def _copy(self) -> None:
         with suppress(OSError):  # the pipe is empty, or the disk is full, which the run's own files will report
-            self._log.write(printable(self._decoder.decode(os.read(self._reader, PIPE_BYTES))).encode())
+            text = printable(self._decoder.decode(os.read(self._reader, PIPE_BYTES))).encode()
+            if self._log.tell() + len(text) > MAX_LOG_BYTES:
+                self.path.replace(f"{self.path}.1")
+                full, self._log = self._log, self.path.open("ab", buffering=0)
+                full.close()
+            self._log.write(text)
 
     async def _close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._reader)

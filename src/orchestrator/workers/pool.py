@@ -3,37 +3,65 @@
 import asyncio
 import itertools
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from orchestrator.workers.host import CLOSE, MAX_RESULT_BYTES
+from orchestrator.workers.host import CLOSE, EACH, MAX_RESULT_BYTES
+from orchestrator.workers.keeper import GRACE_SECONDS
 from orchestrator.workers.output import WorkerOutput
 from orchestrator.workers.results import LATE, LOST, NO_WORKER, Result, Signature
+from orchestrator.workers.variables import for_rewards, for_what_the_model_drives, with_hint
 from shared.config import EnvConfig
-from shared.config.cli import SECRET_VARIABLE
-from shared.errors import InputError, Setback, TandemError, describe_exit
+from shared.errors import InputError, describe_exit
 from shared.runtime.clock import now
 from shared.runtime.cores import num_cores
-from shared.runtime.processes import SAME_HASHES, kill, spawn
+from shared.runtime.processes import kill, spawn
 from shared.runtime.teardown import Teardown
 
 MAX_WORKERS = 16
 LOAD_SECONDS, CLOSE_SECONDS = 600, 10
 QUICK_SECONDS = 0.002
-MAX_TRIES = 3  # of a call in a deterministic run
 MARGIN_SECONDS = 2  # a worker enforces the time limit itself, unless async code blocks it
 
 Kind = Literal["function", "tool", "environment"]
 Method = Callable[[str, dict[str, Any]], Awaitable[Result]]
+
+_is_alone = ContextVar("is_alone", default=False)
+
+
+@contextmanager
+def alone(is_needed: bool) -> Iterator[None]:
+    """The block's calls and episodes each get a worker that they share with no other."""
+    token = _is_alone.set(is_needed or _is_alone.get())
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
+
+
+@dataclass(frozen=True)
+class Code:
+    """A function or class of the user's, and how it is run."""
+
+    spec: str
+    kind: Kind
+    timeout: float
+    concurrency: int
+    settings: dict[str, Any]  # for a built-in reward that loads a model
+    variables: dict[str, str] = field(repr=False)  # all of its process's environment
 
 
 class _Worker:
     def __init__(self, process: asyncio.subprocess.Process, timeout: float) -> None:
         self.process = process
         self.ending = ""  # why it ended, once it has
-        self.num_episodes = 0
+        self.num_episodes = 0  # until each is closed
+        self.is_spare = False  # for one call or episode at a time
+        self.is_retired = False  # it gets no new work, and ends with the last that it has
         self.turn = asyncio.Semaphore()  # its episodes' calls to plain code go one at a time
         self.calls: dict[int, tuple[asyncio.Future[Result], float]] = {}  # each with its deadline, oldest first
         self._timeout = timeout
@@ -53,7 +81,7 @@ class _Worker:
     def call(self, episode: int | None, method: str, arguments: dict[str, Any]) -> asyncio.Future[Result]:
         result, call_id = asyncio.Future[Result](), next(self._ids)
         if self.ending:
-            result.set_result(Result(failure=self.ending))
+            result.set_result(Result(failure=self.ending, is_lost=True))
         else:
             self.calls[call_id] = result, now() + self._timeout
             self.send([call_id, episode, method, arguments])
@@ -65,16 +93,30 @@ class _Worker:
             async with asyncio.timeout(None) as self._limit:
                 self._set_limit()
                 while message := await self.receive():
-                    self.calls.pop(message.pop("id"))[0].set_result(Result(**message))
+                    self.is_retired |= message.pop("must_retire", False)
+                    result, _ = self.calls[call_id := message.pop("id")]
+                    if self.is_retired and len(self.calls) == 1 and not self.num_episodes:
+                        await self.end()  # first, so that a call's processes are gone when it returns
+                    del self.calls[call_id]
+                    result.set_result(Result(**message))
                     self._set_limit()
         self.ending = LOST
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.process.wait(), 0.1)
-        await kill(self.process)
+        await self.end()
         self.ending += f", which {describe_exit(self.process.returncode or 0)}"
         for result, deadline in self.calls.values():
-            is_late = now() >= deadline
-            result.set_result(Result(failure=f"{LATE} {self._timeout:g} s" if is_late else self.ending))
+            failure = f"{LATE} {self._timeout:g} s" if now() >= deadline else self.ending
+            result.set_result(Result(failure=failure, is_lost=True))
+
+    async def end(self) -> None:
+        """With all that it started, which its keeper sees to."""
+        assert self.process.stdin
+        if not self.process.stdin.is_closing():
+            self.process.stdin.transport.abort()
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.process.wait(), GRACE_SECONDS + MARGIN_SECONDS)
+        finally:
+            await kill(self.process)
 
     def _set_limit(self) -> None:
         if self._limit and not self._limit.expired():
@@ -85,17 +127,15 @@ class WorkerPool:
     """The workers of one function or class.
 
     Plain code gets up to a worker for each core, one call at a time. Async code shares a single worker.
-    In a deterministic run, a call that is late or loses its worker is made again, so that neither decides a reward.
     """
 
     signatures: dict[str, Signature]  # by method; a function's is under ""
     schemas: list[dict[str, Any]]  # of a tool, or of a class of them
 
-    def __init__(self, spec: str, kind: Kind, timeout: float, settings: dict[str, Any], pools: "WorkerPools") -> None:
-        self._spec, self._kind, self._timeout, self._settings = spec, kind, timeout, settings
+    def __init__(self, code: Code, pools: "WorkerPools") -> None:
+        self._code, self._spec = code, code.spec
         self._output, self._teardown = pools.output, pools.teardown
-        self._is_deterministic = pools.is_deterministic
-        self.name = spec.rpartition(":")[2]
+        self.name = code.spec.rpartition(":")[2]
         self._workers: list[_Worker] = []
         self._closing: set[asyncio.Task[None]] = set()
         self._choosing = asyncio.Lock()
@@ -103,97 +143,96 @@ class WorkerPool:
         self._are_calls_quick = False
         self.has_answered = False  # some call has ended within its time limit
 
-    async def start(self, concurrency: int) -> Self:
+    async def start(self) -> Self:
+        concurrency = self._code.concurrency
         self._teardown.push("stopping the workers", self._stop)
         await self._add_worker()
         self._max_workers = 1 if self._is_async else min(num_cores(), MAX_WORKERS, concurrency)
         self._slots = asyncio.Semaphore(concurrency if self._is_async else self._max_workers)
+        self._spares = asyncio.Semaphore(self._max_workers)
         return self
 
     async def map(self, calls: list[dict[str, Any]]) -> list[Result]:
         """Quick calls go as one message, which costs less than they do. If one of them fails, each goes alone."""
-        if self._are_calls_quick and not (whole := await self({"calls": calls}, "each")).failure:
-            return list(map(Result, whole.value))
+        if self._are_calls_quick and not (whole := await self({"calls": calls}, EACH)).failure:
+            return [Result(**each) for each in whole.value]
         return await asyncio.gather(*map(self, calls))
 
     async def __call__(self, arguments: dict[str, Any], method: str = "") -> Result:
-        for _ in range(MAX_TRIES):
-            result = await self._call_once(arguments, method)
-            if not (self._is_deterministic and result.is_mishap):
-                return result
-        raise TandemError(
-            f"a call of {self._spec} failed {MAX_TRIES} times, and a deterministic run may not leave out what could "
-            f"succeed another time. The last time it {result.failure}"
-        )
-
-    async def _call_once(self, arguments: dict[str, Any], method: str) -> Result:
-        await self._slots.acquire()
+        is_alone = self._is_async and _is_alone.get()  # a worker takes one call of plain code at a time anyway
+        slots = self._spares if is_alone else self._slots
+        await slots.acquire()
         try:
-            result = (await self._choose(lambda worker: len(worker.calls))).call(None, method, arguments)
+            result = (await self._choose(lambda worker: len(worker.calls), is_alone)).call(None, method, arguments)
         except BaseException as error:
-            self._slots.release()
+            slots.release()
             if isinstance(error, InputError):  # the code did load once
                 return Result(failure=f"{NO_WORKER}: {error}"[:300])
             raise
-        answer = await _holding(self._slots, result)
+        answer = await _holding(slots, result)
         self.has_answered |= not answer.is_late
         self._are_calls_quick = not (self._is_async or answer.failure) and answer.seconds < QUICK_SECONDS
-        return answer
+        return self._explained(answer)
+
+    def _explained(self, result: Result) -> Result:
+        if not (result.failure and result.traceback):
+            return result
+        return replace(result, failure=with_hint(result.failure, self._code.variables))
 
     @asynccontextmanager
     async def episode(self) -> AsyncIterator[Method]:
         """Yields the way to call the methods of a new instance, which stays in one worker."""
-        try:
-            worker = await self._choose(lambda worker: worker.num_episodes)
-        except InputError as error:
-            raise Setback(f"{self._spec} {NO_WORKER}: {error}") if self._is_deterministic else error from None
+        async with self._spares if (is_alone := _is_alone.get()) else nullcontext():
+            worker = await self._choose(lambda worker: worker.num_episodes, is_alone)
+            async with self._episode_in(worker) as call:
+                yield call
+
+    @asynccontextmanager
+    async def _episode_in(self, worker: _Worker) -> AsyncIterator[Method]:
         episode = next(self._episode_ids)
         slots = self._slots if self._is_async else worker.turn
 
         async def call(method: str, arguments: dict[str, Any]) -> Result:
             await slots.acquire()
-            result = await _holding(slots, worker.call(episode, method, arguments))
-            if self._is_deterministic and result.is_mishap:  # the instance is spoilt, so its group begins again
-                raise Setback(f"`{method}` {result.failure}")
-            return result
+            return self._explained(await _holding(slots, worker.call(episode, method, arguments)))
 
         async def close() -> None:
             await slots.acquire()
+            worker.num_episodes -= 1
             await _holding(slots, worker.call(episode, CLOSE, {}))
 
         worker.num_episodes += 1
         try:
             yield call
         finally:
-            worker.num_episodes -= 1
             self._closing.add(closing := self._teardown.spawn(close()))  # also for an episode that is cancelled
             closing.add_done_callback(self._closing.discard)
         await asyncio.wait([closing])
 
-    async def _choose(self, load: Callable[[_Worker], int]) -> _Worker:
+    async def _choose(self, load: Callable[[_Worker], int], is_alone: bool) -> _Worker:
         async with self._choosing:
             self._workers = [worker for worker in self._workers if not worker.ending]
-            if len(self._workers) < self._max_workers and all(map(load, self._workers)):
-                return await self._add_worker()
-            return min(self._workers, key=load)
+            fit = [worker for worker in self._workers if worker.is_spare == is_alone and not worker.is_retired]
+            if len(fit) < self._max_workers and all(map(load, fit)):
+                fit = [await self._add_worker()]
+                fit[0].is_spare = is_alone
+            return min(fit, key=load)
 
     async def _add_worker(self) -> _Worker:
         pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout"), asyncio.subprocess.PIPE)
-        environ = SAME_HASHES | {SECRET_VARIABLE: ""}  # a tool may run what the model writes
-        process = await spawn(
-            "orchestrator.workers.worker", environ, stderr=self._output.pipe, limit=2 * MAX_RESULT_BYTES, **pipes
-        )
-        worker = _Worker(process, self._timeout)
+        code, options = self._code, {"stderr": self._output.pipe, "limit": 2 * MAX_RESULT_BYTES, **pipes}
+        process = await spawn("orchestrator.workers.worker", code.variables, inherits=False, **options)
+        worker = _Worker(process, code.timeout)
         try:
-            worker.send([self._spec, self._kind, self._timeout, self._settings])
+            worker.send([code.spec, code.kind, code.timeout, code.settings])
             greeting: Any = {"failure": f"{self._spec} did not load within {LOAD_SECONDS} s: see {self._output.path}"}
             with suppress(TimeoutError):
                 greeting = await asyncio.wait_for(worker.receive(), LOAD_SECONDS)
             greeting = greeting or {"failure": f"{self._spec} ended its process: see {self._output.path}"}
             if "failure" in greeting:
-                raise InputError(greeting["failure"])
+                raise InputError(with_hint(greeting["failure"], code.variables))
         except BaseException:
-            await kill(process)
+            await worker.end()
             raise
         self._is_async, self.schemas = greeting["is_async"], greeting["schemas"]
         self.signatures = {name: Signature(**fields) for name, fields in greeting["signatures"].items()}
@@ -204,8 +243,7 @@ class WorkerPool:
     async def _stop(self) -> None:
         if self._closing:
             await asyncio.wait(self._closing, timeout=CLOSE_SECONDS)
-        for worker in self._workers:
-            await kill(worker.process)
+        await asyncio.gather(*(worker.end() for worker in self._workers))
 
 
 async def _holding(slots: asyncio.Semaphore, result: asyncio.Future[Result]) -> Result:
@@ -217,9 +255,12 @@ async def _holding(slots: asyncio.Semaphore, result: asyncio.Future[Result]) -> 
 class WorkerPools:
     """All of a run's user code. Environments that name the same code with the same limits share its workers."""
 
-    def __init__(self, log_path: Path, teardown: Teardown, *, is_deterministic: bool = False) -> None:
+    def __init__(
+        self, log_path: Path, teardown: Teardown, *, is_deterministic: bool = False, is_check: bool = False
+    ) -> None:
+        """In a check, each call is tried once."""
         self.output = WorkerOutput(log_path, teardown)
-        self.teardown, self.is_deterministic = teardown, is_deterministic
+        self.teardown, self.is_deterministic, self.is_check = teardown, is_deterministic, is_check
         self._started: dict[object, WorkerPool] = {}
         self._rooms: dict[object, asyncio.Semaphore] = {}
 
@@ -229,11 +270,11 @@ class WorkerPools:
             return nullcontext()
         return self._rooms.setdefault((env.data, limit), asyncio.Semaphore(limit))
 
-    async def load(
-        self, spec: str, kind: Kind, timeout: float, concurrency: int, settings: dict[str, Any] | None = None
-    ) -> WorkerPool:
-        """`settings` are for a built-in reward that loads a model."""
-        if (key := (spec, kind, timeout, concurrency, json.dumps(settings or {}, sort_keys=True))) not in self._started:
-            pool = WorkerPool(spec, kind, timeout, settings or {}, self)
-            self._started[key] = await pool.start(concurrency)
+    async def load(self, spec: str, kind: Kind, env: EnvConfig, settings: dict[str, Any] | None = None) -> WorkerPool:
+        """With the limits of `env`. A "function" is a reward, or another that the model cannot drive."""
+        timeout = env.reward_timeout if kind == "function" else env.turn_timeout
+        variables = for_rewards() if kind == "function" else for_what_the_model_drives(env)
+        code = Code(spec, kind, timeout, env.max_concurrent_calls, settings or {}, variables)
+        if (key := json.dumps(vars(code), sort_keys=True)) not in self._started:
+            self._started[key] = await WorkerPool(code, self).start()
         return self._started[key]

@@ -1,7 +1,11 @@
 """What comes back from the user's code: a signature when it loads, and a result for each call."""
 
-from dataclasses import dataclass
-from typing import Any
+import traceback
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import pydantic
 
 LATE, LOST, NO_WORKER = "took more than", "lost its worker", "got no new worker"  # how such failures begin
 
@@ -12,16 +16,37 @@ class Result:
 
     value: Any = None
     failure: str | None = None  # such as "raised KeyError: 'a'"
-    seconds: float = 0.0  # that plain code took
+    seconds: float = field(default=0.0, compare=False)  # that the call took in its worker
+    traceback: str = field(default="", compare=False)  # of what it raised
+    is_lost: bool = field(default=False, compare=False)  # with its worker, which other calls may have shared
 
     @property
     def is_late(self) -> bool:
-        return (self.failure or "").startswith(LATE)
+        return LATE in (self.failure or "").partition(": ")[0]
+
+    def said_of(self, subject: str) -> Self:
+        """With the subject of the sentence before its failure."""
+        return replace(self, failure=f"{subject} {self.failure}") if self.failure else self
 
     @property
     def is_mishap(self) -> bool:
-        """The same call might succeed another time."""
-        return self.is_late or (self.failure or "").startswith((LOST, NO_WORKER, "was killed"))
+        """The code was cut short, and did not raise."""
+        return self.is_late or self.is_lost
+
+
+def describe_error(error: BaseException) -> dict[str, str]:
+    """The fields of its Result. The traceback begins in the user's code."""
+    said = str(error)
+    if isinstance(error, pydantic.ValidationError):
+        said = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+    frames = error.__traceback__
+    while frames and Path(frames.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
+        frames = frames.tb_next
+    fields = {
+        "failure": f"raised {type(error).__name__}: {said}"[:1000],
+        "traceback": "".join(traceback.format_exception(type(error), error, frames)).rstrip()[-4000:],
+    }
+    return {name: text.encode(errors="replace").decode() for name, text in fields.items()}
 
 
 def as_number(result: Result) -> Result:

@@ -1,9 +1,11 @@
 """A process that runs one function or class of the user's: a line of JSON in for each call, and a line out.
 
-Plain code runs on the main thread, so it may use signals. Async code has many calls open at once.
+Plain code runs on the main thread, so it may use signals. Async code has many calls open at once. The process has
+no handler or thread of Tandem's that the user's code could trip over: its keeper follows the orchestrator for it.
 """
 
 import asyncio
+import atexit
 import faulthandler
 import inspect
 import json
@@ -15,13 +17,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, TextIO
 
-import pydantic
-
 from orchestrator.workers import binary
 from orchestrator.workers.host import Host
-from orchestrator.workers.results import LATE
+from orchestrator.workers.keeper import exit_if_forked, fork_under_keeper, has_company, outlive_stop_signals
+from orchestrator.workers.results import LATE, describe_error
 from shared.errors import InputError
-from shared.runtime.processes import run_program
 
 
 class _Overdue(BaseException):
@@ -39,6 +39,8 @@ def work() -> None:
     except InputError as error:
         results.write(json.dumps({"failure": str(error)}) + "\n")
         return
+    if host.has_instances:  # a run that is stopping still has to close them
+        outlive_stop_signals()
     results.write(json.dumps(host.greeting) + "\n")
 
     def send(call_id: int, member: str) -> None:
@@ -54,7 +56,7 @@ def _serve(host: Host, calls: TextIO, send: Callable[[int, str], None], timeout:
     def interrupt(signum: int, frame: object) -> NoReturn:
         raise _Overdue
 
-    runner = asyncio.Runner()
+    runner, pid = asyncio.Runner(), os.getpid()
     for line in calls:
         call_id, *call = json.loads(line)
         # The timer spares the worker's other episodes. If the code takes the timer over or is deaf to it, the
@@ -69,8 +71,10 @@ def _serve(host: Host, calls: TextIO, send: Callable[[int, str], None], timeout:
                 result = host.encode(call[1], runner.run(value) if inspect.iscoroutine(value) else value)
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
-        except (Exception, SystemExit, _Overdue) as error:
+        except BaseException as error:
+            exit_if_forked(pid, error)
             result = _failure(error, timeout if isinstance(error, _Overdue) else None)
+        exit_if_forked(pid, None)
         faulthandler.cancel_dump_traceback_later()
         send(call_id, f'{result}, "seconds": {time.perf_counter() - start:f}')
 
@@ -78,13 +82,16 @@ def _serve(host: Host, calls: TextIO, send: Callable[[int, str], None], timeout:
 async def _serve_async(host: Host, calls: TextIO, send: Callable[[int, str], None], timeout: float) -> None:
     async def answer(line: str) -> None:
         call_id, *call = json.loads(line)
+        pid, start = os.getpid(), time.perf_counter()
         try:
             async with asyncio.timeout(timeout) as limit:
                 value = host.call(*_unpacked(line, call))
                 result = host.encode(call[1], await value if inspect.isawaitable(value) else value)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except BaseException as error:
+            exit_if_forked(pid, error)
             result = _failure(error, timeout if limit.expired() else None)
-        send(call_id, result)
+        exit_if_forked(pid, None)
+        send(call_id, f'{result}, "seconds": {time.perf_counter() - start:f}')
 
     async with asyncio.TaskGroup() as tasks:
         while line := await asyncio.to_thread(calls.readline):
@@ -97,12 +104,16 @@ def _unpacked(line: str, call: list[Any]) -> list[Any]:
 
 def _failure(error: BaseException, passed_limit: float | None) -> str:
     traceback.print_exception(error, file=sys.stderr)
-    said = str(error)
-    if isinstance(error, pydantic.ValidationError):
-        said = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-    text = f"{LATE} {passed_limit:g} s" if passed_limit else f"raised {type(error).__name__}: {said}"
-    return f'"failure": {json.dumps(text[:1000].encode(errors="replace").decode())}'
+    if passed_limit:  # only the end of this worker can end the processes of that call, and no others
+        return f'"failure": "{LATE} {passed_limit:g} s", "must_retire": {json.dumps(has_company())}'
+    return json.dumps(describe_error(error))[1:-1]
 
 
 if __name__ == "__main__":
-    run_program(work, outlive_sigterm_as_child=True)
+    fork_under_keeper()
+    try:
+        work()
+    except BaseException:
+        traceback.print_exc()
+    atexit._run_exitfuncs()
+    os._exit(0)  # without waiting for threads, or taking large libraries apart

@@ -30,6 +30,7 @@ PUBLIC_DATA: dict[str, dict[str, Any]] = {  # each prefix of `data`, with the de
     "textarena": {"environment": "textarena", "max_turns": 256},
     "openenv": {"environment": "openenv", "max_turns": 256, "max_open_episodes": 1},
 }
+OWN_VARIABLES = ("TANDEM_", "_TANDEM_")  # how Tandem's environment variables begin
 _AGENT_DEFAULTS = {"max_turns": 256, "max_open_episodes": 64}
 
 
@@ -122,6 +123,9 @@ class EnvConfig(Section):
     agent_error_reward: float | None = None
     """The reward of an agent that raises, or exits with an error, after a reply. By default its rollout fails."""
 
+    pass_env: list[Annotated[str, Field(pattern=r"^[\w*?.-]+$")]] = []
+    """Environment variables that tools, the class and the agent get, by name or as "APP_*". Rewards get all."""
+
     max_turns: PositiveInt = 8
     """The most replies in an episode with a class or tools. For an agent's calls and a public game, 256 by default."""
 
@@ -163,6 +167,8 @@ class EnvConfig(Section):
             raise ValueError(f"{key} has no effect with an agent, which makes its own calls")
         if self.agent_error_reward is not None and not self.has_agent:
             raise ValueError("agent_error_reward has no effect without an agent")
+        if own := [name for name in self.pass_env if name.startswith(OWN_VARIABLES)]:
+            raise ValueError(f"pass_env names {own[0]}, but no code of yours gets Tandem's own variables")
         if self.data_args and not public_source(self.data):
             raise ValueError(f"data_args is only for data from {', '.join(PUBLIC_DATA)}")
         return self

@@ -59,4 +59,4 @@ class InferenceConfig(Section):
     startup_timeout: PositiveFloat = 1200
     """Seconds to wait for the servers to come up, or to load weights."""
     outage_timeout: PositiveFloat = 60
-    """Seconds that the run goes on with no working server, and none that is being restarted."""
+    """Seconds that the run waits with no server working or restarting, or for a reward, tool or agent that is down."""

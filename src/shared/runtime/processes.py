@@ -31,15 +31,19 @@ def module_command(module: str) -> list[str]:
 
 
 async def spawn(
-    module: str, env: Mapping[str, str], log_path: Path | None = None, **options: Any
+    module: str, env: Mapping[str, str], log_path: Path | None = None, *, inherits: bool = True, **options: Any
 ) -> asyncio.subprocess.Process:
-    """Start a module in a session of its own, so that Ctrl-C reaches only the process that the user started."""
+    """Start a module in a session of its own, so that Ctrl-C reaches only the process that the user started.
+
+    It gets the variables in `env`, over those of this process if it `inherits`.
+    """
+    env = {**os.environ, **env} if inherits else env
     if log_path:
         log_path.parent.mkdir(parents=True, exist_ok=True)
     with log_path.open("ab") if log_path else nullcontext() as output:
         return await asyncio.create_subprocess_exec(
             *module_command(module),
-            env={**os.environ, **env, PARENT_VARIABLE: str(os.getpid()), "PYTHONUNBUFFERED": "1"},
+            env={**env, PARENT_VARIABLE: str(os.getpid()), "PYTHONUNBUFFERED": "1"},
             start_new_session=True,
             **{"stdin": asyncio.subprocess.DEVNULL, "stdout": output, "stderr": output, **options},
         )
@@ -55,6 +59,10 @@ async def kill(process: asyncio.subprocess.Process) -> None:
 def is_child() -> bool:
     """Whether Tandem started this process. A signal can then come twice: from a scheduler, and passed on."""
     return _PARENT is not None
+
+
+def has_lost_parent() -> bool:
+    return is_child() and str(os.getppid()) != _PARENT
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -102,7 +110,7 @@ def _follow_parent() -> None:
     if sys.platform == "linux":  # a process that was stopped is woken up to notice
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGCONT)
-    while str(os.getppid()) == _PARENT:
+    while not has_lost_parent():
         time.sleep(0.1)
     os.killpg(0, signal.SIGKILL)
 

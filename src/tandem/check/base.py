@@ -39,7 +39,8 @@ class Check(ABC):
             log_path = Path(scratch) / "rewards.log"
             async with Teardown() as teardown:
                 await Teacher.open(self.config, teardown)  # for its checks
-                both = await open_environments(self.config, self.config.env, WorkerPools(log_path, teardown))
+                workers = WorkerPools(log_path, teardown, is_check=True)
+                both = await open_environments(self.config, self.config.env, workers)
                 for table, envs in zip(("env", "eval.env"), both, strict=True):
                     for name, env in envs.items():
                         self._say(f"\n{table} {name}: {len(env.problems):,} problems from {env.config.data}")

@@ -19,8 +19,8 @@ def test_rewards_are_summed_by_weight_and_each_is_kept(tmp_path):
 def test_a_rollout_that_one_reward_fails_on_gets_no_reward_from_the_others(tmp_path, style, value):
     code = f"def map_(texts): return [eval(text) for text in texts]\ndef own({style}"
     good, bad = play(tmp_path, {"reward": ["exact_match", "code.py:own"]}, ["7", value], code=code, n=2)
-    assert bad.reward is None and bad.failure.startswith("the reward own ")
-    assert good.reward == (None if "map_" in style and value == "1 / 0" else 8)
+    assert bad.reward == (0 if value == "1 / 0" else None) and bad.failure.startswith("the reward own ")
+    assert good.reward == 8
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
@@ -78,7 +78,7 @@ def test_what_is_given_to_log_metric_becomes_a_metric(tmp_path, kind, argument, 
 
 
 def test_a_dict_without_a_score_fails_and_says_what_it_has(tmp_path):
-    [rollout] = play(tmp_path, {"reward": "code.py:f"}, ["7"], code="def f(): return {'acc': 1}")
+    [rollout] = play(tmp_path, {"reward": "code.py:f"}, ["7"], code="def f(): return {'acc': 1}", once=True)
     assert rollout.failure == "the reward returned a dict with no `score` or `reward`, only ['acc']"
 
 

@@ -47,15 +47,15 @@ def test_an_instance_is_closed_even_if_its_episode_is_cut_short(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "said"), [("time.sleep(9)", "took more than 1 s"), ("os._exit(1)", "lost its worker")]
 )
-def test_a_method_that_hangs_or_dies_fails_the_episode_and_is_not_scored(tmp_path, fault, said):
+def test_a_method_that_hangs_or_dies_fails_the_episode(tmp_path, fault, said):
     code = "import os, time" + COUNTER.format(kind="def").replace("self._total += amount", fault)
-    [rollout] = play(tmp_path, ENV | {"turn_timeout": 1}, [call("add", amount=7), "done"], code=code)
-    assert rollout.reward is None and rollout.failure.startswith(f"the tool `add` {said}")
+    [rollout] = play(tmp_path, ENV | {"turn_timeout": 1}, [call("add", amount=7), "done"], code=code, once=True)
+    assert rollout.reward == 0 and rollout.failure.startswith(f"the tool `add` {said}")
 
 
 def test_an_instance_that_cannot_be_made_fails_its_episode(tmp_path):
-    [rollout] = play(tmp_path, ENV, [], code=COUNTER.format(kind="def"), row={"prompt": "hi", "answer": "x"})
-    assert rollout.failure.startswith("`Counter` raised ValueError")
+    [rollout] = play(tmp_path, ENV, [], code=COUNTER.format(kind="def"), row={"prompt": "hi", "answer": "x"}, once=True)
+    assert rollout.reward is None and rollout.failure.startswith("`Counter` raised ValueError")
 
 
 @pytest.mark.parametrize(

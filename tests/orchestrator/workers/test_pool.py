@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator.workers.pool import WorkerPools
 from orchestrator.workers.results import Result, as_number
+from shared.config import EnvConfig
 from shared.errors import InputError
 from shared.runtime.teardown import Teardown
 
@@ -14,7 +15,8 @@ def score_all(tmp_path, source, completions, timeout=30, concurrency=64):
     async def main():
         async with Teardown() as teardown:
             workers = WorkerPools(tmp_path / "log", teardown)
-            code = await workers.load(f"{tmp_path}/reward.py:f", "function", timeout, concurrency)
+            env = EnvConfig(data="d", reward_timeout=timeout, max_concurrent_calls=concurrency)
+            code = await workers.load(f"{tmp_path}/reward.py:f", "function", env)
             return await asyncio.gather(*(code({"completion": each}) for each in completions))
 
     return list(map(as_number, asyncio.run(main())))
@@ -79,7 +81,8 @@ def test_quick_calls_that_go_together_still_fail_alone(tmp_path, monkeypatch, ba
 
     async def main():
         async with Teardown() as teardown:
-            code = await WorkerPools(tmp_path / "log", teardown).load(f"{tmp_path}/reward.py:f", "function", 30, 64)
+            workers = WorkerPools(tmp_path / "log", teardown)
+            code = await workers.load(f"{tmp_path}/reward.py:f", "function", EnvConfig(data="d"))
             return [await code.map([{"text": text} for text in texts]) for texts in ("12", "34", ["5", bad, "6"])]
 
     assert [[each.value for each in group] for group in asyncio.run(main())] == [[1, 2], [3, 4], [5, None, 6]]

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from orchestrator.data.columns import Row
@@ -15,7 +16,7 @@ from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.agents.gateway import Gateway
 from orchestrator.envs.agents.session import Session
 from orchestrator.envs.arguments import arguments_for, require_columns
-from orchestrator.envs.episodes import Episode
+from orchestrator.envs.episodes import Episode, episode_triage, play_with_triage
 from orchestrator.envs.reward_styles import text_style_of
 from orchestrator.envs.row_check import checked_batches
 from orchestrator.envs.tools import EpisodeFailed
@@ -27,14 +28,14 @@ from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.engine import Generator, Sampling, seed_for
 from orchestrator.servers.routing import play_episodes
 from orchestrator.workers.agents import START_SECONDS, AgentProcesses
+from orchestrator.workers.failures import FLOOR, Triage
 from orchestrator.workers.pool import WorkerPools
 from orchestrator.workers.results import LATE, Result, as_number
+from orchestrator.workers.variables import with_hint
 from shared.config import Config, EnvConfig
-from shared.errors import Setback
 from shared.runtime.tasks import first_of
 
 _SUPPLIED = ("base_url", "api_key", "model", "prompt", "seed")
-_ERRORS = ("raised", "exited with")  # how the failures begin that the model's replies can cause
 _PROBE = "The orchestrator and the trainer both score the words that follow this sentence, and compare."
 
 
@@ -66,7 +67,7 @@ class AgentRunner:
     gateway: Gateway
     processes: AgentProcesses
     room: AbstractAsyncContextManager[Any]  # for one more open episode
-    is_deterministic: bool
+    triage: Triage
 
     style_of = staticmethod(text_style_of)
 
@@ -76,7 +77,9 @@ class AgentRunner:
         chat = ChatFormat(tokenizer, config.use_chat_template, config.chat_template_args)
         processes = await AgentProcesses.start(config, f"{gateway.url}/no-episode/v1", workers)
         room = workers.room_for_episodes(config)
-        return cls(config, Prompts(config), chat, gateway, processes, room, workers.is_deterministic)
+        expects_errors = config.agent_error_reward is not None
+        triage = episode_triage(f"the agent of {config.name}", workers, expects_errors=expects_errors)
+        return cls(config, Prompts(config), chat, gateway, processes, room, triage)
 
     def check_rows(self, problems: Problems, check_rewards: Callable[[Row], None]) -> None:
         def check(row: Row) -> None:
@@ -97,9 +100,11 @@ class AgentRunner:
         return TokenProbe(config, self.chat.encode([_PROBE])[0][: config.model.seq_len - 1])
 
     async def generate(self, row: Row, server: Generator, sampling: Sampling) -> list[AgentEpisode]:
-        return await play_episodes(self._play(row, server, sampling, index) for index in range(sampling.n))
+        reward = FLOOR if self.config.agent_error_reward is None else self.config.agent_error_reward
+        plays = [partial(self._play, row, sampling, index) for index in range(sampling.n)]
+        return await play_episodes(play_with_triage(self.triage, play, server, reward) for play in plays)
 
-    async def _play(self, row: Row, server: Generator, sampling: Sampling, index: int) -> AgentEpisode:
+    async def _play(self, row: Row, sampling: Sampling, index: int, server: Generator) -> AgentEpisode:
         config, prompt = self.config, self.prompt_of(row)
         session = Session(self.chat, server, replace(sampling, seed=seed_for(sampling.seed, index)), config.max_turns)
         async with self.room:
@@ -114,8 +119,8 @@ class AgentRunner:
                     result = await self._run(session, base_url, row)
                 except EpisodeFailed as error:
                     return replace(self._episode(prompt or "", session, Result("")), failure=str(error))
-        if self.is_deterministic and result.is_mishap:
-            raise Setback(f"the agent {result.failure}")
+        if result.failure and result.traceback:
+            result = replace(result, failure=with_hint(result.failure, self.processes.variables))
         return self._episode(prompt or "", session, result)
 
     async def _run(self, session: Session, base_url: str, given: Row) -> Result:
@@ -134,11 +139,9 @@ class AgentRunner:
         return agent.result
 
     def _episode(self, prompt: Prompt, session: Session, result: Result) -> AgentEpisode:
-        calls, error_reward = session.calls, self.config.agent_error_reward
-        is_excused = error_reward is not None and calls.replies and (result.failure or "").startswith(_ERRORS)
-        result = Result(error_reward) if is_excused else result
+        calls = session.calls
         episode = AgentEpisode(prompt, Conversation([]), "", TokenSequence.of_prompt([]), finish_reason="stop")
-        episode.failure = self._fault_in(result, has_called=bool(calls.replies))
+        episode.failure, episode.cause = self._fault_in(result, has_called=bool(calls.replies)), result
         if not calls.replies:
             return episode
         first, last = calls.replies[0], calls.replies[-1]
@@ -146,11 +149,10 @@ class AgentRunner:
         start = next(index for index, message in enumerate(messages) if message["role"] == "assistant")
         episode.opening, episode.turns = Conversation(messages[:start]), messages[start:]
         episode.prompt_text = self.chat.tokenizer.own.decode(first.context.ids)
-        reply = "" if is_excused else last.completion.text
-        episode.completion_text = result.value if isinstance(result.value, str) else reply
+        episode.completion_text = result.value if isinstance(result.value, str) else last.completion.text
         if isinstance(result.value, str):
             episode.parsed = self.chat.parse(result.value)
-        elif not is_excused:
+        else:
             episode.parsed = ParsedReply(last.message["content"], last.message.get(REASONING, ""))
         episode.sequences = calls.sequences()
         episode.sequence, episode.num_turns = episode.sequences[-1], len(calls.replies)

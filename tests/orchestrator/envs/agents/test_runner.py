@@ -50,7 +50,7 @@ def scores(completion, messages, num_turns):
 def test_a_command_gets_its_row_and_folder_and_none_of_the_secrets(tmp_path, monkeypatch):
     monkeypatch.setenv("TANDEM_SECRET", "a" * 16)
     code = f"""{ASK}
-assert not os.environ["TANDEM_SECRET"] and os.path.exists("data.jsonl")
+assert "TANDEM_SECRET" not in os.environ and os.path.exists("data.jsonl")
 print("noise \\x1b[2J", file=sys.stderr)
 print(ask(json.load(sys.stdin)["prompt"]))
 """
@@ -84,10 +84,10 @@ if __name__ == "__main__":
     print(run())
 """
     env = (COMMAND if is_command else AGENT) | {"reward": "exact_match", "turn_timeout": 2}
-    rollouts = play(tmp_path, env, ["7", "bad", "7"], code=code, n=3)
+    rollouts = play(tmp_path, env, ["7", "bad", "7"], code=code, n=3, once=True)
     [failed] = [rollout for rollout in rollouts if rollout.failure]
     assert failed.failure.startswith(f"the agent {FAULTS[fault][is_command]}")
-    assert [rollout.reward for rollout in rollouts].count(1) == 2
+    assert sorted(rollout.reward for rollout in rollouts) == [0, 1, 1]
     pids = list(map(int, (tmp_path / "pids").read_text().split()))
     assert len(pids) == 9 and not any(map(psutil.pid_exists, pids)) and (tmp_path / "log").stat().st_size < 50_000
 
@@ -105,7 +105,8 @@ if __name__ == "__main__":
 )
 def test_an_agent_that_gives_nothing_to_train_on_is_told_why(tmp_path, body, failure):
     early = "import openai\nEARLY = openai.OpenAI()" * ("EARLY" in body)
-    [rollout] = play(tmp_path, AGENT | {"max_turns": 2}, ["a", "a"], code=f"{ASK}\n{early}\ndef run():\n    {body}")
+    code = f"{ASK}\n{early}\ndef run():\n    {body}"
+    [rollout] = play(tmp_path, AGENT | {"max_turns": 2}, ["a", "a"], code=code, once=True)
     assert failure in rollout.failure
 
 
