@@ -24,6 +24,7 @@ from orchestrator.training.weight_network import as_configured, check_transport
 from orchestrator.training.weight_sync import WeightSync
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config
+from shared.config.base_model import check_trained_on, recorded_base
 from shared.errors import InputError
 from shared.runtime.files import remove
 from shared.runtime.layout import RunFolder
@@ -70,7 +71,11 @@ def _step_of(weights: Path | None) -> int:
 def _exported(config: Config, checkpoint: Path, output: Path) -> Iterator[Path]:
     """Beside the output, which is likelier than a temporary folder to lie on a disk that the servers can read."""
     manifest = read_manifest(checkpoint, verify=False)
-    trained = {"name": base_model(checkpoint, manifest), "overrides": manifest.origin.model.get("overrides", {})}
+    trained = {"overrides": manifest.origin.model.get("overrides", {})}
+    if recorded_base(checkpoint / "trainer"):
+        check_trained_on(config.model.name, checkpoint / "trainer")
+    else:
+        trained["name"] = base_model(checkpoint, manifest)
     if mismatch := model_mismatch(config, trained):
         raise InputError(f"--weights: {checkpoint} {mismatch}")
     log.info(f"Exporting {checkpoint}")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from orchestrator.checkpoint.manifest import Manifest, read_named_checkpoint
 from shared.config import Config
+from shared.config.base_model import find_base
 from shared.config.sources import load_config
 from shared.errors import InputError
 from shared.runtime.files import copy_linked, publishing
@@ -15,8 +16,8 @@ def base_model(checkpoint: Path, manifest: Manifest) -> str:
     """The model that the run started from. A folder may have moved together with the run."""
     name, relative = str(manifest.origin.model["name"]), manifest.origin.model_from_run
     if relative and not Path(name).exists() and (moved := RunFolder.around(checkpoint).root / relative).exists():
-        return str(moved.resolve())
-    return name
+        name = str(moved.resolve())
+    return find_base(name, checkpoint / "trainer")
 
 
 def export(checkpoint: Path, folder: Path, dtype: str, *, merge: bool) -> None:
@@ -49,4 +50,5 @@ def _config_of(checkpoint: Path, dtype: str) -> Config:
     saved = manifest.config or {"model": manifest.origin.model}  # format 1 has no more
     model = {key: value for key, value in saved["model"].items() if key != "seq_len"}
     model |= {"name": base_model(checkpoint, manifest), "dtype": dtype}
-    return load_config({"model": model, "diffusion": saved.get("diffusion")}, [], {})
+    tables = {"model": model, "diffusion": saved.get("diffusion"), "output_dir": str(RunFolder.around(checkpoint).root)}
+    return load_config(tables, [], {})

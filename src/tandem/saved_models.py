@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from shared.config import Config, LoraConfig, ModelConfig
 from shared.config.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from shared.config.base_model import check_trained_on
 from shared.config.model_files import MODEL_INDEX, SHARD_INDEX, read_model_json
 from shared.config.tables import differences, flatten
 from shared.config.toml_files import read_last_config
@@ -45,6 +46,8 @@ def check_weights(config: Config, weights: Path) -> None:
             raise InputError(f"--weights: {path} is damaged or incomplete: {error}") from None
     if not adapter_in(weights):
         _check_architecture(config, weights)
+    else:
+        check_trained_on(config.model.name, weights)
     if difference := model_mismatch(config, _trained_as(weights)):  # a model may only have moved
         log.warning(f"--weights: {weights} {difference}. If the two differ, the scores are not those of that model.")
 

@@ -75,7 +75,11 @@ def adapter_sources(model: nn.Module) -> dict[str, Source]:
 def merged_sources(
     model: nn.Module, dtype: torch.dtype, adapter: Path, keys: dict[str, str], rank: int
 ) -> dict[str, Source]:
-    """The base with an exported adapter added to each shard. `keys` maps `adapter_sources` to the file's keys."""
+    """The base with an exported adapter added to each shard. `keys` maps `adapter_sources` to the file's keys.
+
+    What the adapter changes is float32, since most of a small update would be rounded away in 16 bits. The rest has
+    the values that were computed with, in `dtype`.
+    """
 
     def read(base: Source, name: str, layer: Any) -> Tensor:
         with safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
@@ -88,7 +92,8 @@ def merged_sources(
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             target = f"{name.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
-            sources[target] = replace(sources[target], read=partial(read, sources[target], name, layer))
+            base = sources[target]
+            sources[target] = replace(base, like=base.like.float(), read=partial(read, base, name, layer))
     return sources
 
 

@@ -4,9 +4,12 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 
 from shared.config import Config
+from shared.config.base_model import check_same_base, identify, record_base, recorded_base
+from shared.config.merged_models import keep_starting_model
 from shared.errors import describe
 from shared.modeling.loading import borrow_idle_cores, use_deterministic_kernels
 from shared.rpc import wire
@@ -30,6 +33,9 @@ class Service:
         self._world = join_world()
         self._heartbeat = Heartbeat(config) if self._world.size > 1 else None
         self._learner = Learner(config, self._world)
+        self._base = identify(config.model.name) if endpoint else None
+        if endpoint:
+            keep_starting_model(config)
         if self._world.size == 1 and self._world.device.type == "cpu":
             for block in self._learner.policy.blocks:
                 block.register_forward_pre_hook(lambda *_: borrow_idle_cores(cores))
@@ -76,7 +82,8 @@ class Service:
                 case wire.SaveState(path):
                     wait(self._saves)  # one copy of the state in memory is enough
                     self._snapshot = state.Snapshot(learner, Path(path))
-                    self._saves = [self._answer_after(self._save_thread, self._snapshot.write, request.id)]
+                    save = partial(self._save, self._snapshot, Path(path))
+                    self._saves = [self._answer_after(self._save_thread, save, request.id)]
                     continue
                 case wire.LoadState(path):
                     wait(self._exports + self._saves)
@@ -88,6 +95,10 @@ class Service:
             self._send(wire.Reply(request.id, learner.version, metrics))
             if isinstance(request.verb, wire.Close):
                 return request.verb
+
+    def _save(self, snapshot: state.Snapshot, path: Path) -> None:
+        snapshot.write()
+        record_base(path, self._base)
 
     def _next_request(self) -> wire.Request:
         if self._endpoint is None:
@@ -140,3 +151,6 @@ class Service:
                     raise ValueError(f"{path} is outside the run folder {self._config.output_dir}")
                 if isinstance(verb, wire.LoadState):
                     state.check_fits(self._learner, Path(path))
+                    # A loop of the user's own may load all weights over those of another model.
+                    if self._config.model.lora or Path(path).parent != run.states:
+                        check_same_base(self._config.model.name, recorded_base(path), self._base)

@@ -21,7 +21,7 @@ _LARGE = {
     **{"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 4096, "initializer_range": 0.03},
     **{"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128, "max_position_embeddings": 2048},
 }
-_LARGE_IF_PRESENT = {"sliding_window": 200, "moe_intermediate_size": 256, "num_experts": 8, "num_local_experts": 8}
+_LARGE_IF_PRESENT = {"sliding_window": 200, "moe_intermediate_size": 256, "num_experts": 8}
 
 
 class Machine:

@@ -52,18 +52,23 @@ def test_without_the_compiler_fused_sdpa_gives_the_float32_gradient(machine):
     check_gradient(learner, reference, machine.rollouts(reference, 3), ROUNDING, only_fused_sdpa())
 
 
-@pytest.mark.parametrize("kind", ["moe", "sinks"])
-def test_a_mixture_of_experts_gives_the_float32_gradient_through_grouped_products(machine, kind, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "fields", "tolerance"),
+    [("moe", {}, REROUTING), ("sinks", {"num_local_experts": 4, "num_experts_per_tok": 4}, ROUNDING)],
+)
+def test_experts_give_the_float32_gradient_through_grouped_products(machine, kind, fields, tolerance, monkeypatch):
+    """The second model has attention sinks, and sends each token to every expert, so nothing is rerouted."""
+
     def refuse_the_loop(*args):
         assert can_group(*args), "transformers would loop over the experts"
         return True
 
     can_group = moe._can_use_grouped_mm
     monkeypatch.setattr(moe, "_can_use_grouped_mm", refuse_the_loop)
-    learner = machine.learner(config := machine.config(kind))
+    learner = machine.learner(config := machine.config(kind, fields=fields))
     assert learner.policy.model.config._experts_implementation == "grouped_mm"
     reference = machine.reference(config.model.name)
-    check_gradient(learner, reference, machine.rollouts(reference, 3), REROUTING, only_flex_attention(learner))
+    check_gradient(learner, reference, machine.rollouts(reference, 3), tolerance, only_flex_attention(learner))
 
 
 def test_an_adapter_gets_the_gradient_that_peft_gives_it(machine):

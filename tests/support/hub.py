@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face hub on loopback, with the routes that `datasets` uses."""
+"""A stand-in for the Hugging Face hub on loopback, with the routes that `datasets` and transformers use."""
 
 import hashlib
 import json
@@ -10,9 +10,10 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-_FILE = re.compile(r"/datasets/(?P<repo>[^/]+/[^/]+)/(?P<route>resolve)/(?P<revision>[^/]+)/(?P<path>.+)")
+_FILE = re.compile(r"(?:/datasets)?/(?P<repo>[^/]+/[^/]+)/(?P<route>resolve)/(?P<revision>[^/]+)/(?P<path>.+)")
 _API = re.compile(
-    r"/api/datasets/(?P<repo>[^/]+/[^/]+)(?:/(?P<route>revision|tree|paths-info)/(?P<revision>[^/]+)/?(?P<path>.*))?"
+    r"/api/(?:datasets|models)/(?P<repo>[^/]+/[^/]+)"
+    r"(?:/(?P<route>revision|tree|paths-info)/(?P<revision>[^/]+)/?(?P<path>.*))?"
 )
 TOKEN = "hf_of_the_stand_in"
 
@@ -35,7 +36,7 @@ def write_card(folder, **fields):
 
 
 class Hub(ThreadingHTTPServer):
-    """Serves each folder `repositories/OWNER/NAME` as a dataset, to processes that have `environ`.
+    """Serves each folder `repositories/OWNER/NAME` as a dataset or a model, to processes that have `environ`.
 
     A folder `NAME@TAG` beside it is another revision. The files of a dataset in `gated` need `TOKEN`.
     It is also their proxy, so a request for another host ends here, and is an error when the `with` block ends.

@@ -11,13 +11,14 @@ from orchestrator.buffer.sampler import ProblemSampler
 from orchestrator.checkpoint.best import read_record
 from orchestrator.checkpoint.branch import read_parent
 from orchestrator.checkpoint.history import choose_checkpoint, supersede_best, supersede_evaluation
-from orchestrator.checkpoint.manifest import Manifest, Origin
+from orchestrator.checkpoint.manifest import Manifest, Origin, model_changes
 from orchestrator.checkpoint.rollout_settings import changed_settings
 from orchestrator.envs.environment import Environment
 from orchestrator.monitor.metrics_file import is_evaluation, read_metrics, setup_key
 from orchestrator.monitor.setups import Setups
 from orchestrator.monitor.trends import Lines
 from shared.config import Config
+from shared.config.base_model import check_trained_on, identify, recorded_base
 from shared.config.toml_files import read_last_config
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
@@ -35,12 +36,22 @@ class Start:
 def choose_start(config: Config, run: RunFolder) -> Start | None:
     """None means step 0, with the model as published. A branch that has checkpoints of its own resumes from those."""
     if own := choose_checkpoint(run, config.ckpt.resume_step):
-        return Start(run.checkpoint_at(own.step), own, is_branch=False)
+        return _with_its_base_found(config, Start(run.checkpoint_at(own.step), own, is_branch=False))
     if path := config.ckpt.start_from:
-        return Start(path, read_parent(config, path), is_branch=True)
+        return _with_its_base_found(config, Start(path, read_parent(config, path), is_branch=True))
     if config.ckpt.resume_step is not None:
         log.info("No checkpoint was ever committed here, so the run starts from step 0")
     return None
+
+
+def _with_its_base_found(config: Config, start: Start) -> Start:
+    """The same weights may go by another name now. Other weights under the same name are refused."""
+    origin, name, state = start.manifest.origin, config.model.name, start.path / "trainer"
+    if not any(key == "name" for key, *_ in model_changes(origin, Origin.of(config, {}))):
+        check_trained_on(name, state)
+    elif (saved := recorded_base(state)) and saved == identify(name):
+        origin.model["name"] = name
+    return start
 
 
 def starting_buffer(config: Config, start: Start | None, origin: Origin, envs: dict[str, Environment]) -> Buffer:

@@ -1,39 +1,101 @@
 """A LoRA adapter as `model.name` or `teacher.name`. It stands for its base model with the adapter merged in."""
 
 import hashlib
-import os
 import subprocess
 from pathlib import Path
 
 from filelock import FileLock
 
-from shared.config.model_files import has_file, model_file, read_model_json
+from shared.config.base_model import checksum_of, find_base, identify
+from shared.config.merged_models import ROUNDED_MARK, has_results, is_merged, merged_cache, merged_from
+from shared.config.model import ModelConfig
+from shared.config.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, has_file, model_file, read_model_json
 from shared.config.root import Config
+from shared.config.toml_files import read_last_config
 from shared.errors import InputError
+from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
+from shared.runtime.placement import weakest_gpu
 from shared.runtime.processes import module_command
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+__all__ = ["ADAPTER_CONFIG", "ADAPTER_WEIGHTS", "with_adapters_merged"]
 
 
 def with_adapters_merged(config: Config) -> Config:
     """In place. Trainer and servers then see an ordinary model, which a new adapter can go on top of."""
-    if not config.diffusion:
-        config.model.name = _as_model(config.model.name, "model.name")
-    if config.teacher and config.teacher.name and not config.teacher.urls:
-        config.teacher.name = _as_model(config.teacher.name, "teacher.name")
+    config.model.name = _starting_model(config)
+    if (teacher := config.teacher) and teacher.name and not teacher.urls:
+        merged = ModelConfig(name=_merged(teacher.name, "teacher.name"), dtype=teacher.dtype)
+        teacher.name = _in_compute_type(merged, "teacher.name")
     return config
 
 
-def _as_model(name: str, key: str) -> str:
+def _starting_model(config: Config) -> str:
+    """A run that has results stays with the weights that it began on, wherever they lie by now."""
+
+    def resolve() -> str:
+        merged = name if config.diffusion else _merged(name, "model.name")
+        return _in_compute_type(config.model.model_copy(update={"name": merged}), "model.name")
+
+    run, name = RunFolder(config.output_dir), config.model.name
+    if config.ckpt.start_from and not has_results(run):
+        run = RunFolder.around(config.ckpt.start_from)
+    if not has_results(run):
+        return resolve()
+    goes_on = config.ckpt.resume_step is not None or config.ckpt.start_from is not None
+    if not (kept := run.starting_model).is_dir():
+        return _as_an_earlier_release_did(run, name, may_have_moved=goes_on) or resolve()
+    try:
+        model_file(found := resolve(), "config.json")  # it raises if the folder is gone
+    except InputError as error:
+        if not goes_on:
+            raise InputError(f"{error}. The run in {run.root} started from the model that is now {kept}.") from None
+        log.info(f"Going on from {kept}, since {error}")
+        return str(kept)
+    # This machine may compute in another type, or merge to other last digits.
+    is_same_adapter = merged_from(kept) and merged_from(kept) == merged_from(Path(found))
+    return str(kept) if is_same_adapter and identify(found) != identify(str(kept)) else found
+
+
+def _as_an_earlier_release_did(run: RunFolder, name: str, *, may_have_moved: bool) -> str | None:
+    """Those took a merged model as it was, in whatever type, and kept no copy."""
+    model = read_last_config(run).get("model")
+    begun, own = Path(model.get("name", "") if isinstance(model, dict) else ""), Path(name) / "merged"
+    if begun.parent == merged_cache():
+        return merged if (merged := _merged(name, "model.name")) == str(begun) else None
+    for folder in filter(is_merged, (Path(name), own)):
+        if folder == begun or (may_have_moved and folder.name == begun.name):
+            return str(folder)
+    return None
+
+
+def _in_compute_type(model: ModelConfig, key: str) -> str:
+    """Loading a merged model in bfloat16 would round most of a small update away. This gives a copy that keeps it."""
+    folder = Path(model.name)
+    if not is_merged(folder) or (folder / ROUNDED_MARK).exists():
+        return model.name
+    gpu = weakest_gpu()
+    if model.dtype_on(gpu.capability if gpu else None) == "float32":
+        return model.name
+    rounded = merged_cache() / f"{checksum_of(filter(Path.is_file, folder.rglob('*')))[:20]}-bfloat16"
+    return _made_once(rounded, ["shared.modeling.rounding", model.name], f"round {folder} to bfloat16", key)
+
+
+def _merged(name: str, key: str) -> str:
     if has_file(name, "config.json") is not False or not has_file(name, ADAPTER_CONFIG):
         return name
-    if (Path(name) / "merged" / "config.json").is_file():  # a run writes this beside its last adapter
-        return str(Path(name) / "merged")
+    own = Path(name) / "merged"  # a run writes this beside its last adapter; earlier releases did so in 16 bits
+    if own.is_dir() and (read_model_json(str(own), "config.json") or {}).get("dtype") == "float32":
+        return str(own)
     files = [model_file(name, each) for each in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
     base = (read_model_json(name, ADAPTER_CONFIG) or {}).get("base_model_name_or_path")
     if not (base and all(files)):
         raise InputError(f"{key}: the adapter {name} needs {ADAPTER_WEIGHTS}, and a base model in {ADAPTER_CONFIG}")
+    try:
+        base = find_base(base, name)
+    except InputError as error:
+        cause = str(error).removeprefix("model.name: ")
+        raise InputError(f"{key}: the adapter {name} has lost its base, since {cause}") from None
     if not has_file(base, "config.json"):
         raise InputError(f"{key}: cannot find {base}, which {ADAPTER_CONFIG} names as the base of the adapter {name}")
     digest = hashlib.sha256()
@@ -41,13 +103,17 @@ def _as_model(name: str, key: str) -> str:
         digest.update(path.read_bytes())
     for path in sorted(Path(base).glob("*.safetensors")):  # a folder may get other weights under the same name
         digest.update(str(path.stat().st_mtime_ns).encode())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    merged = cache / "tandem" / "merged" / digest.hexdigest()[:20]
-    merged.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(merged.with_suffix(".lock")):
-        if not merged.exists():
-            log.info(f"Merging the adapter {name} into {base}, once, as {merged}")
-            command = [*module_command("shared.modeling.merging"), name, base, str(merged)]  # it needs torch
+    merged = merged_cache() / digest.hexdigest()[:20]
+    return _made_once(merged, ["shared.modeling.merging", name, base], f"merge the adapter {name} into {base}", key)
+
+
+def _made_once(folder: Path, program: list[str], task: str, key: str) -> str:
+    """`program` is a module and its arguments, to which the folder is added. It needs torch."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            log.info(f"About to {task}, once, as {folder}")
+            command = [*module_command(program[0]), *program[1:], str(folder)]
             if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
-                raise InputError(f"{key}: cannot merge the adapter {name} into {base}: {done.stderr[-600:].strip()}")
-    return str(merged)
+                raise InputError(f"{key}: cannot {task}: {done.stderr[-600:].strip()}")
+    return str(folder)

@@ -7,6 +7,7 @@ from typing import Any
 from shared.errors import InputError
 
 MODEL_INDEX = "model_index.json"  # only a diffusers pipeline has one
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 PROCESSOR_FILES = (  # of a model that sees
     *("preprocessor_config.json", "video_preprocessor_config.json"),

@@ -9,7 +9,8 @@ import peft
 import torch
 import transformers
 
-from shared.config.model_files import PROCESSOR_FILES, has_file, model_file
+from shared.config.merged_models import record_merge
+from shared.config.model_files import ADAPTER_WEIGHTS, PROCESSOR_FILES, has_file, model_file
 from shared.modeling.tokenizer import load_tokenizer
 from shared.runtime.files import publishing
 
@@ -26,6 +27,8 @@ def merge(adapter: str, base: str, folder: Path) -> None:
         raise SystemExit("it changes none of that model's layers")
     with publishing(folder) as partial:
         model.merge_and_unload().save_pretrained(partial)
+        if weights := model_file(adapter, ADAPTER_WEIGHTS):
+            record_merge(partial, weights.parent)
         source = adapter if has_file(adapter, "tokenizer_config.json") else base
         load_tokenizer(source).save_pretrained(partial)
         for name in PROCESSOR_FILES if has_tower else ():

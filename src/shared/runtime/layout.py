@@ -58,6 +58,11 @@ class RunFolder:
         return self.root / "weights"
 
     @property
+    def starting_model(self) -> Path:
+        """The run's own copy of a model that was made from an adapter."""
+        return self.root / "starting_model"
+
+    @property
     def spare_export(self) -> Path:
         """An export that the servers have left behind, for the trainer to write the next one over."""
         return self.weights / SPARE_EXPORT

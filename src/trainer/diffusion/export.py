@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 
 from shared.config import ModelConfig
 from shared.config.adapters import ADAPTER_WEIGHTS
+from shared.config.base_model import identify, record_base
+from shared.config.merged_models import record_merge
 from shared.config.model_files import MODEL_INDEX
 from shared.modeling.diffusion.families import Process
 from shared.modeling.diffusion.loading import folder_of
@@ -32,6 +34,7 @@ class PipelineExporter:
         self._model, self._config, self._world = model, config, world
         self._spec, self._process = process.spec, process
         self._dtype = compute_dtype(config, world.device)
+        self._base = identify(config.name) if config.lora and world.rank == 0 else None
 
     def export(self, path: Path) -> Callable[[], None]:
         if self._config.lora:
@@ -45,6 +48,7 @@ class PipelineExporter:
         def finish(folder: Path) -> None:
             self._finish(folder)
             copy_linked(folder)
+            record_merge(folder, adapter)
 
         keys = {name: _PREFIX + name for name in adapter_sources(self._model)}
         sources = merged_sources(self._model, self._dtype, adapter, keys, self._world.rank)
@@ -56,6 +60,7 @@ class PipelineExporter:
     def _finish_adapter(self, folder: Path) -> None:
         """The servers load peft's layout, and `load_lora_weights` a second file in that of diffusers."""
         self._model.peft_config["default"].save_pretrained(folder)
+        record_base(folder, self._base)
         self._write_sampler(folder)
         pipeline_class, name = getattr(diffusers, self._spec.pipeline_class), self._spec.denoiser_name
         if hasattr(pipeline_class, "save_lora_weights"):  # the unconditional pipelines take no adapters

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -43,6 +43,7 @@ class CausalLM(Policy):
         super().__init__()
         self.model, self.blocks = model, blocks_of(model)
         self._config, self._world = config, world
+        self._exporter = Exporter(model, config, world)
         self._text_config = model.config.get_text_config()
         self._is_recurrent = bool(recurrent_layers(model))
         self.can_pack = self.uses_flex = False
@@ -114,10 +115,6 @@ class CausalLM(Policy):
 
     def merge_adapter(self, adapter: Path) -> Callable[[], None]:
         return self._exporter.merge(adapter)
-
-    @cached_property
-    def _exporter(self) -> Exporter:
-        return Exporter(self.model, self._config.model, self._world)
 
     def _image_runs(self, tree: Tree) -> list[Run]:
         if not any(sample.conditioning for sample in tree.samples):

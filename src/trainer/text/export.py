@@ -5,7 +5,7 @@ import json
 import re
 import tempfile
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from shared.config import ModelConfig
+from shared.config import Config
 from shared.config.adapters import ADAPTER_WEIGHTS
+from shared.config.base_model import identify, record_base
+from shared.config.merged_models import lasting_name, record_merge
 from shared.config.model_files import PROCESSOR_FILES, SHARD_INDEX, has_file, model_file, read_model_json
 from shared.modeling.architecture import load_architecture
 from shared.modeling.loading import TOWER_MODULES, compute_dtype
@@ -32,10 +34,12 @@ _NO_HEAD_IN_VLLM = ("gemma2", "gemma3n_text")  # it refuses a file that has one
 class Exporter:
     """Writes a language model's weights, or its adapter."""
 
-    def __init__(self, model: PreTrainedModel, config: ModelConfig, world: World) -> None:
-        self._model, self._config, self._world = model, config, world
-        self._dtype = compute_dtype(config, world.device)
-        self._architecture = load_architecture(config)
+    def __init__(self, model: PreTrainedModel, config: Config, world: World) -> None:
+        self._model, self._config, self._world = model, config.model, world
+        self._dtype = compute_dtype(config.model, world.device)
+        self._architecture = load_architecture(config.model)
+        self._base_name = cache(partial(lasting_name, config))
+        self._base = identify(config.model.name) if config.model.lora and world.rank == 0 else None
         # Of some models that see, transformers loads the language model alone.
         self._is_part = type(self._architecture) is not type(model.config)
 
@@ -53,7 +57,8 @@ class Exporter:
         from trainer.lora import merged_sources
 
         sources = merged_sources(self._model, self._dtype, adapter, self._adapter_keys, self._world.rank)
-        return partial(self._model_file(sources).publish, adapter / "merged", self._world, self._finish, durable=True)
+        file, finish = self._model_file(sources), partial(self._finish_merged, adapter)
+        return partial(file.publish, adapter / "merged", self._world, finish, durable=True)
 
     def _model_file(self, sources: dict[str, Source]) -> TensorFile:
         # Without a copy of a tied head, vLLM on a CPU accepts a reload and keeps its old one.
@@ -120,12 +125,19 @@ class Exporter:
         settings = copy.copy(adapters["default"])
         if self._is_part:  # peft matches the ends of names, so these then fit the published model too
             settings.target_modules = {name.removeprefix("model.") for name in settings.target_modules}
+        settings.base_model_name_or_path = name = self._base_name()
+        settings.revision = self._base.revision if self._base and not Path(name).is_dir() else None
         settings.save_pretrained(folder)
+        record_base(folder, self._base)
         self._add_tokenizer(folder)
 
-    def _finish(self, folder: Path) -> None:
+    def _finish_merged(self, adapter: Path, folder: Path) -> None:
+        self._finish(folder, torch.float32)
+        record_merge(folder, adapter)
+
+    def _finish(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         for each in (self._architecture, self._architecture.get_text_config()):
-            each.dtype = self._dtype
+            each.dtype = dtype or self._dtype
         self._architecture.save_pretrained(folder)
         self._model.generation_config.to_json_file(folder / "generation_config.json")
         self._add_tokenizer(folder)
