@@ -9,8 +9,10 @@ import peft
 import torch
 import transformers
 
+from shared.config import ModelConfig
 from shared.config.merged_models import record_merge
 from shared.config.model_files import ADAPTER_WEIGHTS, PROCESSOR_FILES, has_file, model_file
+from shared.modeling.stop_tokens import with_stop_tokens
 from shared.modeling.tokenizer import load_tokenizer
 from shared.runtime.files import publishing
 
@@ -30,7 +32,9 @@ def merge(adapter: str, base: str, folder: Path) -> None:
         if weights := model_file(adapter, ADAPTER_WEIGHTS):
             record_merge(partial, weights.parent)
         source = adapter if has_file(adapter, "tokenizer_config.json") else base
-        load_tokenizer(source).save_pretrained(partial)
+        (tokenizer := load_tokenizer(source)).save_pretrained(partial)
+        generation = with_stop_tokens(model.generation_config, ModelConfig(name=base), tokenizer)
+        generation.to_json_file(partial / "generation_config.json")
         for name in PROCESSOR_FILES if has_tower else ():
             if path := model_file(base, name):
                 shutil.copyfile(path, partial / name)

@@ -1,5 +1,6 @@
 """Which tokens end a reply."""
 
+import copy
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +20,16 @@ def stop_token_ids(model: ModelConfig, tokenizer: Any) -> list[int]:
     declared = declared_stop_ids(model, tokenizer)
     after = _after_a_reply(tokenizer)
     return sorted({*declared, *([] if set(after) & set(declared) else after[:1])})
+
+
+def with_stop_tokens(generation: GenerationConfig, model: ModelConfig, tokenizer: Any) -> GenerationConfig:
+    """For an export, so that it ends its replies elsewhere as it did in the run."""
+    own = generation.eos_token_id
+    listed = own if isinstance(own, list) else [] if own is None else [own]
+    if missing := [token for token in stop_token_ids(model, tokenizer) if token not in listed]:
+        generation = copy.deepcopy(generation)
+        generation.eos_token_id = [*listed, *missing]
+    return generation
 
 
 def declared_stop_ids(model: ModelConfig, tokenizer: Any) -> list[int]:

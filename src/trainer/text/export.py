@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from shared.config import Config
@@ -22,6 +22,7 @@ from shared.config.merged_models import lasting_name, record_merge
 from shared.config.model_files import PROCESSOR_FILES, SHARD_INDEX, has_file, model_file, read_model_json
 from shared.modeling.architecture import load_architecture
 from shared.modeling.loading import TOWER_MODULES, compute_dtype
+from shared.modeling.stop_tokens import with_stop_tokens
 from shared.modeling.tokenizer import load_tokenizer
 from shared.modeling.vision.layout import FAMILIES
 from trainer.export import SAFETENSORS_TYPES, Source, TensorFile, sources_of
@@ -105,6 +106,10 @@ class Exporter:
         return {names[id(like)]: f"base_model.model.{key}" for key, like in renamed.items()}
 
     @cached_property
+    def _generation(self) -> GenerationConfig:
+        return with_stop_tokens(self._model.generation_config, self._config, load_tokenizer(self._config.name))
+
+    @cached_property
     def _tokenizer_files(self) -> dict[Path, bytes]:
         with tempfile.TemporaryDirectory() as folder:
             load_tokenizer(self._config.name).save_pretrained(folder)
@@ -139,7 +144,7 @@ class Exporter:
         for each in (self._architecture, self._architecture.get_text_config()):
             each.dtype = dtype or self._dtype
         self._architecture.save_pretrained(folder)
-        self._model.generation_config.to_json_file(folder / "generation_config.json")
+        self._generation.to_json_file(folder / "generation_config.json")
         self._add_tokenizer(folder)
         for name, content in self._processor_files.items():
             (folder / name).write_text(json.dumps(content, indent=2))

@@ -144,7 +144,7 @@ def test_a_used_or_live_folder_is_refused_with_the_flag_that_resumes_it(project,
 def test_other_data_or_another_model_is_refused_and_from_scratch_is_the_way_forward(project, train):
     train("--max-steps 6")
     with pytest.raises(InputError, match=r"model.name is .*other.*Set it back"):
-        train(f"--ckpt.resume-step 2 --model.name {make_model(project.folder / 'other')}")
+        train(f"--ckpt.resume-step 2 --model.name {make_model(project.folder / 'other', seed=1)}")
     project.write_data("train.jsonl", [{"prompt": f"c{number}"} for number in range(8)])
     with pytest.raises(InputError, match=r"env letters has other data.*--buffer.from-scratch"):
         train("--ckpt.resume-step 2")
