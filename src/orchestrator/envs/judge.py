@@ -9,6 +9,7 @@ import jinja2.sandbox
 import openai
 
 from orchestrator.formats.parser import answer_of_any_model
+from shared.config.env import OWN_VARIABLES
 from shared.errors import InputError
 
 _INSTRUCTIONS = (
@@ -34,6 +35,8 @@ class Judge:
     ) -> None:
         if not re.match("https?://", base_url):
             raise InputError(f"the reward judge: args.base_url should be as http://127.0.0.1:8000/v1, not {base_url!r}")
+        if api_key_variable and api_key_variable.startswith(OWN_VARIABLES):
+            raise InputError(f"the reward judge: no reward gets {api_key_variable}. Copy the key to another variable.")
         if api_key_variable and not os.environ.get(api_key_variable):
             raise InputError(f"the reward judge: the variable {api_key_variable} should hold the key, but is not set")
         if not scale > 0:

@@ -170,5 +170,7 @@ def test_a_judges_mistakes_are_named_at_the_start(tmp_path, endpoint):
     reward = {"function": "judge", "args": endpoint.args | {"rubric": "?", "api_key_variable": "NO_SUCH_KEY"}}
     with pytest.raises(InputError, match="NO_SUCH_KEY should hold the key"):
         play(tmp_path, {"reward": reward}, [])
+    with pytest.raises(InputError, match="no reward gets TANDEM_API_KEY"):
+        play(tmp_path, {"reward": reward | {"args": reward["args"] | {"api_key_variable": "TANDEM_API_KEY"}}}, [])
     with pytest.raises(ValueError, match="deterministic: the reward judge"):
         Config(model={"name": "m"}, deterministic=True, env=[{"data": "d", "reward": reward}])
