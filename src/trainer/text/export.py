@@ -24,7 +24,7 @@ from shared.modeling.architecture import load_architecture
 from shared.modeling.loading import TOWER_MODULES, compute_dtype
 from shared.modeling.stop_tokens import with_stop_tokens
 from shared.modeling.tokenizer import load_tokenizer
-from shared.modeling.vision.layout import FAMILIES
+from shared.modeling.vision.layout import FAMILIES, with_image_args
 from trainer.export import SAFETENSORS_TYPES, Source, TensorFile, sources_of
 from trainer.world import World
 
@@ -123,7 +123,8 @@ class Exporter:
     @cached_property
     def _processor_files(self) -> dict[str, Any]:
         names = PROCESSOR_FILES if self._architecture.sub_configs else ()
-        return {name: read_model_json(self._config.name, name) for name in names if has_file(self._config.name, name)}
+        files = {name: read_model_json(self._config.name, name) for name in names if has_file(self._config.name, name)}
+        return with_image_args(files, self._config) if files else files
 
     def _finish_adapter(self, folder: Path) -> None:
         adapters: Any = self._model.peft_config

@@ -1,5 +1,6 @@
 """The tokens that stand for an image in a prompt. This needs no torch, so the orchestrator knows a prompt's length."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,19 @@ def load_image_processor(model: ModelConfig) -> Any:
         raise
     except (OSError, ValueError) as error:
         raise InputError(f"model.name: cannot load the image processor of {model.name}: {error}") from None
+
+
+def with_image_args(files: dict[str, Any], model: ModelConfig) -> dict[str, Any]:
+    """The processor's JSON files for an export, which then makes the same tokens of an image as training did."""
+    if not model.image_args:
+        return files
+    settings = json.loads(load_image_processor(model).to_json_string())
+    if "max_pixels" in settings or "min_pixels" in settings:  # they would win over `size`
+        settings |= {name: settings["size"][edge] for edge, name in _PIXEL_LIMITS.items()}
+    files = files | {"preprocessor_config.json": settings}
+    if "image_processor" in files.get("processor_config.json", {}):  # it would win over the other file
+        files["processor_config.json"] = files["processor_config.json"] | {"image_processor": settings}
+    return files
 
 
 def _with_size_as_pixel_limits(settings: dict[str, Any]) -> dict[str, Any]:
