@@ -40,7 +40,8 @@ class WeightsAndBiases:
             resume="allow",
             dir=config.output_dir,
             config=config.without_secrets(),
-            settings=wandb.Settings(console="off", silent=True),
+            # Its metadata would hold the command line and the git remote's URL, either of which may have a secret.
+            settings=wandb.Settings(console="off", silent=True, x_disable_meta=True, disable_git=True),
         )
         self._run.define_metric("*", step_metric="step")  # its own counter drops steps that a resume runs again
 

@@ -22,6 +22,7 @@ from shared.config.section import Section
 from shared.config.supervised import make_supervised
 from shared.config.teacher import TeacherConfig
 from shared.config.trainer import TrainerConfig
+from shared.runtime.redaction import redacted, remember
 
 
 class Config(Section):
@@ -89,10 +90,17 @@ class Config(Section):
         return self.model_dump_json(exclude=None if self.model.is_seq_len_set else {"model": {"seq_len"}})
 
     def without_secrets(self) -> dict[str, Any]:
-        """As JSON for others to see. A server's address and arguments may hold a key."""
-        return self.model_dump(
-            mode="json", exclude={table: {"urls", "vllm_args"} for table in ("inference", "teacher")}
-        )
+        """As JSON for others to see. Where and how the servers run is left out too."""
+        private = {table: {"urls", "vllm_args"} for table in ("inference", "teacher")}
+        tables: dict[str, Any] = redacted(self.model_dump(mode="json", exclude=private))
+        return tables
+
+    @model_validator(mode="before")
+    @classmethod
+    def _remember_secrets(cls, tables: Any) -> Any:
+        """Before any check, since its message may quote a value."""
+        remember(tables)
+        return tables
 
     @field_validator("output_dir")
     @classmethod

@@ -24,6 +24,7 @@ from pydantic_settings import (
 
 from shared.config.diffusion import diffusion_defaults
 from shared.config.env import reward_tables
+from shared.config.kept_secrets import check_no_secret_leaks, with_secrets_restored
 from shared.config.keys import OPTIONAL_TABLES, explain
 from shared.config.model_files import MODEL_INDEX, has_file
 from shared.config.paths import anchor_paths
@@ -31,6 +32,7 @@ from shared.config.root import Config
 from shared.config.tables import flatten
 from shared.config.toml_files import read_toml
 from shared.errors import InputError
+from shared.runtime.redaction import redacted
 
 Tree = dict[str, Any]
 Assignments = Sequence[tuple[str, str]]  # dotted keys, each with its text
@@ -68,11 +70,14 @@ def load_config(
     """`files` are TOML files and names of recipes, or the tables of one file."""
     tree = _merge(over_files or {}, _files_over_variables(files, environ))
     tree = _assign(_flag_source(), flags, tree)
+    tree = with_secrets_restored(tree, environ)
     anchor_paths(tree, Path.cwd())
     try:
-        return Config.model_validate(_for_its_model(tree))
+        config = Config.model_validate(_for_its_model(tree))
     except ValidationError as error:
         raise InputError("\n".join(dict.fromkeys(explain(detail) for detail in error.errors()))) from None
+    check_no_secret_leaks(config)
+    return config
 
 
 def output_dir_of(files: Sequence[Path], environ: Mapping[str, str], over_files: Tree) -> Path:
@@ -155,7 +160,7 @@ def _decode(key: str, text: str) -> Any:
             return tomli.loads(f"value = {text}")["value"]
         except tomli.TOMLDecodeError as error:
             if text.startswith(("[", "{")):
-                raise InputError(f"{key}: {text} is not a TOML list or table: {error}") from None
+                raise InputError(f"{key}: {redacted(text)} is not a TOML list or table: {error}") from None
     return text
 
 

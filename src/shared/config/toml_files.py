@@ -7,6 +7,7 @@ import tomli
 
 from shared.errors import InputError
 from shared.runtime.layout import RunFolder
+from shared.runtime.redaction import redacted
 
 
 def read_toml(path: Path, hint: str = "") -> dict[str, Any]:
@@ -23,4 +24,5 @@ def read_toml(path: Path, hint: str = "") -> dict[str, Any]:
 
 def read_last_config(run: RunFolder) -> dict[str, Any]:
     """The tables that the run was last started with. A loop of the user's own leaves none."""
-    return read_toml(run.config) if run.config.exists() else {}
+    tables: dict[str, Any] = redacted(read_toml(run.config)) if run.config.exists() else {}  # an old one has secrets
+    return tables

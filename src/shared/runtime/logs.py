@@ -6,7 +6,16 @@ import re
 import sys
 from pathlib import Path
 
+from shared.runtime.redaction import hide
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = hide(record.getMessage()), None
+    return True
+
+
 log = logging.getLogger("tandem")
+log.addFilter(_hide_secrets)  # for every handler, a script's own too
 
 # With the characters that reorder text.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -16,9 +25,9 @@ RECOVERY = {"is_recovery": True}  # as a record's `extra`, this gets it a mark i
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a model's or a user's text cannot drive the terminal."""
+    """Hide secrets and spell out control characters, so that a model's or a user's text cannot drive the terminal."""
     return _CONTROL.sub(
-        lambda match: f"\\x{ord(match[0]):02x}" if match[0] <= "\xff" else f"\\u{ord(match[0]):04x}", text
+        lambda match: f"\\x{ord(match[0]):02x}" if match[0] <= "\xff" else f"\\u{ord(match[0]):04x}", hide(text)
     )
 
 
