@@ -4,8 +4,9 @@ import asyncio
 import os
 import subprocess
 
+from inference.access import require_key_beyond_loopback
 from inference.stock_vllm import check_vllm_can_start, find_vllm, serve_arguments, serve_environment
-from shared.config.cli import read_config
+from shared.config.cli import API_KEY_VARIABLE, read_config
 from shared.errors import InputError, TandemError, describe_exit
 from shared.modeling.diffusion.spec import check_pipeline
 from shared.runtime.cores import CoreShare, keep_freed_memory
@@ -25,10 +26,11 @@ def serve() -> None:
         from shared.rpc.weight_patches import require_secret_beyond_loopback
 
         require_secret_beyond_loopback("inference.host", config.inference.host)
+    require_key_beyond_loopback(config.inference)
     vllm = find_vllm(config.inference, has_gpu=has_gpu)
     if vllm:
         check_vllm_can_start(config, gpu)
-    if vllm and receives_weights:
+    if vllm and (receives_weights or (os.environ.get(API_KEY_VARIABLE) and not is_child())):
         from inference.vllm_proxy import serve_through_proxy
 
         return asyncio.run(serve_through_proxy(config))

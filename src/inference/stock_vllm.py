@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from inference.inside_vllm import tandem_key_check
 from shared.config import Config, InferenceConfig, ModelConfig
 from shared.config.cli import API_KEY_VARIABLE
 from shared.config.model_files import has_file, read_model_json
@@ -92,6 +93,8 @@ def serve_arguments(config: Config, gpu: Gpu | None, *, is_colocated: bool) -> l
         "logprobs-mode": "processed_logprobs",  # after the temperature, as the trainer computes them
     }
     switches = ["disable-uvicorn-access-log"]
+    if os.environ.get(API_KEY_VARIABLE):
+        options["middleware"] = "tandem_key_check.KeyCheck"
     if model.overrides:
         options["hf-overrides"] = json.dumps(changed)
     if has_file(model.name, "preprocessor_config.json") or has_file(model.name, "processor_config.json"):
@@ -132,5 +135,7 @@ def serve_environment(config: Config, *, has_gpu: bool) -> dict[str, str]:
     if config.deterministic:
         required["VLLM_BATCH_INVARIANT"] = "1"
     if key := os.environ.get(API_KEY_VARIABLE):
-        required["VLLM_API_KEY"] = key
+        paths = [os.environ.get("PYTHONPATH"), str(Path(tandem_key_check.__file__).parent)]
+        required |= {"VLLM_API_KEY": key, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        required["VLLM_USE_RUST_FRONTEND"] = "0"  # it could not run the check, which is Python
     return defaults | dict(os.environ) | required

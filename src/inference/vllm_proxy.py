@@ -1,4 +1,7 @@
-"""Stock vLLM behind the `inference` command's port. vLLM has no route that takes weights, so this process has it."""
+"""Stock vLLM behind the `inference` command's port.
+
+This process checks the key, and has the route that takes weights, which vLLM lacks. All of vLLM's ports stay on loopback.
+"""
 
 import socket
 
@@ -23,17 +26,21 @@ async def serve_through_proxy(config: Config) -> None:
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)  # vLLM closes an idle connection after 5 s
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=None)) as session:
 
-        async def forward(http: web.Request) -> web.Response:
+        async def forward(http: web.Request) -> web.StreamResponse:
             """A client that hangs up cancels this, and so its request in vLLM."""
             headers = {name: http.headers[name] for name in _FORWARDED if name in http.headers}
             url, body = http.rel_url, await http.read() or None
             try:
-                async with session.request(
-                    http.method, f"http://127.0.0.1:{port}{url}", headers=headers, data=body
-                ) as reply:
-                    return web.Response(status=reply.status, body=await reply.read(), content_type=reply.content_type)
+                reply = await session.request(http.method, f"http://127.0.0.1:{port}{url}", headers=headers, data=body)
             except aiohttp.ClientError as error:
                 raise web.HTTPServiceUnavailable(text=f"vLLM does not answer: {error}") from None
+            async with reply:
+                response = web.StreamResponse(status=reply.status)
+                response.content_type = reply.content_type
+                await response.prepare(http)
+                async for piece in reply.content.iter_any():
+                    await response.write(piece)
+            return response
 
         app = web.Application(client_max_size=64 << 20)
         app.router.add_route("*", "/{path:(?!tandem/).*}", forward)

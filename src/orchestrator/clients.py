@@ -84,7 +84,8 @@ async def connect_servers(config: Config, teardown: Teardown) -> Fleet:
 
 async def _start_fleet(config: Config, supervisor: ServerSupervisor, teardown: Teardown) -> Fleet:
     engine = DiffusionEngine if config.diffusion else VllmEngine
-    fleet = Fleet([engine(url, config) for url in config.inference.urls or supervisor.urls], config, teardown)
+    urls = config.inference.urls or supervisor.urls
+    fleet = Fleet([engine(url, config, supervisor.key) for url in urls], config, teardown)
     log.info(f"Waiting for {', '.join(server.url for server in fleet.servers)} to answer")
     await fleet.start(wait_for_all=not config.inference.urls)
     supervisor.keep_running(fleet)

@@ -14,6 +14,7 @@ from tests.support.threads import free_port, wait_until
 
 VLLM = os.environ.get("TANDEM_TEST_VLLM")
 SHAPE = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "intermediate_size": 64}
+KEY = "the-key-of-these-servers"
 LONG = "--model.seq-len 512"
 needs_vllm = [pytest.mark.slow, pytest.mark.skipif(not VLLM, reason="TANDEM_TEST_VLLM is not set")]
 
@@ -42,6 +43,11 @@ def model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def api_key(monkeypatch):
+    monkeypatch.setenv("TANDEM_API_KEY", KEY)
+
+
 @pytest.fixture
 def project(tmp_path, model):
     """Its prompts span several of vLLM's cache blocks, and come up again in every step."""
@@ -57,7 +63,8 @@ class ServerProcess:
         self.url = f"http://127.0.0.1:{self._port}"
 
     def start(self):
-        self.command = Command("inference", self._project.args(self._flags), self._project.folder)
+        args = self._project.args(self._flags)
+        self.command = Command("inference", args, self._project.folder, {"TANDEM_API_KEY": KEY})
         return self
 
     def wait(self):

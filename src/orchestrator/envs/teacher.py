@@ -63,8 +63,9 @@ class Teacher:
         supervisor = ServerSupervisor(config, placement, self._teardown, "teacher")
         await supervisor.start()
         urls = self._own.urls or supervisor.urls
-        self._fleet = Fleet([TeacherEngine(url, config, self._check_tokens) for url in urls], config, self._teardown)
-        log.info(f"Waiting for the teacher at {', '.join(urls)}")
+        engines = [TeacherEngine(url, config, self._check_tokens, supervisor.key) for url in urls]
+        self._fleet = Fleet(engines, config, self._teardown)
+        log.info(f"Waiting for the teacher at {', '.join(each.url for each in engines)}")
         await self._fleet.start(wait_for_all=not self._own.urls)
         supervisor.keep_running(self._fleet)
         await WeightSync(self._fleet, SavedWeights()).sync(WeightsId("teacher", 0, 0, kind=WeightsKind.SIMULATED))

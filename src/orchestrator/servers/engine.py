@@ -127,11 +127,11 @@ class Engine(Protocol):
 
     async def check_health(self, timeout: float) -> None: ...
 
-    async def check_settings(self, *, will_reload: bool) -> str:
-        """Raises InputError, with the fix, if it was not started as this run needs. Returns its label."""
+    async def check_settings(self, *, will_reload: bool) -> None:
+        """Raises InputError, with the fix, if it was not started as this run needs."""
 
     async def read_label(self, timeout: float) -> str:
-        """The label is text that the engine keeps for us, to name the weights that it holds."""
+        """The label is text that the engine keeps for us, to name its weights and the run that has claimed it."""
 
     async def write_label(self, label: str) -> None: ...
 

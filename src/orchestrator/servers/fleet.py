@@ -18,6 +18,7 @@ from shared.errors import InputError, Setback, TandemError
 from shared.runtime.changes import Changes
 from shared.runtime.clock import now
 from shared.runtime.logs import RECOVERY, log
+from shared.runtime.tasks import together
 from shared.runtime.teardown import Teardown
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ MAX_FAILURES = 6  # after this many with no group finished, a server's return no
 
 
 class Fleet:
-    """All servers of a run. Four tasks tend each: for its health, its progress, its capacity and its weights."""
+    """All servers of a run. Five tasks tend each: for its health, progress, capacity, weights and claim."""
 
     def __init__(self, engines: Sequence[Engine], config: Config, teardown: Teardown) -> None:
         rate_limiter = RateLimiter(config.inference.max_requests_per_second)
@@ -51,8 +52,11 @@ class Fleet:
         self._num_targets = 0
 
     async def start(self, *, wait_for_all: bool) -> None:
-        """Returns when a server answers, or all do. The others join as they come up."""
-        duties = (self._ping, self._watch, self._measure, self._supply)
+        """Returns when a server answers, or all do. The others join as they come up.
+
+        Raises InputError if another run is using one.
+        """
+        duties = (self._ping, self._watch, self._measure, self._supply, self._renew)
         tasks = [self._teardown.spawn(tend(each)) for each in self.servers for tend in duties]
         self._teardown.push("unpausing the servers", lambda: self._stop(tasks))
         enough = all if wait_for_all else any
@@ -66,6 +70,8 @@ class Fleet:
         await self._wait(  # or the quickest to answer would get all the first groups
             FIRST_ANSWER_SECONDS, unless=lambda: all(each.state.is_reachable or each.error for each in self.servers)
         )
+        reachable = [each for each in self.servers if each.state.is_reachable]
+        await together(each.claim.wait_until_free(self._config.outage_timeout / 2) for each in reachable)
         self._has_started = True
 
     async def update(self, weights: WeightsId, deliver: Deliver) -> None:
@@ -193,6 +199,12 @@ class Fleet:
                 await server.progress.check()
             except ServerError as error:
                 self.lose(server, error)
+
+    async def _renew(self, server: Server) -> None:
+        while True:
+            await asyncio.sleep(self.check_seconds)
+            with suppress(ServerError):  # `_supply` and the requests find the same fault
+                await server.claim.renew()
 
     async def _measure(self, server: Server) -> None:
         await server.capacity.track(lambda: not self.router.has_room(server, self._group_size), self.changes.announce)

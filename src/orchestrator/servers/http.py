@@ -1,7 +1,9 @@
 """HTTP to one server: the `openai` client for the OpenAI-compatible routes, and plain requests for vLLM's own."""
 
+import base64
 import os
 from typing import Any
+from urllib.parse import unquote_to_bytes, urlsplit
 
 import aiohttp
 import httpx2
@@ -30,13 +32,18 @@ class _WholeReplies(httpx2.AsyncBaseTransport):
 class HttpClient:
     """Its requests return the body of a 200, and raise ServerError for all else. None is retried here."""
 
-    def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
-        key = os.environ.get(API_KEY_VARIABLE) or "none"
+    def __init__(self, url: str, key: str | None = None) -> None:
+        """A `user:password@` in the URL goes in place of the key, and is no part of `self.url`, which is shown."""
+        login = urlsplit(url).netloc.rpartition("@")[0]
+        self.url = (url.replace(f"{login}@", "", 1) if login else url).rstrip("/").removesuffix("/v1")
+        authorization = f"Bearer {key or os.environ.get(API_KEY_VARIABLE) or 'none'}"
+        if login:
+            user, _, password = login.partition(":")
+            authorization = f"Basic {base64.b64encode(unquote_to_bytes(f'{user}:{password}')).decode()}"
         self._session = aiohttp.ClientSession(
             # With no limit, a control call never queues behind requests. vLLM closes an idle connection after 5 s.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
-            headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
+            headers={"Authorization": authorization, "Content-Type": "application/json"},
             timeout=aiohttp.ClientTimeout(total=None),
             read_bufsize=1 << 20,
         )

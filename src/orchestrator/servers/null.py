@@ -18,9 +18,6 @@ class NullEngine:
     async def generate(self, prompt: Any, sampling: Sampling, *, cache_salt: str, adapter: str | None) -> list[Any]:
         return []
 
-    async def check_settings(self, *, will_reload: bool) -> str:
-        return self.label
-
     async def read_label(self, timeout: float) -> str:
         return self.label
 
@@ -43,6 +40,7 @@ class NullEngine:
         return Path(), 0
 
     # It never fails, and has neither weights nor a device.
+    async def check_settings(self, *, will_reload: bool) -> None: ...
     async def generate_anything(self) -> None: ...
     async def check_health(self, timeout: float) -> None: ...
     async def pause(self) -> None: ...

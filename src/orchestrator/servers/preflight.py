@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from orchestrator.servers.claim import Claim
 from orchestrator.servers.engine import CHECK, Completion, Engine, RequestRefused, Sampling, ServerError
 from orchestrator.servers.weights import INCOMPLETE_LABEL, has_published_weights
 from shared.config import Config
 from shared.errors import InputError
 
 
-async def check_settings(engine: Engine, config: Config, *, needs_published: bool) -> None:
-    label = await engine.check_settings(will_reload=not (needs_published or config.trainer.simulate))
+async def check_settings(engine: Engine, claim: Claim, config: Config, *, needs_published: bool) -> None:
+    await engine.check_settings(will_reload=not (needs_published or config.trainer.simulate))
+    label = (await claim.require_free()).weights
     if label == INCOMPLETE_LABEL:  # even a good reload may not repair it
         raise ServerError(f"{engine.url} failed to load weights, and stays paused: restart it.", needs_restart=True)
     if needs_published and not has_published_weights(label):

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from orchestrator.servers import preflight
 from orchestrator.servers.calls import OpenCalls
 from orchestrator.servers.capacity import Capacity
+from orchestrator.servers.claim import Claim
 from orchestrator.servers.engine import Engine, Part, RequestFailed, Sampling, ServerError
 from orchestrator.servers.progress import ProgressWatch
 from orchestrator.servers.rate_limit import RateLimiter
@@ -42,6 +43,7 @@ class Server:
         self.usage = Usage()
         self.capacity = Capacity(engine, self.usage, config.group_size)
         self.progress = ProgressWatch(engine, self.usage, config.inference.stall_timeout)
+        self.claim = Claim(engine, config.output_dir, config.inference.startup_timeout)
         self.is_stuck = False  # it stopped generating, and must generate something before it rejoins
         self.is_reserved = False  # for one group that runs alone
         self.is_held = False  # it was kept on its weights for an evaluation, and has not caught up since
@@ -54,6 +56,7 @@ class Server:
         self._config, self._rate_limiter = config, rate_limiter
         self._calls = OpenCalls()
         self._requests: Counter[WeightsId] = Counter()
+        self._needs_claim = True  # unless its weights stay as they are, as a teacher's do
         # What we did to the engine, and have to undo whatever its state:
         self.adapters: list[WeightsId] = []
         self.has_incomplete_weights = False  # a reload began, and is not known to have ended well
@@ -108,6 +111,7 @@ class Server:
         if self.joined_at is not None and not self.has_incomplete_weights:
             try:
                 async with self._calls.open(), asyncio.timeout(self._config.inference.stall_timeout):
+                    await self._take()
                     await self._wake_up()
                     await self.resume()
                     await self.engine.generate_anything()
@@ -120,11 +124,14 @@ class Server:
         self._on(ServerEvent.ANSWERED)
 
     async def check_label(self) -> None:
-        if self.weights and self.weights.kind is WeightsKind.SIMULATED:
-            return
-        label = await self._check(self.engine.read_label, self._config.inference.startup_timeout)
-        if not (self.weights and self.weights.shares_history_with(label)):
-            raise ServerError(f"{self.url} holds the weights {label!r}: it restarted, or another run uses it")
+        """Raises ServerError if the server has restarted, or another run has had it, since it joined."""
+        await self._confirm_claim()
+        if not self.weights:
+            raise ServerError(str(self.error))
+
+    async def _confirm_claim(self) -> None:
+        if self._needs_claim:
+            await self._check(lambda _: self.claim.confirm(), self._config.inference.startup_timeout)
 
     async def _generate_once(self, prompt: Any, sampling: Sampling) -> list[Any]:
         await self._rate_limiter.wait()
@@ -145,8 +152,10 @@ class Server:
 
     async def _generate_with(self, weights: WeightsId, prompt: Any, sampling: Sampling) -> list[Any]:
         adapter = weights.label if weights in self.adapters else None
-        with self.progress.request(), self.capacity.request(sampling):
-            replies = await self.engine.generate(prompt, sampling, cache_salt=weights.label, adapter=adapter)
+        with self.progress.request():
+            with self.capacity.request(sampling):
+                replies = await self.engine.generate(prompt, sampling, cache_salt=weights.label, adapter=adapter)
+            await self._confirm_claim()  # or they may be of another run's weights
         self.progress.note_reply()
         return replies
 
@@ -207,6 +216,9 @@ class Server:
             async with asyncio.timeout(self._config.inference.outage_timeout / 2 if self.weights else 2):
                 await self.resume()
                 await self._unload(list(self.adapters))
+        with suppress(ServerError, TimeoutError):  # otherwise the claim lapses
+            async with asyncio.timeout(2):
+                await self.claim.release()
         await self.engine.close()
 
     def _on(self, event: ServerEvent) -> None:
@@ -215,11 +227,16 @@ class Server:
 
     async def _prepare_to_join(self, weights: WeightsId) -> None:
         """Nothing is assumed of a server that joins: it may have restarted, or have served another run."""
+        self._needs_claim = weights.kind is not WeightsKind.SIMULATED
         await self._check_settings(needs_published=weights.kind is WeightsKind.ADAPTER)
         with self.progress.command():
+            await self._take()
             await self._wake_up()
         await self._unload(list(self.adapters))
         await self.write_label(weights, suffix="+")  # should we die in the load, it is not taken for untouched
+
+    async def _take(self) -> None:
+        await (self.claim.take() if self._needs_claim else self.claim.require_free())
 
     async def _wake_up(self) -> None:
         self._is_asleep = False
@@ -230,11 +247,13 @@ class Server:
     async def _check_settings(self, *, needs_published: bool) -> None:
         if self.has_incomplete_weights and self.needs_restart and await self.engine.is_paused():
             raise ServerError(str(self.error), needs_restart=True)
-        await preflight.check_settings(self.engine, self._config, needs_published=needs_published)
+        await preflight.check_settings(self.engine, self.claim, self._config, needs_published=needs_published)
 
     # The steps of a weight sync
 
     async def pause(self) -> None:
+        with self.progress.command():
+            await self._confirm_claim()
         if not self._is_asleep:  # then it is paused already, and resumes only when its KV cache is back
             self._is_paused = True
             with self.progress.command():
@@ -248,7 +267,7 @@ class Server:
         except ServerError as error:
             if error.needs_restart:
                 with suppress(ServerError):
-                    await self.engine.write_label(INCOMPLETE_LABEL)
+                    await self.claim.name_weights(INCOMPLETE_LABEL)
             raise
         self.has_incomplete_weights = False
 
@@ -259,11 +278,11 @@ class Server:
     async def write_label(self, weights: WeightsId, suffix: str = "") -> None:
         if weights.kind is not WeightsKind.SIMULATED:
             with self.progress.command():
-                await self.engine.write_label(weights.label + suffix)
+                await self.claim.name_weights(weights.label + suffix)
 
     async def resume(self) -> None:
-        """Never with half of a reload, which would kill the engine."""
-        if self._is_paused and not self.has_incomplete_weights:
+        """Never with half of a reload, ours or another run's, which would kill the engine."""
+        if self._is_paused and not (self.has_incomplete_weights or self.claim.is_lost):
             with self.progress.command():
                 await self.engine.resume()
             self._is_paused = False
@@ -281,6 +300,8 @@ class Server:
         async with self._calls.open():
             if not self.state.is_in_service:  # it has not joined, but it takes up the device all the same
                 await self._check_settings(needs_published=bool(self._config.model.lora))
+                await self._take()
+            await self._confirm_claim()
             self._is_asleep = True
             self.usage.set_paused(True)
             await self.progress.in_usual_time("goes to sleep", self.engine.sleep())

@@ -1,6 +1,8 @@
 """The servers that the orchestrator starts for itself."""
 
 import asyncio
+import os
+import secrets
 import shutil
 import socket
 import tempfile
@@ -11,6 +13,7 @@ from pathlib import Path
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.restarts import keep_running
 from shared.config import Config
+from shared.config.cli import API_KEY_VARIABLE
 from shared.config.handover import spawn_with_config
 from shared.errors import InputError, TandemError, describe_exit
 from shared.runtime.cores import fixed_share
@@ -53,6 +56,8 @@ class ServerSupervisor:
             probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in placement.server_gpus]
             self._ports = [probe.getsockname()[1] for probe in probes]
         self.urls = [f"http://127.0.0.1:{port}" for port in self._ports]
+        # Every user of this machine can reach loopback, and so can the tools that the model drives.
+        self.key = os.environ.get(API_KEY_VARIABLE) or (secrets.token_hex(32) if self._ports else None)
         self._scratch: Path | None = None  # for the weights that they receive, which a killed server would leave
         teardown.push("stopping the servers", self._stop)
 
@@ -70,7 +75,7 @@ class ServerSupervisor:
             config.inference.colocate = self.placement.is_colocated
             config.inference.weights_dir = self._scratch or config.inference.weights_dir
             config.trainer.simulate = None
-            env = {"VLLM_API_KEY": ""}  # only our own key counts
+            env = {API_KEY_VARIABLE: self.key or ""}
             if gpus:
                 env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
             if gpus or not self.placement.ranks:  # otherwise it splits the CPU with the trainer by itself

@@ -19,21 +19,25 @@ class TeacherEngine(VllmEngine):
 
     _any_prompt: ClassVar[Any] = [[3, 3]]
 
-    def __init__(self, url: str, config: Config, check_vocabulary: Callable[[str], None]) -> None:
-        super().__init__(url, config)
+    def __init__(
+        self, url: str, config: Config, check_vocabulary: Callable[[str], None], key: str | None = None
+    ) -> None:
+        super().__init__(url, config, key)
         self._check_vocabulary = check_vocabulary
 
     async def _request(self, model: str, prompt: Any, sampling: Sampling, cache_salt: str) -> list[Any]:
         raw = await self._post(request_body(model, prompt, sampling, cache_salt, prompt_logprobs=0))
         return read_scores(raw, prompt, self.url)
 
-    async def check_settings(self, *, will_reload: bool) -> str:
+    async def check_settings(self, *, will_reload: bool) -> None:
         assert self._config.teacher
         card = await self._find_model(name := self._config.teacher.name, "teacher.urls")
         if not name:
             await asyncio.to_thread(self._check_vocabulary, str(card.get("root") or card["id"]))
         if self._config.deterministic:
             await self._require_batch_invariance()
+
+    async def read_label(self, timeout: float) -> str:
         return UNTOUCHED_LABEL
 
     async def is_sleeping(self) -> bool:

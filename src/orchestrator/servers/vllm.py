@@ -34,8 +34,8 @@ class VllmEngine:
 
     _any_prompt: ClassVar[Any] = [3]
 
-    def __init__(self, url: str, config: Config) -> None:
-        self._http, self._config = HttpClient(url), config
+    def __init__(self, url: str, config: Config, key: str | None = None) -> None:
+        self._http, self._config = HttpClient(url, key), config
         self.url = self._http.url
         self._served_name = config.model.name
         self._has_loaded = False
@@ -85,7 +85,7 @@ class VllmEngine:
     async def check_health(self, timeout: float) -> None:
         await self._call("GET", "/health", timeout=timeout)
 
-    async def check_settings(self, *, will_reload: bool) -> str:
+    async def check_settings(self, *, will_reload: bool) -> None:
         model = self._config.model
         card = await self._find_model(model.name, "inference.urls")
         if will_reload and card.get("owned_by") == "vllm" and load_architecture(model).model_type == "gpt_oss":
@@ -93,13 +93,12 @@ class VllmEngine:
                 f"{self.url} is vLLM, which accepts new weights for gpt-oss but keeps its old experts. "
                 'Train an adapter, with [model.lora], or set inference.backend = "embedded".'
             )
-        info = await self._require("GET", "/weight_info", "start vLLM with VLLM_SERVER_DEV_MODE=1")
+        await self._require("GET", "/weight_info", "start vLLM with VLLM_SERVER_DEV_MODE=1")
         if model.lora:
             fix = "start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
             await self._require("POST", "/v1/load_lora_adapter", fix, {})
         if self._config.deterministic:
             await self._require_batch_invariance()
-        return str(info.get("weight_version"))
 
     async def _find_model(self, name: str | None, key: str) -> dict[str, Any]:
         """The card of the model with this name, or of the first. Requests then go to that model."""

@@ -28,14 +28,7 @@ class WeightsId:
 
     @property
     def label(self) -> str:
-        return f"{self._history}-v{self.version}"
-
-    def shares_history_with(self, label: str) -> bool:
-        return label.rpartition("-")[0] == self._history
-
-    @property
-    def _history(self) -> str:
-        return f"{self.kind.value}{self.run}-{self.attempt}.{self.num_loads}"
+        return f"{self.kind.value}{self.run}-{self.attempt}.{self.num_loads}-v{self.version}"
 
 
 def has_published_weights(label: str) -> bool:

@@ -24,6 +24,13 @@ class KeyPair:
     secret: bytes
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return all(ipaddress.ip_address(each[4][0]).is_loopback for each in socket.getaddrinfo(host, None))
+    except OSError:
+        return False
+
+
 def numeric_address(address: str) -> str:
     """`address` with its host resolved. Refuses one beyond loopback unless there is a secret."""
     host, _, port = address.removeprefix("tcp://").rpartition(":")

@@ -7,9 +7,7 @@ and the XOR of each that did, all compressed. A small update changes few of a mo
 
 import hashlib
 import hmac
-import ipaddress
 import os
-import socket
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -20,7 +18,7 @@ import pyarrow as pa
 
 from shared.config.cli import SECRET_VARIABLE
 from shared.errors import InputError
-from shared.rpc.sockets import key_pairs
+from shared.rpc.sockets import is_loopback, key_pairs
 
 ROUTE = "/tandem/weights"  # POST offers a parcel, and PUT sends it
 SIGNATURE_HEADER = "Tandem-Signature"
@@ -129,15 +127,8 @@ class Signer:
 
 
 def require_secret_beyond_loopback(key: str, host: str) -> None:
-    if not os.environ.get(SECRET_VARIABLE) and not _is_loopback(host):
+    if not os.environ.get(SECRET_VARIABLE) and not is_loopback(host):
         raise InputError(
             f"{key}: weights would travel beyond loopback, to {host}. Set {SECRET_VARIABLE} to the same random text "
             "for the orchestrator and each `inference` command, such as the output of `openssl rand -hex 32`"
         )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return all(ipaddress.ip_address(each[4][0]).is_loopback for each in socket.getaddrinfo(host, None))
-    except OSError:
-        return False

@@ -1,0 +1,1 @@
+"""A folder of its own, since it goes on vLLM's PYTHONPATH."""
