@@ -23,9 +23,13 @@ if ((${#nodes[@]} <= trainer_nodes)); then
 fi
 
 export PATH="$PWD/.venv/bin:$PATH"
+# The servers answer only to the key, and the trainer only to the secret. torchrun's ports have no such check, and
+# requests are not encrypted: see docs/security.md.
 TANDEM_SECRET=$(openssl rand -hex 32)
 TANDEM_API_KEY=$(openssl rand -hex 32)
 export TANDEM_SECRET TANDEM_API_KEY
+# A preemption signals every process, and torchrun would give its ranks only 30 s to save.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-3600}
 args=(--ckpt.resume-step latest @ "$@" --trainer.address "tcp://0.0.0.0:5555")
 if ((${SLURM_RESTART_COUNT:-0})); then  # a rewind that was asked for must not happen again
   args+=(--ckpt.resume-step latest --buffer.from-scratch false)

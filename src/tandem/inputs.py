@@ -4,6 +4,7 @@ Each file is named after its content. A resume with the same data and functions 
 a new interpreter, and a changed function is noticed as a changed reward file is.
 """
 
+import io
 import json
 import pickle
 import sys
@@ -18,6 +19,7 @@ from datasets.fingerprint import Hasher
 from shared.errors import InputError
 from shared.runtime.files import publishing, write_text
 from shared.runtime.layout import origin_note
+from shared.runtime.redaction import has_known_key, remember
 
 _LOADER = """\
 import pathlib, pickle, sys
@@ -71,18 +73,34 @@ def _plain(value: Any) -> Any:
     return value.tolist()
 
 
+class _WatchfulPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    has_met_a_key = False
+
+    def persistent_id(self, value: Any) -> None:
+        """pickle shows this every object that it stores."""
+        self.has_met_a_key |= isinstance(value, str) and has_known_key(value)
+
+
 def _store_code(code: Any, folder: Path, key: str) -> str:
     """By value, so that it may come from a notebook's cell, and use that notebook's variables."""
     name = getattr(getattr(code, "func", code), "__name__", type(code).__name__).strip("<>")
+    remember({})  # a notebook may have set variables since the import
+    pickler = _WatchfulPickler(pickled := io.BytesIO())
     try:
-        pickled, digest = cloudpickle.dumps(code), Hasher.hash((code, getattr(code, "__code__", None)))
+        pickler.dump(code)
+        digest = Hasher.hash((code, getattr(code, "__code__", None)))
     except Exception as error:  # an object may raise anything when it is pickled
         raise InputError(
             f"{key}: {name} cannot be sent to a worker process: {error}. Open files and clients inside the function, "
             'or put it in a file, as "rewards.py:name".'
         ) from None
+    if pickler.has_met_a_key:
+        raise InputError(
+            f"{key}: {name} holds a secret key, which would be saved with it in the run folder. Read the key from "
+            "os.environ inside the function, or give it in the reward's `args`."
+        )
     path = folder / f"{name}_{digest}.py"
     with publishing(path.with_suffix(".pickle")) as partial:
-        partial.write_bytes(pickle.dumps(([str(Path(each).resolve()) for each in sys.path], pickled)))
+        partial.write_bytes(pickle.dumps(([str(Path(each).resolve()) for each in sys.path], pickled.getvalue())))
     write_text(path, _LOADER.format(name=name))
     return f"{path}:{name}"

@@ -18,9 +18,10 @@ from shared.config import Config
 from shared.config.tables import differences
 from shared.errors import InputError, TandemError
 from shared.rpc import sockets, wire
-from shared.runtime.files import write_text
+from shared.runtime.files import publishing
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
+from shared.runtime.redaction import hide, remember
 
 HEARTBEAT_SECONDS = 0.25
 
@@ -98,7 +99,9 @@ class Endpoint:
         self._run.trainer_failure.unlink(missing_ok=True)
         if not trainer.address:
             published = wire.PublishedAddress(address, self._nonce, os.getpid(), psutil.Process().create_time())
-            write_text(self._run.trainer_address, msgspec.json.encode(published).decode())
+            with publishing(self._run.trainer_address) as partial:
+                partial.touch(0o600)  # the nonce keeps the machine's other users out
+                partial.write_bytes(msgspec.json.encode(published))
         return address
 
     def _serve(self) -> None:
@@ -162,7 +165,8 @@ class Endpoint:
                 listed = "; ".join(
                     f"{key} is {ours!r} for the trainer, not {theirs!r}" for key, ours, theirs in unequal
                 )
-                raise ValueError(f"start trainer and orchestrator with the same config: {listed}")
+                remember(hello.config)
+                raise ValueError(hide(f"start trainer and orchestrator with the same config: {listed}"))
 
 
 def _is_claimed(run: RunFolder) -> bool:

@@ -9,6 +9,7 @@ import xxhash
 from shared.config import AdvantageConfig, Config, EnvConfig
 from shared.config.model import SamplingConfig
 from shared.config.tables import differences
+from shared.runtime.redaction import redacted
 
 # Every other key of [[env]] decides a rollout or its reward. The data has a fingerprint of its own.
 _NEUTRAL_KEYS = {"name", "data", "subset", "split", "weight", "agent_dir"}
@@ -31,14 +32,17 @@ def _hash_files(env: EnvConfig, advantage: str | None = None) -> dict[str, str]:
 
 
 def describe_task(env: EnvConfig) -> list[Any]:
-    """The settings and code that decide its rollouts and rewards. Defaults are left out, since keys may be added."""
+    """The settings and code that decide its rollouts and rewards.
+
+    Defaults are left out, since keys may be added, and so are secrets, since a new password makes no new task.
+    """
     settings = env.model_dump(mode="json", exclude=_NEUTRAL_KEYS, exclude_defaults=True)
-    return [_without_folders(settings), _hash_files(env)]
+    return [_without_folders(redacted(settings)), _hash_files(env)]
 
 
 def changed_settings(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, list[str]]:
     """For each environment of both configs, the keys that differ and decide a rollout or its advantage."""
-    before, after = _by_environment(saved), _by_environment(now)
+    before, after = _by_environment(redacted(saved)), _by_environment(now)
     return {env: [key for key, *_ in differences(before[env], after[env])] for env in before.keys() & after.keys()}
 
 

@@ -16,6 +16,7 @@ from shared.config.root import Config
 from shared.config.sources import RECIPES, load_config
 from shared.errors import InputError
 from shared.runtime.logs import printable
+from shared.runtime.redaction import redacted
 
 SECRET_VARIABLE = "TANDEM_SECRET"
 API_KEY_VARIABLE = "TANDEM_API_KEY"
@@ -58,7 +59,8 @@ def version_line() -> str:
 
 
 def to_toml(config: Config) -> str:
-    return tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
+    """Without its secrets."""
+    return tomli_w.dumps(redacted(config.model_dump(mode="json", exclude_none=True)))
 
 
 def parse(args: list[str], environ: Mapping[str, str]) -> Config:

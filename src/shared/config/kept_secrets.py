@@ -28,18 +28,13 @@ def with_secrets_restored(tree: dict[str, Any], environ: Mapping[str, str]) -> d
 
     restored: dict[str, Any] = restore(tree, "")
     if missing:
-        advice = "A run folder keeps no secrets. The config that the run was started with needs no such variable."
+        advice = "A run folder keeps no secrets. Set these variables, or use the config that the run was started with."
         raise InputError("\n".join([*missing, advice]))
     return restored
 
 
 def check_no_secret_leaks(config: Config) -> None:
     for key, env in config.named_envs:
-        if has_key(env.agent_command):
-            raise InputError(
-                f"{key}.agent_command: holds a secret, and every user of the machine can read a command line. "
-                "Have the agent read it from a variable."
-            )
         if public_source(env.data) and has_key([env.data, env.data_args]):
             raise InputError(
                 f"{key}.data: it or data_args holds a secret, which would be saved with every problem. "

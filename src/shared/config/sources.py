@@ -32,7 +32,7 @@ from shared.config.root import Config
 from shared.config.tables import flatten
 from shared.config.toml_files import read_toml
 from shared.errors import InputError
-from shared.runtime.redaction import redacted
+from shared.runtime.redaction import hide, redacted
 
 Tree = dict[str, Any]
 Assignments = Sequence[tuple[str, str]]  # dotted keys, each with its text
@@ -75,7 +75,7 @@ def load_config(
     try:
         config = Config.model_validate(_for_its_model(tree))
     except ValidationError as error:
-        raise InputError("\n".join(dict.fromkeys(explain(detail) for detail in error.errors()))) from None
+        raise InputError(hide("\n".join(dict.fromkeys(explain(detail) for detail in error.errors())))) from None
     check_no_secret_leaks(config)
     return config
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from shared.errors import InputError, TandemError, TrainerLost, describe, describe_exit, exit_code_of
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import tail
+from shared.runtime.redaction import hide
 
 
 def leave(run: RunFolder, error: BaseException, *, overrule: bool = False) -> None:
@@ -13,7 +14,7 @@ def leave(run: RunFolder, error: BaseException, *, overrule: bool = False) -> No
         suppress(OSError),
         run.trainer_failure.open("w" if overrule else "x", encoding="utf-8", errors="replace") as file,
     ):
-        file.write(f"{exit_code_of(error)}\n{describe(error)}")
+        file.write(f"{exit_code_of(error)}\n{hide(describe(error))}")
 
 
 def read(run: RunFolder) -> TandemError | None:

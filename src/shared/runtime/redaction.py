@@ -72,9 +72,12 @@ def secrets_in(settings: Any) -> list[str]:
 
 def has_key(settings: Any) -> bool:
     """Whether these hold a secret that is no mere word, and so can hardly be anything else."""
-    return any(map(_looks_like_a_key, secrets_in(settings))) or any(
-        secret in str(settings) for secret in _known if _looks_like_a_key(secret)
-    )
+    return any(map(_looks_like_a_key, secrets_in(settings))) or has_known_key(str(settings))
+
+
+def has_known_key(text: str) -> bool:
+    """Whether it has the form of a well-known service's key, or a key of this process's variables and configs."""
+    return bool(_KNOWN_FORM.search(text)) or any(secret in text and _looks_like_a_key(secret) for secret in _known)
 
 
 def _map_texts(value: Any, change: Callable[[str, list[str]], Any], name: str = "") -> Any:

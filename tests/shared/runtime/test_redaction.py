@@ -75,7 +75,6 @@ def test_a_saved_config_names_the_variable_that_gives_its_secret_back(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"agent_command": ["agent", "--token", TOKEN]}, "can read a command line"),
         ({"data": "openenv:http://127.0.0.1:1", "data_args": {"hf_token": TOKEN}}, "saved with every problem"),
         ({"flags": ["--env.0.reward.0.args", '{api_key = "Zx81-bb04"']}, "not a TOML list or table"),
     ],
