@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from shared.config import Config
 from shared.rpc.samples import Floats, Ints, Sample
-from shared.runtime.redaction import hide
 
 IMAGE = "image"  # the attachment that a rollout made, if it made one
 CALLS = "calls"  # the attachment with an agent's calls, as JSON
@@ -120,10 +119,6 @@ class Rollout:
     metrics: dict[str, float] = field(default_factory=dict)  # numbers that are logged, and not trained on
     is_masked: bool = False  # in its group's baseline, but not trained
     num_turns: int = 0
-
-    def __post_init__(self) -> None:
-        if self.failure:  # it is stored, and an error may quote a key
-            object.__setattr__(self, "failure", hide(self.failure))
 
     @property
     def size(self) -> int:

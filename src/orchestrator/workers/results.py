@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import pydantic
 
+from shared.runtime.redaction import hide
+
 LATE, LOST, NO_WORKER = "took more than", "lost its worker", "got no new worker"  # how such failures begin
 
 
@@ -19,6 +21,10 @@ class Result:
     seconds: float = field(default=0.0, compare=False)  # that the call took in its worker
     traceback: str = field(default="", compare=False)  # of what it raised
     is_lost: bool = field(default=False, compare=False)  # with its worker, which other calls may have shared
+
+    def __post_init__(self) -> None:
+        if self.failure:  # it may quote a key, and is stored, or shown to the model
+            object.__setattr__(self, "failure", hide(self.failure))
 
     @property
     def is_late(self) -> bool:

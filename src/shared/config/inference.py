@@ -31,7 +31,7 @@ class InferenceConfig(Section):
     vllm_args: list[str] = []
     """More arguments for `vllm serve`. They come last, so they beat Tandem's."""
     host: str = "127.0.0.1"
-    """The address of the `inference` command. Whoever can reach it can replace the weights."""
+    """The address of the `inference` command. Any but loopback needs TANDEM_API_KEY."""
     port: int = Field(default=8000, ge=0, le=65535)
     """Its port. The servers that the orchestrator starts take free ones, on loopback."""
     weight_transport: Literal["files", "network"] = "files"
