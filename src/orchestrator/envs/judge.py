@@ -11,7 +11,6 @@ import openai
 from orchestrator.formats.parser import answer_of_any_model
 from shared.config.env import OWN_VARIABLES
 from shared.errors import InputError
-from shared.runtime.redaction import remember
 
 _INSTRUCTIONS = (
     "You grade the reply of an assistant, by this rubric:\n\n{rubric}\n\n"
@@ -43,7 +42,6 @@ class Judge:
         if not scale > 0:
             raise InputError("the reward judge: args.scale should be above 0")
         key = os.environ[api_key_variable] if api_key_variable else "none"  # OpenAI's key goes to nobody unasked
-        remember({"api_key": key})  # whatever its variable is called
         self._client = openai.AsyncOpenAI(base_url=base_url, api_key=key, max_retries=max_retries)
         self._rubric = jinja2.sandbox.SandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(rubric)
         self._model, self._scale, self._options = model, scale, options or {}

@@ -6,7 +6,7 @@ of settings. `hide` takes them out of any text, together with those of this proc
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -37,7 +37,7 @@ _ASSIGNMENT = re.compile(  # in a command, a header, a connection string or JSON
 )
 
 _of_configs: set[str] = set()
-_known: list[str] = []  # with those of the variables, the longest first
+_known: list[str] = []  # with those of the variables
 
 
 def redacted(settings: Any) -> Any:
@@ -45,14 +45,15 @@ def redacted(settings: Any) -> Any:
     keys = [secret for secret in _known if _looks_like_a_key(secret)]
 
     def redact(text: str, secrets: list[str]) -> str:
-        return _without(text, sorted({*secrets, *keys}, key=len, reverse=True))
+        return _without(text, [*secrets, *keys])
 
     return _map_texts(settings, redact)
 
 
 def hide(text: str) -> str:
     """For messages, logs and all else that people read."""
-    return _without(text, sorted({*_known, *_by_form(text)}, key=len, reverse=True))
+    text = _URL.sub(lambda url: _without(url[0], _by_form(url[0])), text)
+    return _without(_KNOWN_FORM.sub(HIDDEN, text), _known)
 
 
 def remember(settings: Any) -> None:
@@ -61,7 +62,7 @@ def remember(settings: Any) -> None:
     found = _of_configs | set(secrets_in(dict(os.environ)))
     found |= {re.split("[: ]", secret, maxsplit=1)[-1] for secret in found}  # of "user:password" and "Bearer token"
     found |= set(map(unquote, found))
-    _known[:] = sorted((secret for secret in found if len(secret) >= MIN_LENGTH), key=len, reverse=True)
+    _known[:] = [secret for secret in found if len(secret) >= MIN_LENGTH]
 
 
 def secrets_in(settings: Any) -> list[str]:
@@ -90,6 +91,8 @@ def _map_texts(value: Any, change: Callable[[str, list[str]], Any], name: str = 
     if not isinstance(value, str):
         return value
     whole = [value] if _is_secret(name, value) else []
+    if name == "api_key_variable" and os.environ.get(value):  # whatever that variable is called
+        whole.append(os.environ[value])
     return change(value, [*whole, *_by_form(value), *_assigned(value)])
 
 
@@ -125,9 +128,9 @@ def _assigned(text: str) -> Iterator[str]:
             yield value
 
 
-def _without(text: str, secrets: list[str]) -> str:
+def _without(text: str, secrets: Iterable[str]) -> str:
     """A short secret, or one that is a word, may also be part of another word, which stays."""
-    for secret in secrets:
+    for secret in sorted(set(secrets), key=lambda each: (-len(each), each)):
         if secret in text:
             pattern = re.escape(secret) if _looks_like_a_key(secret) else rf"(?<!\w){re.escape(secret)}(?!\w)"
             text = re.sub(f"{HIDDEN}|{pattern}", HIDDEN, text)

@@ -52,9 +52,10 @@ def test_what_only_resembles_a_secret_stays(settings):
 
 def test_messages_hide_the_secrets_of_the_config_and_of_the_variables(monkeypatch, caplog):
     monkeypatch.setenv("GRADER_TOKEN", "from-a-variable-1")
-    remember({"args": {"password": "marmalade", "url": "http://me:b%40d-luck-7@host"}})
-    said = "marmalade, marmalades, b@d-luck-7, from-a-variable-1, http://a:b@c/d"
-    expected = "*, marmalades, *, *, http://*@c/d".replace("*", HIDDEN)
+    monkeypatch.setenv("JUDGE", "of-the-judge-2")
+    remember({"args": {"api_key_variable": "JUDGE", "password": "marmalade", "url": "http://me:b%40d-luck-7@host"}})
+    said = "marmalade, marmalades, b@d-luck-7, from-a-variable-1, of-the-judge-2, http://a:b@c/d"
+    expected = "*, marmalades, *, *, *, http://*@c/d".replace("*", HIDDEN)
     log.warning("%s", said)
     assert hide(said) == printable(said) == caplog.messages[0] == expected
 
