@@ -98,6 +98,7 @@ def test_colocated_sides_take_turns_in_the_order_that_saves_memory(project, serv
 
     for name in ("place", "forward_backward", "optim_step"):
         recording(name)
+    monkeypatch.setattr("orchestrator.servers.claim.RENEW_SECONDS", 600)  # a renewal can come at any moment
     server.hook = record
     train(f"{ON_POLICY} --inference.colocate --max-steps 2 --eval.interval 1")
     events = [event for before, event in pairwise(["", *events]) if event != before]
