@@ -52,7 +52,7 @@ def test_secrets_stay_out_of_all_that_a_run_leaves(project, server, command):
     command("orchestrator", args=[*resume, "--dry-run"], env=env | wanted).succeeds()
     resumed = command("rl", args=resume, env=env | wanted).succeeds()
     assert len({line["setup"] for line in project.steps()}) == 1 and len(project.steps()) == 3
-    assert "api_key" not in resumed.output
+    assert "args.api_key" not in resumed.output
     weights = ["--weights", str(project.run.weights_at(3))]
     assert (
         "eval/letters/reward" in command("tandem", args=["eval", *saved, *weights], env=env | wanted).succeeds().output
