@@ -8,7 +8,6 @@ from pathlib import Path
 import tomli_w
 
 from shared.config.adapters import with_adapters_merged
-from shared.config.handover import CONFIG_VARIABLE as CONFIG_VARIABLE
 from shared.config.handover import inherited_config
 from shared.config.keys import FIELDS, help_lines
 from shared.config.paths import missing_files
