@@ -10,9 +10,10 @@ from shared.config.cli import read_config
 from shared.errors import InputError, describe
 from shared.modeling.diffusion.spec import check_pipeline
 from shared.runtime.cores import keep_freed_memory
+from shared.runtime.grace import end_after_grace
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import capture_libraries, log, log_to_file
-from shared.runtime.processes import collect_rarely, large_imports, run_program, without_torch
+from shared.runtime.processes import collect_rarely, is_child, large_imports, run_program, without_torch
 from shared.runtime.teardown import Teardown
 
 
@@ -49,8 +50,12 @@ async def _protected(config: Config, run: RunFolder) -> None:
 
         await write_closing(config, run, teardown, attempt_before)
 
+    def limit_the_stop() -> None:
+        if not is_child():  # otherwise `rl` does
+            end_after_grace(run, config.ckpt.grace_period)
+
     async with Teardown() as teardown:
-        teardown.handle_signals()
+        teardown.handle_signals(on_sigterm=limit_the_stop)
         teardown.push("writing the report", close)
         servers = await start_servers(config, teardown)  # first, since they take the longest to start
         importlib.import_module("orchestrator.monitor.closing")  # so that `close` never waits for the thread below

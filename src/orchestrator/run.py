@@ -9,6 +9,7 @@ from orchestrator.checkpoint import history
 from orchestrator.checkpoint.best import BestWeights
 from orchestrator.checkpoint.branch import check_has_data_left, copy_history
 from orchestrator.checkpoint.checkpointer import Checkpointer
+from orchestrator.checkpoint.config_changes import log_changed_settings, write_config
 from orchestrator.checkpoint.manifest import Origin, check_same_origin
 from orchestrator.checkpoint.resume import Start, choose_start, starting_buffer, starting_metrics
 from orchestrator.clients import connect, connect_simulated, connect_supervised
@@ -34,8 +35,6 @@ from orchestrator.training.recovery import TrainerRecovery
 from orchestrator.training.weight_sync import WeightSync
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config
-from shared.config.cli import to_toml
-from shared.runtime.files import write_text
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import RECOVERY, log
 from shared.runtime.restarts import num_restarts_left
@@ -61,6 +60,7 @@ async def orchestrate(
         check_same_origin(start.manifest.origin, origin, new_buffer=config.buffer.from_scratch)
         verb, mark = ("Branching", None) if start.is_branch else ("Resuming", RECOVERY)
         log.info(f"{verb} from {start.path}", extra=mark)
+        log_changed_settings(config, start)
     buffer = starting_buffer(config, start, origin, envs)
     if start and start.is_branch:
         check_has_data_left(buffer)
@@ -77,7 +77,7 @@ async def orchestrate(
     if start and start.is_branch:
         await asyncio.to_thread(copy_history, start.path, buffer.step, run)
     recoveries.begin(lambda: buffer.step)
-    write_text(run.config, to_toml(config.resuming(None)))  # read back, the resume keys would rewind the run again
+    write_config(config, run, identity.attempt)
     lines, evaluations = starting_metrics(config, setups, buffer.step, identity.attempt)
     trackers = start_trackers(config, identity.run, buffer.step + bool(start), teardown)
 
@@ -93,9 +93,8 @@ async def orchestrate(
 
     async def save_last_checkpoint() -> None:
         await checkpoints.finish()
-        if teardown.was_signalled and not (recovery and recovery.is_under_way):
-            await checkpoints.begin()
-            await checkpoints.finish()
+        if teardown.failure and not (recovery and recovery.is_under_way):
+            await checkpoints.save_at_stop()
 
     teardown.push("saving the last checkpoint", save_last_checkpoint)
     if config.trainer.simulate:
@@ -118,6 +117,7 @@ async def orchestrate(
     view.show(teardown)
     run_log.listeners += [view.on_metrics, *(tracker.on_metrics for tracker in trackers)]
     if isinstance(trainer, TrainerClient):
+        trainer.connection.save_failing_trainer = checkpoints.save_at_stop
         run_log.listeners.append(LiveDiagnosis(lines).on_metrics)
         if metric := config.ckpt.keep_best:
             save = partial(trainer.save_model, is_final=False)

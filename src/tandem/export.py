@@ -8,7 +8,7 @@ from shared.config import Config
 from shared.config.base_model import find_base
 from shared.config.sources import load_config
 from shared.errors import InputError
-from shared.runtime.files import copy_linked, publishing
+from shared.runtime.files import CannotWrite, copy_linked, filling, is_empty, writing
 from shared.runtime.layout import RunFolder
 
 
@@ -22,7 +22,7 @@ def base_model(checkpoint: Path, manifest: Manifest) -> str:
 
 def export(checkpoint: Path, folder: Path, dtype: str, *, merge: bool) -> None:
     """On the CPU, whatever the number of ranks that wrote the checkpoint. Nothing of the user's code runs."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or not is_empty(folder)):
         raise InputError(f"{folder} exists already. Name a new folder for the model.")
     config = _config_of(checkpoint, dtype)
 
@@ -34,12 +34,12 @@ def export(checkpoint: Path, folder: Path, dtype: str, *, merge: bool) -> None:
     policy = policy_class(config).load(config, join_world())
     state.load_weights(policy, checkpoint / "trainer")
     try:
-        with publishing(folder.resolve()) as partial:
+        with writing(folder), filling(folder.resolve()) as partial:
             policy.export(partial)()
             copy_linked(partial)
             if config.model.lora and merge:
                 policy.merge_adapter(partial)()
-    except OSError as error:
+    except CannotWrite as error:  # its path may be a scratch one
         raise InputError(f"cannot write {folder}: {error.strerror}") from None
 
 

@@ -14,10 +14,11 @@ from shared.config.cli import read_config
 from shared.config.handover import spawn_with_config
 from shared.errors import TandemError, describe_exit
 from shared.runtime import exit_reason
+from shared.runtime.grace import end_after_grace
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
 from shared.runtime.placement import place, visible_gpus, weakest_gpu
-from shared.runtime.processes import kill, run_program, stop_signals
+from shared.runtime.processes import kill, run_program, stop_signals, stop_with_parent
 from shared.runtime.restarts import NEW_TRAINER_SIGNAL, RESTARTS_VARIABLE
 from shared.runtime.tasks import first_of
 
@@ -39,6 +40,7 @@ class Launcher:
             asyncio.get_running_loop().add_signal_handler(signum, self._on_signal, signum)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, _suspend)
         asyncio.get_running_loop().add_signal_handler(NEW_TRAINER_SIGNAL, self._wants_trainer.set)
+        stop_with_parent(signal.SIGTERM)  # a script that is killed, as a notebook's kernel is at a restart
         config = self._config
         max_restarts = config.ckpt.max_restarts
         before = newest_attempt(self._run)
@@ -108,14 +110,19 @@ class Launcher:
 
     def _on_signal(self, signum: int) -> None:
         if signum == signal.SIGINT and signum in self._signals:
-            for process in self._children:
-                with suppress(ProcessLookupError):
-                    process.kill()
+            self._kill_children()
             os._exit(128 + signum)
+        if signum == signal.SIGTERM and signum not in self._signals:
+            end_after_grace(self._run, self._config.ckpt.grace_period, self._kill_children)
         self._signals.append(signum)
         if self._children:
             with suppress(ProcessLookupError):
                 self._children[0].send_signal(signum)
+
+    def _kill_children(self) -> None:
+        for process in self._children:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def _suspend() -> None:

@@ -7,7 +7,7 @@ from orchestrator.checkpoint.manifest import Origin, has_manifest, model_changes
 from orchestrator.training.client import TrainerClient
 from shared.config import Config
 from shared.errors import InputError, TrainerRefused
-from shared.runtime.files import partial_of, publish, remove
+from shared.runtime.files import partial_of, publish, remove, writing
 from shared.runtime.logs import log
 
 
@@ -15,8 +15,9 @@ async def save_state(config: Config, trainer: TrainerClient, path: Path) -> None
     partial, weights = partial_of(path), trainer.weights
     try:
         await trainer.save_state(partial)
-        await asyncio.to_thread(write_manifest, partial, weights.version, weights.attempt, _origin(config), config)
-        await asyncio.to_thread(publish, partial, path)
+        with writing(path):
+            await asyncio.to_thread(write_manifest, partial, weights.version, weights.attempt, _origin(config), config)
+            await asyncio.to_thread(publish, partial, path)
     finally:
         remove(partial)
 

@@ -4,8 +4,10 @@ import os
 import re
 import signal
 import subprocess
+import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +19,10 @@ from shared.config.adapters import with_adapters_merged
 from shared.config.advice import FROM_PYTHON_VARIABLE
 from shared.config.handover import popen_with_config
 from shared.config.sources import load_config, output_dir_of
-from shared.errors import InputError, TandemError
+from shared.errors import InputError, Stopped, TandemError
 from shared.runtime.layout import RunFolder, is_kept, steps_in
 from shared.runtime.logs import log
+from shared.runtime.processes import stop_signals
 from tandem.inputs import as_files
 
 _TRL_ARGUMENTS = {"train_dataset": "data", "eval_dataset": "eval_data", "reward_funcs": "reward"}
@@ -78,7 +81,7 @@ def train(
     config: str | Path | Sequence[str | Path] | None = None,
     **settings: Any,
 ) -> Run:
-    """Train until the run ends, and show its log. An interrupt stops it with a checkpoint.
+    """Train until the run ends, and show its log. An interrupt or SIGTERM stops it with a checkpoint.
 
     `data` and `eval_data` are each a list of rows or prompts, a `Dataset` or a path. `reward` is a function, a built-in
     reward's name or a list of them, and `env` has any other keys of [[env]]. `settings` are the config's keys and
@@ -125,24 +128,53 @@ def _config_files(config: str | Path | Sequence[str | Path] | None) -> list[Path
 
 
 def _launch(config: Config) -> None:
-    """In a process of its own, since a notebook has an event loop already. It ends if this one does."""
-    last_lines, is_interrupted = deque[str](maxlen=200), False
-    with popen_with_config(
-        "tandem.launcher", config, {FROM_PYTHON_VARIABLE: "1"}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    ) as process:
+    """In a process of its own, since a notebook has an event loop already.
+
+    Whatever would end this script stops the run instead, and takes its course once the run has saved.
+    """
+    last_lines = deque[str](maxlen=200)
+    interruption: BaseException | None = None
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    process = popen_with_config("tandem.launcher", config, {FROM_PYTHON_VARIABLE: "1"}, **pipes)
+    with _fatal_signals_held_back(process), process:
         assert process.stdout
         while process.returncode is None:
             try:
-                for line in (each.decode(errors="replace") for each in process.stdout):
-                    print(line, end="", flush=True)  # a notebook shows only what goes through sys.stdout
-                    last_lines.append(line)
+                for line in process.stdout:
+                    last_lines.append(line.decode(errors="replace"))
+                    with suppress(OSError):  # the terminal or the pipe may have closed
+                        print(last_lines[-1], end="", flush=True)  # a notebook shows only what goes through sys.stdout
                 process.wait()
-            except KeyboardInterrupt:
-                is_interrupted = True
-                process.send_signal(signal.SIGINT)
-    if is_interrupted:
-        raise KeyboardInterrupt
+            except BaseException as error:  # also from a signal handler of the script's own
+                interruption = interruption or error
+                process.send_signal(signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
+    if interruption:
+        raise interruption
+    if process.returncode - 128 in stop_signals():
+        raise Stopped(process.returncode - 128)
     if process.returncode:
         *before, message = re.split(r"(?m)^(?:[\d:]+ )?error: ", "".join(last_lines))
         kind = InputError if process.returncode == InputError.exit_code else TandemError
         raise kind(message.strip() if before else f"the run ended with the exit code {process.returncode}")
+
+
+@contextmanager
+def _fatal_signals_held_back(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """A signal that the script has no handler for goes to `process` now, and to the script after the block."""
+    is_main_thread = threading.current_thread() is threading.main_thread()  # no other may set a handler
+    fatal = [signum for signum in stop_signals() if is_main_thread and signal.getsignal(signum) is signal.SIG_DFL]
+    received: list[int] = []
+
+    def pass_on(signum: int, frame: object) -> None:
+        received.append(signum)
+        process.send_signal(signum)
+
+    for signum in fatal:
+        signal.signal(signum, pass_on)
+    try:
+        yield
+    finally:
+        for signum in fatal:
+            signal.signal(signum, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])

@@ -3,19 +3,24 @@
 import os
 import signal
 import threading
+import time
 from contextlib import ExitStack
 
 from shared.config import Config
 from shared.config.cli import read_config
-from shared.errors import InputError
+from shared.errors import InputError, TandemError
 from shared.modeling.diffusion.spec import check_pipeline
+from shared.rpc.wire import Close
 from shared.runtime import exit_reason
 from shared.runtime.cores import CoreShare, keep_freed_memory
+from shared.runtime.grace import end_after_grace
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import capture_libraries, log, log_to_file
 from shared.runtime.placement import place, visible_gpus
 from shared.runtime.processes import is_child, large_imports, run_program, stop_signals
 from trainer.endpoint import Endpoint
+
+LINGER_SECONDS = 5  # for the trainer to end by itself once its orchestrator has
 
 
 def train() -> int:
@@ -43,6 +48,7 @@ def train() -> int:
             endpoint = stack.enter_context(Endpoint(config)) if os.environ.get("RANK", "0") == "0" else None
             if endpoint:
                 log.info(f"Listening on {endpoint.address}")
+                threading.Thread(target=_end_once_deserted, args=[endpoint], name="deserted", daemon=True).start()
             _outlive_signals(config, endpoint)
             with large_imports():
                 from trainer.service import Service
@@ -58,6 +64,15 @@ def train() -> int:
     return close.exit_code
 
 
+def _end_once_deserted(endpoint: Endpoint) -> None:
+    """The main thread may be in a pass that is long, or never ends. The other ranks follow this one."""
+    endpoint.is_deserted.wait()
+    time.sleep(LINGER_SECONDS)
+    close = endpoint.close_request or Close(TandemError.exit_code, "the orchestrator is gone")
+    log.error(f"The run ended while the trainer was busy: {close.reason}")
+    os._exit(close.exit_code)
+
+
 def _outlive_signals(config: Config, endpoint: Endpoint | None) -> None:
     """A scheduler signals every process at once. The trainer stays for the checkpoint that the orchestrator takes."""
 
@@ -69,9 +84,8 @@ def _outlive_signals(config: Config, endpoint: Endpoint | None) -> None:
             raise KeyboardInterrupt(signum)
         if endpoint:
             endpoint.stop_signal = signum
-        timer = threading.Timer(config.ckpt.grace_period, os._exit, [128 + signum])
-        timer.daemon = True
-        timer.start()
+        if signum == signal.SIGTERM:
+            end_after_grace(RunFolder(config.output_dir), config.ckpt.grace_period)
 
     for signum in stop_signals():
         signal.signal(signum, on_signal)

@@ -5,7 +5,6 @@ import queue
 import secrets
 import threading
 import time
-from contextlib import suppress
 from typing import Any, Self
 
 import filelock
@@ -31,6 +30,8 @@ class Endpoint:
 
     def __init__(self, config: Config) -> None:
         self.stop_signal: int | None = None
+        self.close_request: wire.Close | None = None
+        self.is_deserted = threading.Event()  # its client is gone
         self._config, self._run = config, RunFolder(config.output_dir)
         self._inbox: queue.SimpleQueue[tuple[wire.Request, bytes] | BaseException] = queue.SimpleQueue()
         self._client: bytes | None = None
@@ -53,14 +54,11 @@ class Endpoint:
 
     def receive(self) -> tuple[wire.Request, bytes]:
         """The next request, also as it came. Raises if the client is gone or never came."""
-        while True:
-            with suppress(queue.Empty):  # waking up lets signal handlers run
-                item = self._inbox.get(timeout=HEARTBEAT_SECONDS)
-                if isinstance(item, BaseException):
-                    raise item
-                return item
+        if isinstance(item := self._inbox.get(), BaseException):
+            raise item
+        return item
 
-    def send(self, answer: wire.Reply | wire.Refusal) -> None:
+    def send(self, answer: wire.Reply | wire.Refusal | wire.Heartbeat) -> None:
         with self._outbox_lock:
             if not self._outbox.closed:
                 self._outbox.send(wire.encode(answer))
@@ -70,6 +68,7 @@ class Endpoint:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._inbox.put(TandemError("the trainer has closed its socket"))
         with self._outbox_lock:
             self._outbox.send(b"")
             self._thread.join()
@@ -122,6 +121,7 @@ class Endpoint:
                 last_beat = time.monotonic()
                 if self._client and not self._send_to(self._client, wire.encode(wire.Heartbeat(self.stop_signal))):
                     self._inbox.put(TandemError("the orchestrator is gone"))
+                    self.is_deserted.set()
                 elif not self._client and last_beat > deadline:
                     if _is_claimed(self._run):  # an orchestrator is there, and still checks its data
                         deadline = last_beat + timeout
@@ -147,6 +147,7 @@ class Endpoint:
             self._send_to(peer, wire.encode(wire.Refusal(request.id if request else None, str(error))))
         else:
             self._client, self._next_id = peer, request.id + 1
+            self.close_request = request.verb if isinstance(request.verb, wire.Close) else None
             self._inbox.put((request, frames[0]))
 
     def _admit(self, peer: bytes, request: wire.Request) -> None:

@@ -19,8 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shared.errors import TandemError
-from shared.runtime.files import PARTIAL, partial_of, publish, remove, take_if_unused
+from shared.runtime.files import PARTIAL, CannotWrite, partial_of, publish, remove, take_if_unused, writing
 from shared.runtime.layout import SPARE_EXPORT
 from trainer.sharding import rows_of
 from trainer.world import World
@@ -83,7 +82,7 @@ class TensorFile:
 
     def publish(self, path: Path, world: World, finish: Callable[[Path], None], *, durable: bool = False) -> None:
         """Write the folder `path`, whole or not at all. Rank 0 calls `finish` on it, to add the other files."""
-        partial = path.with_name(path.name + PARTIAL)
+        partial, self._errno = path.with_name(path.name + PARTIAL), 0
         try:
             if world.rank == 0:
                 self._try(lambda: self._create(partial_of(path) / self.name, path.with_name(SPARE_EXPORT) / self.name))
@@ -91,10 +90,11 @@ class TensorFile:
             self._fill(partial / self.name, world)
             self._agree(world, path)
             if world.rank == 0:
-                finish(partial)
-                for file in (each for each in partial.iterdir() if each.suffix == ".safetensors"):
-                    file.chmod((partial / self.name).stat().st_mode)  # the library leaves them to their owner alone
-                publish(partial, path, durable=durable)
+                with writing(path):
+                    finish(partial)
+                    for file in (each for each in partial.iterdir() if each.suffix == ".safetensors"):
+                        file.chmod((partial / self.name).stat().st_mode)  # the library leaves them to their owner
+                    publish(partial, path, durable=durable)
         finally:
             if world.rank == 0:
                 remove(partial)
@@ -137,7 +137,7 @@ class TensorFile:
     def _agree(self, world: World, path: Path) -> None:
         dist.all_reduce(worst := torch.tensor(self._errno), dist.ReduceOp.MAX, world.exporting)
         if number := int(worst):
-            raise TandemError(f"cannot write {path}: {os.strerror(number)}")
+            raise CannotWrite(path, os.strerror(number))
 
 
 def _piece(source: Source, rank: int, writer: int, world: World) -> Tensor | None:

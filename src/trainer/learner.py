@@ -40,7 +40,7 @@ class Learner:
             eps=optim.eps,
             fused=True,
         )
-        self.version = 0
+        self.version = self.num_passes = 0
         self.discard_gradient()
 
     def discard_gradient(self) -> None:
@@ -85,6 +85,7 @@ class Learner:
         with torch.set_grad_enabled(loss is not None):
             for batch in self.policy.pack(samples):
                 self._pass(batch, temperature, loss, metrics)
+                self.num_passes += 1
 
     def _pass(self, batch: MicroBatch, temperature: float, loss: Loss | None, metrics: StepMetrics) -> None:
         reference = None

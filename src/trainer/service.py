@@ -1,9 +1,12 @@
 """The trainer's verbs. Rank 0 takes each request from the socket and checks it; then all ranks carry it out."""
 
 import math
+import queue
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -14,13 +17,18 @@ from shared.errors import describe
 from shared.modeling.loading import borrow_idle_cores, use_deterministic_kernels
 from shared.rpc import wire
 from shared.runtime.cores import CoreShare
+from shared.runtime.files import writing
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
 from trainer import state
 from trainer.endpoint import Endpoint
 from trainer.heartbeat import BEAT_SECONDS, Heartbeat
 from trainer.learner import Learner
+from trainer.stalls import StallWatch
 from trainer.world import join_world
+
+_Computes = wire.ForwardBackward | wire.MeasureGap | wire.OptimStep
+_LeavesState = wire.ForwardBackward | wire.MeasureGap | wire.ExportWeights | wire.MergeAdapter  # weights and optimizer
 
 
 class Service:
@@ -48,57 +56,108 @@ class Service:
         self._exports: list[Future[None]] = []
         self._saves: list[Future[None]] = []
         self._snapshot: state.Snapshot | None = None
+        self._in_turn: queue.Queue[wire.Request | BaseException] = queue.Queue()  # for the main thread
+        self._stalls = StallWatch(
+            config.trainer.heartbeat_timeout, lambda: self._learner.num_passes, self._warn_of_stall
+        )
 
     def serve(self) -> wire.Close:
         """Answer requests until the client closes. A failure in the middle of a verb ends the trainer."""
         log.info(f"Rank {self._world.rank} of {self._world.size} is ready on {self._world.device}")
-        learner = self._learner
+        threading.Thread(target=self._take_requests, name="requests", daemon=True).start()
         while True:
-            request = self._next_request()
-            metrics: wire.Metrics = {}
-            if self._snapshot and isinstance(request.verb, wire.OptimStep | wire.Place):
-                self._snapshot.copy_unwritten()
-            match request.verb:
-                case wire.Hello():
-                    metrics = learner.policy.limits()
-                case wire.ForwardBackward(samples, temperature, loss):
-                    learner.forward_backward(samples, temperature, loss)
-                case wire.MeasureGap(samples, temperature):
-                    metrics = learner.measure_gap(samples, temperature)
-                case wire.Place(model, optimizer):
-                    learner.place(model=model, optimizer=optimizer)
-                    self._placed = request.verb
-                case wire.MergeAdapter(path):
-                    merge = learner.policy.merge_adapter(Path(path))
-                    self._exports = [self._answer_after(self._export_thread, merge, request.id)]
-                    continue
-                case wire.OptimStep(lr):
-                    wait(self._exports)
-                    metrics = learner.optim_step(lr)
-                case wire.ExportWeights(path):
-                    write = learner.policy.export(Path(path))
-                    self._exports = [self._answer_after(self._export_thread, write, request.id)]
-                    continue
-                case wire.SaveState(path):
-                    wait(self._saves)  # one copy of the state in memory is enough
-                    self._snapshot = state.Snapshot(learner, Path(path))
-                    save = partial(self._save, self._snapshot, Path(path))
-                    self._saves = [self._answer_after(self._save_thread, save, request.id)]
-                    continue
-                case wire.LoadState(path):
-                    wait(self._exports + self._saves)
-                    state.load(learner, Path(path))
-                case wire.Close():
-                    wait(self._exports + self._saves)
-                    if self._heartbeat:
-                        self._heartbeat.stop()
-            self._send(wire.Reply(request.id, learner.version, metrics))
+            try:
+                request = self._in_turn.get(timeout=BEAT_SECONDS)
+            except queue.Empty:  # waking up lets signal handlers run
+                continue
+            if isinstance(request, BaseException):
+                raise request
+            try:
+                with self._stalls.watching() if isinstance(request.verb, _Computes) else nullcontext():
+                    self._carry_out(request)
+            except Exception:
+                # With more ranks, the others are stuck in a collective, and on a GPU so are their copies.
+                if isinstance(request.verb, wire.ForwardBackward) and self._world.size == 1:
+                    self._stay_for_a_save()
+                raise
+            self._in_turn.task_done()
             if isinstance(request.verb, wire.Close):
                 return request.verb
 
+    def _stay_for_a_save(self) -> None:
+        """A pass that fails, for lack of memory or in a user's loss, leaves weights and optimizer whole."""
+        self._send(wire.Heartbeat(is_failing=True))
+        while isinstance(request := self._in_turn.get(), wire.Request) and isinstance(request.verb, _LeavesState):
+            pass
+        wait(self._saves)
+
+    def _take_requests(self) -> None:
+        """A save begins here, so that a run can stop with a checkpoint during a pass that is long, or never ends."""
+        self._world.enter_thread()
+        try:
+            while True:
+                request = self._next_request()
+                if isinstance(request.verb, wire.SaveState):
+                    self._begin_save(request.verb.path, request.id)
+                    continue
+                self._in_turn.put(request)
+                if isinstance(request.verb, wire.Close):
+                    return
+                if not isinstance(request.verb, _LeavesState):  # the next check or save must see what it does
+                    self._in_turn.join()
+        except BaseException as error:
+            self._in_turn.put(error)
+
+    def _carry_out(self, request: wire.Request) -> None:
+        learner = self._learner
+        metrics: wire.Metrics = {}
+        if self._snapshot and isinstance(request.verb, wire.OptimStep | wire.Place):
+            self._snapshot.copy_unwritten()
+        match request.verb:
+            case wire.Hello():
+                metrics = learner.policy.limits()
+            case wire.ForwardBackward(samples, temperature, loss):
+                learner.forward_backward(samples, temperature, loss)
+            case wire.MeasureGap(samples, temperature):
+                metrics = learner.measure_gap(samples, temperature)
+            case wire.Place(model, optimizer):
+                learner.place(model=model, optimizer=optimizer)
+                self._placed = request.verb
+            case wire.MergeAdapter(path):
+                merge = learner.policy.merge_adapter(Path(path))
+                self._exports = [self._answer_after(self._export_thread, merge, request.id)]
+                return
+            case wire.OptimStep(lr):
+                wait(self._exports)
+                metrics = learner.optim_step(lr)
+            case wire.ExportWeights(path):
+                write = learner.policy.export(Path(path))
+                self._exports = [self._answer_after(self._export_thread, write, request.id)]
+                return
+            case wire.LoadState(path):
+                wait(self._exports + self._saves)
+                state.load(learner, Path(path))
+            case wire.Close():
+                wait(self._exports + self._saves)
+                if self._heartbeat:
+                    self._heartbeat.stop()
+        self._send(wire.Reply(request.id, learner.version, metrics))
+
+    def _begin_save(self, path: str, request_id: int) -> None:
+        wait(self._saves)  # one copy of the state in memory is enough
+        self._snapshot = state.Snapshot(self._learner, Path(path))
+        save = partial(self._save, self._snapshot, Path(path))
+        self._saves = [self._answer_after(self._save_thread, save, request_id)]
+
+    def _warn_of_stall(self, account: str) -> None:
+        log.warning(f"Rank {self._world.rank} {account}")
+        others = f"\nThe other ranks' stacks are in {RunFolder(self._config.output_dir).log('trainer')}"
+        self._send(wire.Heartbeat(warning=f"The trainer {account}{others if self._world.size > 1 else ''}"))
+
     def _save(self, snapshot: state.Snapshot, path: Path) -> None:
         snapshot.write()
-        record_base(path, self._base)
+        with writing(path):
+            record_base(path, self._base)
 
     def _next_request(self) -> wire.Request:
         if self._endpoint is None:
@@ -128,7 +187,7 @@ class Service:
 
         return thread.submit(write_and_answer)
 
-    def _send(self, answer: wire.Reply | wire.Refusal) -> None:
+    def _send(self, answer: wire.Reply | wire.Refusal | wire.Heartbeat) -> None:
         if self._endpoint:
             self._endpoint.send(answer)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.tensor import DTensor
 
-from shared.errors import TandemError
+from shared.runtime.files import writing
 from trainer.learner import Learner
 from trainer.policy import Policy
 from trainer.state_index import SafeReader, read_index
@@ -41,17 +41,22 @@ class Snapshot(dcp.DefaultSavePlanner):
 
     def write(self) -> None:
         try:
-            # With no copying ahead, torch writes each tensor before it asks for the next.
-            writer = dcp.FileSystemWriter(self._path, per_thread_copy_ahead=0)
-            dcp.save(self._shapes, storage_writer=writer, planner=self, process_group=self._group)
-        except dcp.CheckpointException as error:
-            cause: BaseException = next(iter(error.failures.values()))[0]
-            while cause.__context__ and not isinstance(cause, OSError):  # torch's own error hides a full disk
-                cause = cause.__context__
-            raise TandemError(f"cannot write {self._path}: {cause}") from None
+            with writing(self._path):
+                self._save()
         finally:
             with self._lock:
                 self._live, self._copies, self._being_written = {}, {}, torch.empty(0)
+
+    def _save(self) -> None:
+        # With no copying ahead, torch writes each tensor before it asks for the next.
+        writer = dcp.FileSystemWriter(self._path, per_thread_copy_ahead=0)
+        try:
+            dcp.save(self._shapes, storage_writer=writer, planner=self, process_group=self._group)
+        except dcp.CheckpointException as error:  # this is no Exception, and it holds each rank's own
+            failure = next(iter(error.failures.values()))[0]
+        else:
+            return
+        raise failure  # out here it keeps its context, where the system's error is
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
         name = write_item.index.fqn

@@ -27,15 +27,16 @@ class World:
     background: Any  # a gloo group, for the thread that writes checkpoints
     exporting: Any  # a gloo group, for the thread that writes exports
     num_local: int  # the ranks on the first machine
+    requests: Any = None  # a gloo group, for the thread that takes requests
 
     def broadcast(self, message: bytes) -> bytes:
-        """Rank 0's message, on every rank."""
+        """Rank 0's message, on every rank. For the thread that takes requests."""
         if self.size == 1:
             return message
         length = torch.tensor(len(message))
-        dist.broadcast(length, 0, self.control)
+        dist.broadcast(length, 0, self.requests)
         data = bytearray(message if self.rank == 0 else int(length))
-        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self.control)
+        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self.requests)
         return bytes(data)
 
     def enter_thread(self) -> None:
@@ -74,7 +75,7 @@ def join_world() -> World:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo0" if os.uname().sysname == "Darwin" else "lo")
     dist.init_process_group("gloo" if device.type == "cpu" else "nccl", store=store, rank=rank, world_size=size)
-    groups: list[Any] = [dist.new_group(backend="gloo", timeout=_PATIENT) for _ in range(3)]
+    groups: list[Any] = [dist.new_group(backend="gloo", timeout=_PATIENT) for _ in range(4)]
     num_local = torch.tensor(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     dist.broadcast(num_local, 0, groups[0])
-    return World(rank, size, device, groups[0], groups[1], groups[2], int(num_local))
+    return World(rank, size, device, groups[0], groups[1], groups[2], int(num_local), groups[3])

@@ -178,7 +178,7 @@ def test_a_failure_lets_the_pending_checkpoint_finish_whatever_the_logger_does(p
     with pytest.raises(RuntimeError, match="the cause") as caught:
         train()
     assert "the logger will not close" in caught.value.__notes__[0]
-    assert project.checkpoints() == [2]
+    assert project.checkpoints() == [2, 3]
 
 
 def test_a_stop_in_the_middle_of_a_reload_leaves_the_server_running(project, server, train):

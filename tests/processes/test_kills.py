@@ -38,6 +38,7 @@ def inject(project, source):
         (signal.SIGINT, False, 1),
         pytest.param(signal.SIGTERM, True, 2, marks=slow),
         pytest.param(signal.SIGTERM, False, 1, marks=exhaustive),
+        pytest.param(signal.SIGUSR1, True, 1, marks=exhaustive),
         pytest.param(signal.SIGINT, True, 2, marks=exhaustive),
     ],
 )

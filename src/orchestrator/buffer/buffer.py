@@ -169,6 +169,13 @@ class Buffer:
         self._drop(group, State.EXPIRED, reason)
         self.contents.repeats.append(replace(group.draw, is_repeat=True))
 
+    def draw_dropped_again(self) -> None:
+        """Queue again the problems that were dropped since the last step, as what stopped the run may be the cause."""
+        for group in self.contents.dropped:
+            if group.state is not State.EXPIRED:
+                group.state, group.reason = State.EXPIRED, f"it was {group.state} as the run failed: {group.reason}"
+                self.contents.repeats.append(replace(group.draw, is_repeat=True))
+
     def take(self) -> list[Group]:
         """The groups of the coming step that are ready and were not taken before."""
         ready, room = self._in_state[State.READY], self._batch_size - len(self._in_state[State.SENT])

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from orchestrator.checkpoint.manifest import BrokenCheckpoint, Origin, read_mani
 from orchestrator.monitor.run_log import RunLog
 from orchestrator.training.client import Trainer
 from shared.config import Config
-from shared.errors import TandemError, TrainerLost
-from shared.runtime.files import discard, partial_of, publish, remove
+from shared.errors import InputError, Stopped, TandemError, TrainerLost
+from shared.runtime.files import discard, partial_of, publish, remove, writing
 from shared.runtime.layout import RunFolder, steps_in
 from shared.runtime.logs import log
 from shared.runtime.teardown import Teardown
@@ -50,14 +51,34 @@ class Checkpointer:
         if self.config.buffer.from_scratch and self.buffer.step == self._resumed_step:
             return  # a new buffer must not replace the one in the checkpoint that it was resumed from
         contents = self.buffer.snapshot()
-        partial = partial_of(self._run.checkpoint_at(contents.step))
+        with writing(path := self._run.checkpoint_at(contents.step)):
+            partial = partial_of(path)
         trainer_state = self.trainer.save_state(partial / "trainer")
         self._saved_work = _work_in(contents)
         self._writing = self.teardown.spawn(self._write(contents, partial, trainer_state))
 
     async def finish(self) -> None:
-        if self._writing:
+        while self._writing and not self._writing.done():
             await asyncio.wait([self._writing])
+
+    async def save_at_stop(self) -> None:
+        """For every stop before the run's end, whatever the cause, and for a trainer that is about to fail.
+
+        A failure with no step since the last checkpoint saves nothing, so the run can start again as it did before.
+        """
+        await self.finish()
+        if self.buffer.step != self.trainer.weights.version:  # the failure came between their two updates
+            return
+        if not isinstance(self.teardown.failure, Stopped) and self.buffer.step == self.buffer.undo.saved_step:
+            return
+        if self._has_failed and not self.config.deterministic:  # such a run must repeat its drops too
+            self.buffer.draw_dropped_again()
+        await self.begin()
+        await self.finish()
+
+    @property
+    def _has_failed(self) -> bool:
+        return not isinstance(self.teardown.failure, Stopped | None)
 
     async def rewind(self, step: int) -> Path | None:
         """For a new trainer, which makes this a new attempt. Returns the state that it should load."""
@@ -76,15 +97,19 @@ class Checkpointer:
     async def _write(self, contents: BufferState, partial: Path, trainer_state: Awaitable[object]) -> None:
         buffer_state = asyncio.to_thread(buffer_dataset.save, contents, self.problems, partial / "buffer")
         try:
-            results = await asyncio.gather(trainer_state, buffer_state, self.run_log.flush(), return_exceptions=True)
-            if failures := [result for result in results if isinstance(result, BaseException)]:
-                raise failures[0]
-            await asyncio.to_thread(self._commit, contents.step, partial)
-        except TrainerLost:  # its connection reports that
+            # A log that cannot be written stops the run by itself, and must not cost the weights too.
+            *results, _ = await asyncio.gather(
+                trainer_state, buffer_state, self.run_log.flush(), return_exceptions=True
+            )
+            with writing(self._run.checkpoint_at(contents.step)):
+                if failures := [result for result in results if isinstance(result, BaseException)]:
+                    raise failures[0]
+                await asyncio.to_thread(self._commit, contents.step, partial)
+        except Exception as error:
             self._saved_work = None
-            return
-        except OSError as error:
-            raise TandemError(f"cannot write checkpoint {contents.step} in {partial.parent}: {error}") from None
+            if isinstance(error, TrainerLost):  # its connection reports that
+                return
+            raise
         finally:
             await asyncio.to_thread(remove, partial)
         self.buffer.undo.mark_saved(contents.step)
@@ -96,8 +121,18 @@ class Checkpointer:
         if not self.identity.has_checkpointed:
             self.identity.has_checkpointed = True
             write_identity(self._run, self.identity)
-        for path in list(steps_in(self._run.checkpoints).values())[: -self.config.ckpt.keep]:
-            discard(path)
+        keep = self.config.ckpt.keep + self._has_failed  # the failure may have spoilt the newest weights
+        for num_newer, path in enumerate(reversed(steps_in(self._run.checkpoints).values())):
+            if num_newer >= keep and num_newer >= _keep_when_saved(path):
+                discard(path)
+
+
+def _keep_when_saved(checkpoint: Path) -> int:
+    """A resume with a lower `ckpt.keep`, or without the flag that set it, deletes nothing that was to be kept."""
+    with suppress(InputError):
+        if config := read_manifest(checkpoint, verify=False).config:
+            return int(config["ckpt"]["keep"])
+    return 0
 
 
 def _work_in(contents: BufferState) -> object:

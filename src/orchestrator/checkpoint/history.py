@@ -9,13 +9,13 @@ from pathlib import Path
 import filelock
 import msgspec
 
-from orchestrator.checkpoint.best import link_best
+from orchestrator.checkpoint.best import link_best, read_record
 from orchestrator.checkpoint.manifest import BrokenCheckpoint, Manifest, read_manifest
 from orchestrator.monitor.metrics_file import is_evaluation, move_lines
 from shared.config import Config
 from shared.config.advice import setting
 from shared.errors import InputError
-from shared.runtime.files import discard, recover, write_text
+from shared.runtime.files import discard, is_empty, recover, write_text, writing
 from shared.runtime.layout import RunFolder, is_kept, steps_in
 from shared.runtime.logs import RECOVERY, log
 
@@ -87,7 +87,7 @@ def has_training(run: RunFolder) -> bool:
 
 
 def _has_content(path: Path) -> bool:
-    return any(path.iterdir()) if path.is_dir() else path.exists()
+    return not is_empty(path) if path.is_dir() else path.exists()
 
 
 def newest_attempt(run: RunFolder) -> int:
@@ -125,15 +125,18 @@ def choose_checkpoint(run: RunFolder, wanted: int | str | None) -> Manifest | No
 
 
 def rewind(run: RunFolder, step: int, attempt: int) -> None:
-    """Move all that is later than the step to superseded/. With -1, that is all.
+    """Move all that is later than the step to superseded/. With -1, that is all. No only copy of weights is deleted.
 
     Checkpoints go first, newest first, so that a kill at any point leaves the latest one with its whole history.
     """
     aside = run.superseded(attempt)
+    _remove_copy_of_best(run, aside)
     for source in (run.checkpoints, *run.step_logs, run.weights, run.best_so_far):
         recover(source)
-        for path in [path for later, path in reversed(steps_in(source).items()) if later > step]:
-            if source == run.weights and not is_kept(path):
+        for later, path in reversed(steps_in(source).items()):
+            if later <= step:
+                break
+            if source == run.weights and later == 0 and not is_kept(path):  # the model as published
                 discard(path)
             else:
                 _move(path, run, aside)
@@ -141,6 +144,19 @@ def rewind(run: RunFolder, step: int, attempt: int) -> None:
     move_lines(run.metrics, lambda line: line["step"] > step, aside.metrics)
     if aside.root.exists():
         log.info(f"Moved what came after step {max(step, 0)} to {aside.root}")
+
+
+def _remove_copy_of_best(run: RunFolder, aside: RunFolder) -> None:
+    """A copy of a run that followed its links has a folder in place of the link `weights/best`."""
+    if run.best.is_symlink() or not run.best.exists():
+        return
+    if not (record := read_record(run)):  # a copy that knows no links leaves a small file, or an empty folder
+        return _move(run.best, run, aside)
+    original = run.best_so_far / f"step_{record.step}"
+    if original.exists():
+        return discard(run.best)
+    original.parent.mkdir(exist_ok=True)
+    run.best.rename(original)
 
 
 def supersede_evaluation(run: RunFolder, step: int, attempt: int) -> None:
@@ -162,5 +178,6 @@ def supersede_best(run: RunFolder, attempt: int) -> Path:
 
 def _move(path: Path, run: RunFolder, aside: RunFolder) -> None:
     target = aside.root / path.relative_to(run.root)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.move(path, target)  # a rename, unless the source is a link to another disk
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, target)  # a rename, unless the source is a link to another disk

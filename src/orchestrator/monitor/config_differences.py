@@ -2,9 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
-from shared.config.tables import flatten
+from shared.config.tables import by_place, flatten
 from shared.config.toml_files import read_last_config
 from shared.runtime.layout import RunFolder
 
@@ -22,13 +21,6 @@ def config_differences(runs: list[RunFolder]) -> dict[str, list[str]]:
 
 def _settings_of(run: RunFolder) -> dict[str, str]:
     tables = read_last_config(run)
-    texts = {key: json.dumps(value, ensure_ascii=False) for key, value in flatten(_by_place(tables)).items()}
+    texts = {key: json.dumps(value, ensure_ascii=False) for key, value in flatten(by_place(tables)).items()}
     inputs = RunFolder(Path(tables.get("output_dir", ""))).inputs  # its files are named after their content
     return {key: text.replace(f'"{inputs}/', f'"{inputs.name}/') for key, text in texts.items()}
-
-
-def _by_place(value: Any) -> Any:
-    """With each list of tables as a table, so that its keys read as flags do: `env.0.data`."""
-    if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
-        value = {str(place): each for place, each in enumerate(value)}
-    return {key: _by_place(each) for key, each in value.items()} if isinstance(value, dict) else value

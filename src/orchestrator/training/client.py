@@ -12,7 +12,7 @@ from orchestrator.training.connection import TrainerConnection
 from shared.config import Config
 from shared.rpc.samples import Sample
 from shared.rpc.wire import ForwardBackward, Metrics
-from shared.runtime.files import copy_linked, sync
+from shared.runtime.files import copy_linked, sync, writing
 from shared.runtime.layout import KEEP_MARK, RunFolder, is_kept
 from shared.runtime.restarts import ask_for_new_trainer
 
@@ -127,8 +127,9 @@ class TrainerClient:
 
 
 def _mark_kept(folder: Path) -> None:
-    copy_linked(folder)
-    for path in folder.rglob("*"):
-        sync(path)
-    (folder / KEEP_MARK).touch()
-    sync(folder)
+    with writing(folder):
+        copy_linked(folder)
+        for path in folder.rglob("*"):
+            sync(path)
+        (folder / KEEP_MARK).touch()
+        sync(folder)

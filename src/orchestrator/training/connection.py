@@ -1,7 +1,7 @@
 """The trainer's requests and answers, over ZeroMQ."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -33,6 +33,7 @@ class TrainerConnection:
 
     def __init__(self, config: Config, teardown: Teardown) -> None:
         self.version = self.num_loads = self.vocab_size = 0
+        self.save_failing_trainer: Callable[[], Awaitable[None]] | None = None
         self._config, self._teardown, self._run = config, teardown, RunFolder(config.output_dir)
         self._context = zmq.asyncio.Context()
         self._nonce: str | None = None
@@ -163,6 +164,10 @@ class TrainerConnection:
 
     def _take(self, message: wire.Reply | wire.Refusal | wire.Heartbeat) -> None:
         if isinstance(message, wire.Heartbeat):
+            if message.is_failing and not self._teardown.failure:  # a run that is stopping saves and closes anyway
+                self._teardown.spawn(self._let_trainer_fail())
+            if message.warning:
+                log.warning(message.warning)
             if message.stop_signal and not self._teardown.was_signalled:
                 self._teardown.fail(Stopped(message.stop_signal))
         elif message.id is None:
@@ -175,6 +180,14 @@ class TrainerConnection:
                 answer.set_exception(self._failure)
             else:
                 answer.set_exception(TrainerRefused(f"the trainer reports: {message.message}"))
+
+    async def _let_trainer_fail(self) -> None:
+        """Its failure then takes the way of any other, to a new trainer or to the run's end."""
+        trainer = self._socket
+        if self.save_failing_trainer:
+            await self.save_failing_trainer()
+        if trainer is self._socket and not self._failure:  # it may have died meanwhile
+            self._request(wire.Close(TandemError.exit_code, "a pass failed"))
 
     async def _close(self) -> None:
         failure = self._teardown.failure

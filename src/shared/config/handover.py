@@ -16,14 +16,14 @@ from typing import Any
 from shared.config.root import Config
 from shared.runtime.processes import PARENT_VARIABLE, module_command, spawn
 
-CONFIG_VARIABLE = "_TANDEM_CONFIG_ON_STDIN"
+_ON_STDIN_VARIABLE = "_TANDEM_CONFIG_ON_STDIN"
 
 
 async def spawn_with_config(
     module: str, config: Config, env: Mapping[str, str] | None = None, log_path: Path | None = None, **options: Any
 ) -> asyncio.subprocess.Process:
     """`spawn`, for a module that calls `read_config`."""
-    variables = {**(env or {}), CONFIG_VARIABLE: "1"}
+    variables = {**(env or {}), _ON_STDIN_VARIABLE: "1"}
     process = await spawn(module, variables, log_path, stdin=subprocess.PIPE, **options)
     assert process.stdin
     process.stdin.write(config.for_child().encode())
@@ -35,7 +35,7 @@ def popen_with_config(module: str, config: Config, env: Mapping[str, str], **opt
     """The same for a parent that has no event loop."""
     process = subprocess.Popen(
         module_command(module),
-        env={**os.environ, **env, CONFIG_VARIABLE: "1", PARENT_VARIABLE: str(os.getpid()), "PYTHONUNBUFFERED": "1"},
+        env={**os.environ, **env, _ON_STDIN_VARIABLE: "1", PARENT_VARIABLE: str(os.getpid()), "PYTHONUNBUFFERED": "1"},
         stdin=subprocess.PIPE,
         start_new_session=True,
         **options,
@@ -48,6 +48,6 @@ def popen_with_config(module: str, config: Config, env: Mapping[str, str], **opt
 
 def inherited_config() -> Config | None:
     """None in a process that the user started."""
-    if not os.environ.pop(CONFIG_VARIABLE, None):
+    if not os.environ.pop(_ON_STDIN_VARIABLE, None):
         return None
     return Config.model_validate_json(sys.stdin.buffer.read())

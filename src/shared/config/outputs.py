@@ -17,9 +17,9 @@ class CheckpointConfig(Section):
     """[ckpt]: saving and resuming."""
 
     interval: PositiveInt = 50
-    """Steps between checkpoints. There is also one after the last step, and on SIGINT, SIGTERM or SIGHUP."""
+    """Steps between checkpoints. There is also one after the last step, and at any stop that the trainer survives."""
     keep: PositiveInt = 3
-    """How many checkpoints to keep."""
+    """How many checkpoints to keep. Lowering it deletes none that were saved under a higher number."""
     keep_weights_every: PositiveInt | None = None
     """Keep the model of every k-th step under weights/. The last step's is always kept."""
     keep_best: str | None = None
@@ -29,7 +29,7 @@ class CheckpointConfig(Section):
     resume_step: NonNegativeInt | Literal["latest"] | None = None
     """The checkpoint to resume from. "latest" (or -1) starts from step 0 if none was ever committed."""
     grace_period: PositiveFloat = 120
-    """Seconds that the trainer outlives a SIGTERM, so that the last checkpoint gets written."""
+    """Seconds after a SIGTERM at which every process is ended. They start anew while a checkpoint grows."""
     max_restarts: NonNegativeInt = 0
     """How many times a dead trainer is replaced, or `rl` restarts a failed run, from the latest checkpoint."""
 

@@ -15,3 +15,10 @@ def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[tuple[str,
     """The dotted keys on which two configs disagree, each with both values."""
     ours, theirs = flatten(ours), flatten(theirs)
     return [(key, ours.get(key), theirs.get(key)) for key in sorted(ours | theirs) if ours.get(key) != theirs.get(key)]
+
+
+def by_place(value: Any) -> Any:
+    """With each list of tables as a table, so that its keys read as flags do: `env.0.data`."""
+    if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
+        value = {str(place): each for place, each in enumerate(value)}
+    return {key: by_place(each) for key, each in value.items()} if isinstance(value, dict) else value

@@ -120,7 +120,7 @@ class TrainerConfig(Section):
     connect_timeout: PositiveFloat = 600
     """Seconds that trainer and orchestrator wait for each other to appear."""
     heartbeat_timeout: float = Field(default=60, ge=1, le=6000)
-    """Seconds of silence after which either takes the other for dead. Heartbeats go on during a long step."""
+    """Seconds of silence after which either takes the other for dead. A pass that lasts as long gets a warning."""
     optim: OptimConfig = OptimConfig()
     loss: LossConfig = LossConfig()
     simulate: SimulateConfig | None = None

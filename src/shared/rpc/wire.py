@@ -13,7 +13,7 @@ from shared.config.trainer import BUILT_IN_LOSSES
 from shared.errors import InputError
 from shared.rpc.samples import Sample, restore_repeats
 
-PROTOCOL = 3
+PROTOCOL = 4
 MAX_MESSAGE_BYTES = 64 << 20
 
 Metrics = dict[str, float]
@@ -105,7 +105,10 @@ Verb = (
 
 
 class Request(msgspec.Struct):
-    """Numbered from 0, the Hello. Requests take effect in order; those that write files are answered when done."""
+    """Numbered from 0, the Hello. Requests take effect in order; those that write files are answered when done.
+
+    `SaveState` does not wait for earlier requests that leave weights and optimizer as they are.
+    """
 
     id: int
     verb: Verb
@@ -131,6 +134,10 @@ class Heartbeat(Message):
 
     stop_signal: int | None = None
     """Set once the trainer was told to stop. It keeps answering for the grace period."""
+    warning: str | None = None
+    """For the orchestrator to show."""
+    is_failing: bool = False
+    """A pass has failed. The trainer takes only `SaveState` now, and ends with that failure at `Close`."""
 
 
 class PublishedAddress(msgspec.Struct):

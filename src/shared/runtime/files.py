@@ -1,15 +1,66 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
+import errno
 import fcntl
 import os
+import re
 import shutil
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from shared.errors import TandemError
+
 PARTIAL, REPLACED = ".partial", ".replaced"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+
+
+class CannotWrite(TandemError, OSError):
+    """The system refused a write, as on a full disk."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"cannot write {path}: {cause}")
+        self.strerror = cause
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a refused write by its cause and this path, in whatever error a library has wrapped it.
+
+    Leave the block before removing what it wrote, so that a full disk is still full.
+    """
+    try:
+        yield
+    except TandemError:
+        raise
+    except Exception as error:
+        if cause := _system_error_in(error) or _why_no_room(path):
+            raise CannotWrite(path, cause) from None
+        raise
+
+
+def _system_error_in(error: BaseException | None) -> str | None:
+    while error:
+        if isinstance(error, OSError) and error.errno:
+            is_elsewhere = error.filename and error.errno not in _NO_ROOM  # it may be a file that was being read
+            return os.strerror(error.errno) + (f" ({error.filename})" if is_elsewhere else "")
+        if match := re.search(r"\(os error (\d+)\)", str(error)):  # from Rust, as in safetensors and tokenizers
+            return os.strerror(int(match[1]))
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _why_no_room(path: Path) -> str | None:
+    """Some libraries drop the system's error altogether, so this tries a write of its own."""
+    try:
+        with tempfile.TemporaryFile(dir=next(filter(Path.is_dir, (path, *path.parents)))) as file:
+            file.write(os.urandom(1 << 16))
+    except OSError as error:
+        return error.strerror if error.errno in _NO_ROOM else None
+    return None
 
 
 @contextmanager
@@ -22,6 +73,30 @@ def publishing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     except BaseException:
         remove(partial)
         raise
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """`publishing` for a folder that may exist, empty. That one stays, since it may be a mount point or in use."""
+    if not folder.exists():
+        with publishing(folder) as partial:
+            yield partial
+        return
+    partial = partial_of(folder / "content")
+    try:
+        yield partial
+        for entry in partial.rglob("*"):
+            sync(entry)
+        for entry in sorted(partial.iterdir(), key=lambda each: each.suffix == ".json"):  # loaders go by these
+            entry.rename(folder / entry.name)
+        sync(folder)
+    finally:
+        remove(partial)
+
+
+def is_empty(folder: Path) -> bool:
+    """Apart from what a new file system comes with, and what a killed `filling` has left."""
+    return all(each.name == "lost+found" or each.name.startswith(f"content{PARTIAL}") for each in folder.iterdir())
 
 
 def partial_of(path: Path) -> Path:
@@ -88,7 +163,7 @@ def copy_linked(folder: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with publishing(path) as partial:
+    with writing(path), publishing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 

@@ -115,6 +115,10 @@ class RunFolder:
     def tensorboard(self) -> Path:
         return self.root / "tensorboard"
 
+    def earlier_config(self, attempt: int) -> Path:
+        """A config that a later start has replaced, by the last start that used it."""
+        return self.root / "earlier_configs" / f"attempt_{attempt}.toml"
+
     def log(self, process: str) -> Path:
         return self.root / "logs" / f"{process}.log"
 

@@ -22,6 +22,7 @@ from shared.runtime.logs import log_to_terminal, printable
 
 PARENT_VARIABLE = "_TANDEM_PARENT"
 _PARENT = os.environ.pop(PARENT_VARIABLE, None)  # removed, so that no grandchild takes it for its own
+_signal_without_parent = signal.SIGKILL
 SAME_HASHES = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}  # a set then has one order in every process
 
 
@@ -66,9 +67,9 @@ def has_lost_parent() -> bool:
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Those that ask for an orderly stop. Under nohup, a terminal that closes does not."""
+    """Those that ask for an orderly stop, as schedulers do with SIGUSR1. Under nohup, SIGHUP does not."""
     is_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, *([] if is_nohup else [signal.SIGHUP])]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, *([] if is_nohup else [signal.SIGHUP])]
 
 
 class _FinderWithoutTorch(PathFinder):
@@ -112,7 +113,13 @@ def _follow_parent() -> None:
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGCONT)
     while not has_lost_parent():
         time.sleep(0.1)
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(0, _signal_without_parent)
+
+
+def stop_with_parent(signum: signal.Signals) -> None:
+    """From now on, the end of the parent brings this signal in place of SIGKILL."""
+    global _signal_without_parent
+    _signal_without_parent = signum
 
 
 def run_program(main: Callable[[], int | None], *, outlive_sigterm_as_child: bool = False) -> NoReturn:

@@ -55,7 +55,7 @@ class Teardown:
         if self._body is not None:
             self._body.cancel()
 
-    def handle_signals(self) -> None:
+    def handle_signals(self, on_sigterm: Callable[[], object] = lambda: None) -> None:
         """Turn a signal into an orderly stop. A second Ctrl-C exits at once, even with the loop blocked."""
         loop = asyncio.get_running_loop()
 
@@ -67,6 +67,8 @@ class Teardown:
         def on_signal(signum: int, frame: object) -> None:
             if signum == signal.SIGINT and not is_child():  # under `rl`, the second one is for `rl` to act on
                 signal.signal(signal.SIGINT, lambda signum, frame: os._exit(128 + signum))
+            if signum == signal.SIGTERM:
+                on_sigterm()
             if not loop.is_closed():
                 loop.call_soon_threadsafe(stop, signum)
 

@@ -3,6 +3,7 @@ import errno
 import json
 import os
 import pickle
+import re
 import shutil
 import signal
 import time
@@ -199,17 +200,17 @@ def test_a_newer_format_is_refused_even_by_latest(project, train):
 
 @pytest.mark.parametrize("writer", ["trainer", "buffer"])
 def test_a_full_disk_is_a_clear_error_and_the_checkpoint_before_still_resumes(project, train, monkeypatch, writer):
-    def full_at_step_4(original):
+    def full_from_step_4(original):
         def write(*args, **options):
-            if "step_4" in str(args[-1] if writer == "buffer" else args[1]):
+            if re.search("step_[4-6]", str(args[-1] if writer == "buffer" else args[1])):
                 raise OSError(errno.ENOSPC, "No space left on device")
             return original(*args, **options)
 
         return write
 
     owner, name = (buffer_dataset, "save") if writer == "buffer" else (dcp.filesystem.FileSystem, "create_stream")
-    with monkeypatch.context() as patch, pytest.raises(TandemError, match=r"step_4|checkpoint 4") as caught:
-        patch.setattr(owner, name, full_at_step_4(getattr(owner, name)))
+    with monkeypatch.context() as patch, pytest.raises(TandemError, match="step_4") as caught:
+        patch.setattr(owner, name, full_from_step_4(getattr(owner, name)))
         train("--ckpt.keep 1 --max-steps 6")
     assert "No space left on device" in str(caught.value)
     assert [path.name for path in project.run.checkpoints.iterdir()] == ["step_2"]

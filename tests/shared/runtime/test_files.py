@@ -1,9 +1,10 @@
 import mmap
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
-from shared.runtime.files import publishing, recover, take_if_unused
+from shared.runtime.files import CannotWrite, filling, is_empty, publishing, recover, take_if_unused, writing
 from shared.runtime.logs import printable
 
 
@@ -49,3 +50,26 @@ def test_a_spare_file_is_taken_only_if_nothing_else_can_read_it(tmp_path, reader
 
 def test_control_characters_are_spelled_out():
     assert printable("a\x1b[2J\rb\né") == "a\\x1b[2J\\x0db\né"
+
+
+def test_a_folder_that_exists_is_filled_in_place_or_left_empty(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    inode = tmp_path.stat().st_ino
+    with pytest.raises(ZeroDivisionError), filling(tmp_path) as partial:
+        folder_with(partial, "half")
+        raise ZeroDivisionError
+    assert is_empty(tmp_path) and len(list(tmp_path.iterdir())) == 1
+    with filling(tmp_path) as partial:
+        folder_with(partial, "whole")
+    assert (tmp_path / "file").read_text() == "whole" and tmp_path.stat().st_ino == inode and not is_empty(tmp_path)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
+def test_a_refused_write_is_named_however_it_is_wrapped_and_a_bug_stays_itself(tmp_path):
+    with pytest.raises(CannotWrite, match=f"^cannot write {tmp_path}: No space left on device$"), writing(tmp_path):
+        try:
+            Path("/dev/full").write_bytes(b"x")
+        finally:
+            raise RuntimeError("unexpected pos 704 vs 598")
+    with pytest.raises(KeyError), writing(tmp_path):
+        raise KeyError("a bug")
