@@ -5,25 +5,34 @@ from orchestrator.data.messages import Messages, Prompt
 
 INSTRUCTION = "instruction"
 MATERIAL = ("input", "context")
-COLUMNS = (*MATERIAL, "history", "system")
 
 
 def alpaca_prompt(instruction: str, row: Row, answer_column: str) -> Prompt:
     """The material follows the instruction after a blank line. `system` and `history` come before the two."""
     material = [_text_in(row, name) for name in MATERIAL if name != answer_column.casefold()]
-    text = "\n\n".join([instruction, *(each for each in material if each and each.strip() not in instruction)])
+    text = "\n\n".join([instruction, *(each for each in material if each and not _ends_with(instruction, each))])
     system = _text_in(row, "system")
     before = ([{"role": "system", "content": system}] if system else []) + _history(row)
     return [*before, {"role": "user", "content": text}] if before else text
 
 
+def columns_read(row: Row) -> set[str]:
+    return {"history", *(name for name in (*MATERIAL, "system") if _is_text(value_of(row, name)))}
+
+
+def _ends_with(instruction: str, material: str) -> bool:
+    """Some files have joined the two already."""
+    return instruction.rstrip().endswith(f"\n{material.strip()}")
+
+
+def _is_text(value: object) -> bool:
+    """A list or an object under these names is for a reward, as a test's input is."""
+    return isinstance(value, str | int | float) and value == value
+
+
 def _text_in(row: Row, name: str) -> str:
     value = value_of(row, name)
-    if value is MISSING or value is None or value != value or str(value).strip() in ("", "<noinput>"):
-        return ""
-    if not isinstance(value, str | int | float):
-        raise BadRow(f"has {shown(value)} in the column {name!r}, which is no text. Lay it out with prompt_template")
-    return str(value)
+    return str(value) if _is_text(value) and str(value).strip() not in ("", "<noinput>") else ""
 
 
 def _history(row: Row) -> Messages:

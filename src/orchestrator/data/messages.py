@@ -24,6 +24,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
 }
+_LEFT_OUT = object()
 _TOOL_TYPES = ("function", "web_search", "file_search", "code_interpreter", "computer_use", "mcp")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
@@ -34,8 +35,8 @@ def as_messages(prompt: Any) -> Messages:
         return [{"role": "user", "content": prompt}]
     if not (isinstance(prompt, list) and prompt):
         raise BadRow(f"has {shown(prompt)}, where a prompt is text or a list of messages")
-    items = [each for each in map(unquoted, prompt) if not (isinstance(each, dict) and each.get("type") == "reasoning")]
-    return [_message(each) for each in items or prompt]  # the Responses API logs its reasoning, encrypted or in short
+    items = [each for each in (_unless_a_summary(unquoted(item)) for item in prompt) if each is not _LEFT_OUT]
+    return _with_reasoning_joined([_message(each) for each in items or prompt])
 
 
 def is_prompt(value: object) -> bool:
@@ -71,6 +72,31 @@ def _is_meant_as_a_tool(value: Any) -> bool:
     )
 
 
+def _unless_a_summary(item: Any) -> Any:
+    """The Responses API logs reasoning as an item of its own: in full, or else encrypted or in short."""
+    if not (isinstance(item, dict) and item.get("type") == "reasoning"):
+        return item
+    return {"role": "assistant", REASONING: text} if (text := _text_of_parts(item.get("content"))) else _LEFT_OUT
+
+
+def _text_of_parts(parts: Any) -> str:
+    texts = (each.get("text") for each in parts if isinstance(each, dict)) if isinstance(parts, list) else ()
+    return "".join(each for each in texts if isinstance(each, str))
+
+
+def _with_reasoning_joined(messages: Messages) -> Messages:
+    """Reasoning that is a message by itself belongs to the reply that follows it."""
+    joined: Messages = []
+    for message in messages:
+        last = joined[-1] if joined else {}
+        is_only_reasoning = REASONING in last and not (last["content"] or "tool_calls" in last)
+        if is_only_reasoning and last["role"] == message["role"] == "assistant":
+            joined[-1] = last | message | {REASONING: f"{last[REASONING]}\n{message.get(REASONING, '')}".strip()}
+        else:
+            joined.append(message)
+    return joined
+
+
 def _message(given: Any) -> Message:
     if not isinstance(given, dict):
         raise BadRow(f"has {shown(given)}, where a message is an object with `role` and `content`")
@@ -84,12 +110,20 @@ def _message(given: Any) -> Message:
     if "function_call" in message:  # OpenAI's older spelling
         message["tool_calls"] = [message.pop("function_call")]
     calls = unquoted(message.pop("tool_calls", []))
-    thoughts = [message.pop(key) for key in REASONING_KEYS if isinstance(message.get(key), str)]
+    thoughts = [message.pop(key) for key in (*REASONING_KEYS, "thought") if isinstance(message.get(key), str)]
+    thoughts.append(_text_of_parts(message.pop("reasoning_details", None)))  # OpenRouter's
+    if message.get("channel") == "analysis" and role == "assistant" and not calls:  # gpt-oss's own spelling
+        thoughts.append(_text(message.pop("content", ""), role))
+        del message["channel"]
     message |= {REASONING: reasoning} if (reasoning := next(filter(None, thoughts), "")) else {}
     content = message.get("content", message.get("refusal", "" if calls or reasoning else None))
     if not isinstance(role, str) or content is None or not isinstance(calls, list):
         raise BadRow(f"has {shown(given)}, where a message has a `role`, and `content` or a list of `tool_calls`")
-    message |= _loss_marks_of_parts(content) if _ROLES.get(role.casefold()) == "assistant" else {}
+    message |= (
+        _loss_marks_of_parts(content) | _loss_marks_of_parts(calls)
+        if _ROLES.get(role.casefold()) == "assistant"
+        else {}
+    )
     message |= {"role": _ROLES.get(role.casefold(), role), "content": _text(content, role)}
     return message | ({"tool_calls": [_tool_call(unquoted(call)) for call in calls]} if calls else {})
 

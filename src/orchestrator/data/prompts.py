@@ -143,6 +143,15 @@ class Prompts:
         wanted = {each.casefold() for name in names for each in (name, name.partition(".")[0])}
         return {key for key in row if key.casefold() in wanted}
 
+    def read_columns(self, row: Row) -> set[str]:
+        """All that the conversation is made from, in lower case."""
+        names = {*(self.columns if self._template else ()), *self.source_columns(row), self._env.image_column or ""}
+        if not self._template and self._column_in(row).casefold() == alpaca.INSTRUCTION:
+            names |= alpaca.columns_read(row)
+        elif not self._template and isinstance(read_if_messages(value_of(row, self._column_in(row))), list):
+            names.add("system")
+        return {name.casefold() for name in names}
+
     def logged_chat_first(self, row: Row) -> Row:
         """Without its `prompt`, if that only repeats the start of a whole conversation in another column."""
         if self._template or self._env.first_changed("prompt_column", "answer_column"):

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from orchestrator.data.columns import BadRow, Row, names_in
+from orchestrator.data.columns import MISSING, BadRow, Row, names_in, value_of
 from orchestrator.data.demonstrations import Demonstration, answer_columns, answer_in
-from orchestrator.data.loss_marks import refuse_marked_row
 from orchestrator.data.messages import as_messages
 from orchestrator.data.problems import Problems
 from orchestrator.data.unread_columns import UnreadColumns
@@ -80,10 +79,11 @@ class SupervisedRunner:
         bound = chat.check(conversation := demonstration.up_to(demonstration.targets[-1] + 1))
         self.episodes.refuse_unused_images(row, conversation)
         prompts, config = self.episodes.prompts, self.episodes.config
-        read = {name.casefold() for name in (*prompts.columns, *prompts.source_columns(row), *answer_columns(config))}
-        refuse_marked_row(row, read)
-        unread.note(row, demonstration.conversation, read | {(config.image_column or "").casefold()})
-        if conversation.is_plain and bound < chat.tokenizer.model.seq_len:
+        answers = [name for name in answer_columns(config) if value_of(row, name) is not MISSING]
+        read = prompts.read_columns(prompts.logged_chat_first(row))
+        unread.note(row, demonstration.conversation, read | {name.partition(".")[0].casefold() for name in answers[:1]})
+        has_tags = any(chat.tags.close in each["content"] for each in conversation.messages)  # which may be refused
+        if conversation.is_plain and not has_tags and bound < chat.tokenizer.model.seq_len:
             return bound
         return max(map(len, self._payload(demonstration).sequences))
 

@@ -45,7 +45,7 @@ class Teacher:
         assert config.teacher
         self._config, self._own, self._teardown = config, config.teacher, teardown
         self.tokenizer = Tokenizer(config.model)  # the student's
-        self._stop = self._teachers_stop = usual_stop_id(config.model, self.tokenizer.own)
+        self._teachers_stop_for: dict[int, int] = {}  # by the student's
         if self._own.name:
             self._check_tokens(self._own.name)
         if not self._own.urls:
@@ -106,8 +106,8 @@ class Teacher:
     def _as_read(self, sequence: TokenSequence) -> Ints:
         """The teacher judges whether to stop, not with which token, so it reads its own where the student stopped."""
         ids = sequence.token_ids.copy()
-        if self._stop is not None and self._teachers_stop is not None:
-            ids[sequence.positions[ids[sequence.positions] == self._stop]] = self._teachers_stop
+        for own, teachers in self._teachers_stop_for.items():
+            ids[sequence.positions[sequence.token_ids[sequence.positions] == own]] = teachers
         return ids
 
     def _model(self) -> ModelConfig:
@@ -138,8 +138,12 @@ class Teacher:
                 f"{len(different):,} tokens, such as {min(different)!r}. The teacher scores the student's token ids, "
                 "so choose one with the same tokenizer."
             )
-        self._teachers_stop = stop = usual_stop_id(ModelConfig(name=name), tokenizer)
-        if stop is not None and stop not in (stops := self.tokenizer.stop_token_ids):
+        if (stop := usual_stop_id(ModelConfig(name=name), tokenizer)) is None:
+            return
+        own, eos = usual_stop_id(self._config.model, self.tokenizer.own), self.tokenizer.own.eos_token_id
+        ends = {own, eos if eos != tokenizer.eos_token_id else None}  # a base model may declare its template's too
+        self._teachers_stop_for = {each: stop for each in ends if each is not None}
+        if stop not in (stops := self.tokenizer.stop_token_ids):
             raise InputError(
                 f"teacher: {name} ends a reply with {tokenizer.decode([stop])}, and the student only with "
                 f"{' or '.join(self.tokenizer.stop_texts)}. It would learn an end that does not stop it. "

@@ -22,7 +22,7 @@ ArgumentReader = Callable[[str, int], tuple[Any, int]]  # from a place in a bloc
 NEVER = "(?!)"
 _NAME = r"(?P<name>[\w.-]+)"
 _JSON_STRING = r'"(?:\\.|[^"\\])*+(?:"|\\?\Z)'
-_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _decode_from = json.JSONDecoder().raw_decode
 
 
@@ -73,6 +73,8 @@ def _named_calls(head: str, read_arguments: ArgumentReader, tail: str, block: st
 def _as_call(value: Any) -> Call:
     if not (isinstance(value, dict) and isinstance(value.get("name"), str)):
         raise ValueError("it needs a name")
+    if value.keys() - {"name", "type", "id"} and not value.keys() & set(_ARGUMENT_KEYS):
+        raise ValueError('its arguments belong under "arguments"')
     return {"name": value["name"], "arguments": next((value[key] for key in _ARGUMENT_KEYS if key in value), {})}
 
 

@@ -114,9 +114,7 @@ class ChatFormat(ChatTemplate):
 
     def context_of(self, prompt_ids: list[int], prefill: str = "") -> str:
         """As much of a prompt as `parse` needs. `prefill` is the beginning of the reply, if the prompt has that."""
-        if self.leaves_reasoning_open(prefill):
-            return self.tags.open
-        return str(self.tokenizer.own.decode(prompt_ids[-_CONTEXT_TOKENS:]))
+        return self.tag_left_open(prefill) or str(self.tokenizer.own.decode(prompt_ids[-_CONTEXT_TOKENS:]))
 
     def parse(self, reply: str, context: str = "", tools: Schemas | None = None) -> ParsedReply:
         """The reply has its special tokens, but for the stop token. Calls are looked for only if there are tools."""

@@ -35,7 +35,7 @@ class ReplyParser:
     def __init__(self, template: dict[str, Any], read_calls: Callable[[Any], list[Call]], start: str = "") -> None:
         self._start = start  # with which every reply is taken to begin
         self._template, self._read_calls = load_response_template(template), read_calls
-        self._openers = [each.open_re for each in self._template.fields.values() if each.open_re]
+        self._markers = [found for each in self._template.fields.values() if (found := each.open_re or each.close_re)]
 
     @classmethod
     def of(cls, reasoning: ReasoningSyntax, calls: CallSyntax | None = None) -> Self:
@@ -45,7 +45,7 @@ class ReplyParser:
             _REASONING: [
                 each for syntax in syntaxes for each in syntax.reasoning_fields(calls.open if calls else NEVER)
             ],
-            _ANSWER: [{}, *reasoning.answer_fields()],  # the first takes whatever no other does
+            _ANSWER: reasoning.answer_fields(),
             _CALLS: [calls.field()] if calls else [],
         }
         fields = {
@@ -69,7 +69,7 @@ class ReplyParser:
     def parse(self, context: str, reply: str, tools: Schemas) -> ParsedReply:
         """`context` is the end of the prompt. Raises ValueError for a malformed call, or a reply of too many parts."""
         text = self._start + self._template.truncate_past_last_anchor(context) + reply
-        found = (match for opener in self._openers for match in opener.finditer(text))
+        found = (match for marker in self._markers for match in marker.finditer(text))
         if not (num_parts := sum(1 for _ in islice(found, MAX_PARTS_IN_A_REPLY + 1))):
             return ParsedReply(reply)
         if num_parts > MAX_PARTS_IN_A_REPLY:
@@ -81,18 +81,19 @@ class ReplyParser:
 
     def _parse(self, text: str, tools: Schemas) -> ParsedReply:
         parser = ResponseParser(self._template, prefix="", tools=[*tools])
-        content, thoughts, calls = "", [], []
+        answers, thoughts, calls = {"": ""}, [], []
         for event in parser.feed(text) + parser.finalize()[1]:
             if event["type"] != "region_close":
                 continue
             if event["field"].startswith(_CALLS):
                 found = self._read_calls(event["value"])
                 calls += found
-                content = content if found else event["value"]  # it only looked like a call
+                answers[""] = "" if found else event["value"]  # it only looked like a call
             elif not event["field"].startswith(_ANSWER):
                 thoughts.append(event["value"].strip())
-            elif event["value"].strip() and not calls:  # of several messages to the user, the last is the answer
-                content = event["value"]
+            elif event["value"].strip() and not calls:  # of several, the last in the last of the fields is the answer
+                answers[event["field"]] = event["value"]
+        content = answers[max(answers)]
         return ParsedReply(
             content.removeprefix(self._start).strip(), "\n".join(filter(None, thoughts)), _checked(calls, tools)
         )

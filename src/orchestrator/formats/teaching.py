@@ -5,6 +5,8 @@ starts a new one.
 """
 
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,15 +15,19 @@ from orchestrator.data.columns import BadRow
 from orchestrator.data.demonstrations import Demonstration
 from orchestrator.data.messages import REASONING, Message
 from orchestrator.data.prompts import Conversation
-from orchestrator.data.tokenizer import as_written
+from orchestrator.data.tokenizer import Escaper, as_written
 from orchestrator.formats.chat_format import THINKING_ON, ChatFormat
 from orchestrator.formats.parser import ReplyParser
 from orchestrator.formats.reasoning import THINK, Tags
 from orchestrator.formats.template import OTHER_MARK
 from orchestrator.rollouts.rollout import TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
+from shared.errors import InputError
 
 _THINK_TAGS = ReplyParser.of(THINK)
+_OFF = {"enable_thinking": False, "thinking": False, "reasoning_effort": "none"}
+_MENTIONED_TAG = re.compile(r"""(?<=[ `'"])</?think>(?=[ `'",.])""")
+_ESCAPE_TAGS = Escaper([THINK.open, THINK.close])
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,11 @@ def _lessons(chat: ChatFormat, demonstration: Demonstration) -> list[Lesson]:
 
 def _with_reasoning_apart(chat: ChatFormat, message: Message) -> Message:
     """Think tags in a reply's text stay there for a model that has no form of its own for reasoning."""
-    if message["role"] != "assistant" or (chat.reasoning == THINK and not chat.shows_reasoning):
+    if message["role"] != "assistant":
+        return message
+    if not message["content"].lstrip().startswith(THINK.open):  # a tag that a sentence is about stays ordinary text
+        message = message | {"content": _MENTIONED_TAG.sub(lambda tag: _ESCAPE_TAGS(tag[0]), message["content"])}
+    if chat.reasoning == THINK and not chat.shows_reasoning:
         return message
     has_think_tags = message["content"].lstrip().startswith(THINK.open)
     parsed = _THINK_TAGS.parse("", message["content"], []) if has_think_tags else chat.parse(message["content"])
@@ -90,11 +100,10 @@ def _with_reasoning_apart(chat: ChatFormat, message: Message) -> Message:
 
 def _prompt_and_reply(chat: ChatFormat, opening: Conversation, message: Message) -> tuple[str, str]:
     has_reasoning = bool(message.get(REASONING, "").strip()) or chat.tags.close in message["content"]
-    if has_reasoning:  # some templates have it off unless they are told
-        unset = {name: value for name, value in THINKING_ON.items() if name not in chat.template_args}
-        opening = replace(opening, template_args=unset | opening.template_args)
-    prompt = chat.render(opening)
-    if has_reasoning and chat.has_template and prompt.rstrip().endswith(chat.tags.close):
+    opening = _with_thinking_on(chat, opening) if has_reasoning else opening
+    prompt, args = chat.render(opening), chat.template_args | opening.template_args
+    is_off = any(args.get(name) == off and name in str(chat.tokenizer.own.chat_template) for name, off in _OFF.items())
+    if has_reasoning and chat.has_template and (is_off or prompt.rstrip().endswith(chat.tags.close)):
         raise BadRow("reasoning that its prompt turns off. Remove the reasoning, or turn it on in chat_template_args")
     is_open = prompt.rstrip().endswith(chat.tags.open)
     reply = _as_the_template_writes(chat, opening, message, is_open=is_open) if chat.has_template else None
@@ -106,9 +115,17 @@ def _prompt_and_reply(chat: ChatFormat, opening: Conversation, message: Message)
         end = chat.stop_text_of(message)
         if not chat.ends_answers and (after := chat.answer_frame[1]):  # it would become part of the model's answers
             reply = reply.rstrip().removesuffix(after).rstrip()
-    if "tool_calls" in message and message["content"].strip() not in as_written(reply):
+    if "tool_calls" in message and as_written(message["content"]).strip() not in as_written(reply):
         raise BadRow("words beside a tool call, which the chat template leaves out of that reply. Remove them")
+    if "tool_calls" in message and (error := _error_in_calls(chat, prompt, reply, opening)):
+        raise BadRow(f"a tool call that the chat template writes so that {error}")
     return prompt, reply + end
+
+
+def _with_thinking_on(chat: ChatFormat, opening: Conversation) -> Conversation:
+    """Some templates have it off unless they are told. What the user has set stays."""
+    on = THINKING_ON | ({"reasoning_effort": chat.tags.effort} if chat.tags.effort else {})
+    return replace(opening, template_args=on | chat.template_args | opening.template_args)
 
 
 def _as_the_template_writes(chat: ChatFormat, opening: Conversation, message: Message, *, is_open: bool) -> str | None:
@@ -121,7 +138,7 @@ def _as_the_template_writes(chat: ChatFormat, opening: Conversation, message: Me
         return None
     reply = shown.removeprefix(asked)
     wanted = (message.get(REASONING, "").strip(), inline.strip().removeprefix(chat.tags.open).strip(), close)
-    if not all(each in as_written(reply) for each in wanted):
+    if not all(as_written(each) in as_written(reply) for each in wanted):
         return None
     if "tool_calls" not in message and not _reads_back(chat, asked, reply, message):
         return None
@@ -132,7 +149,14 @@ def _reads_back(chat: ChatFormat, asked: str, reply: str, message: Message) -> b
     """Whether a model that wrote this would have given that answer. A template may put a stray header into it."""
     end, _ = chat.first_stop(reply) or (None, "")
     given = chat.parse(message["content"]).content if chat.tags.close in message["content"] else message["content"]
-    return bool(chat.parse(as_written(reply[:end]), asked).content.strip() == given.strip())
+    return as_written(chat.parse(reply[:end], asked).content).strip() == as_written(given).strip()
+
+
+def _error_in_calls(chat: ChatFormat, prompt: str, reply: str, opening: Conversation) -> str:
+    with suppress(InputError):  # calls that Tandem cannot read at all may still be taught
+        calls = chat.parse(as_written(reply), prompt[-100:], opening.tools).calls
+        return next((call["error"] for call in calls if "error" in call), "")
+    return ""
 
 
 def _composed(chat: ChatFormat, opening: Conversation, message: Message, *, is_open: bool) -> str:

@@ -84,7 +84,7 @@ class ChatTemplate:
         if not self.has_template:
             return "\n\n".join(message["content"] for message in messages)
         is_continued = for_reply and conversation.is_prefilled
-        if is_continued and self.leaves_reasoning_open(prefill := messages[-1]["content"]):
+        if is_continued and self.tag_left_open(prefill := messages[-1]["content"]):
             # As a message, it would come after an empty block of reasoning that the template adds.
             opening = self.render(replace(conversation, messages=conversation.messages[:-1]))
             return self.without_reasoning_tags(opening) + str(prefill)
@@ -102,9 +102,11 @@ class ChatTemplate:
     def encode(self, texts: list[str], *, is_start: bool = True) -> list[list[int]]:
         return self.tokenizer.encode(texts, with_bos=is_start and not self.has_template)  # a template writes its own
 
-    def leaves_reasoning_open(self, text: str) -> bool:
-        """Whether the first words of a reply are in the middle of its reasoning."""
-        return text.startswith(self.tags.open) and self.tags.close not in text
+    def tag_left_open(self, text: str) -> str:
+        """The opening tag, if these first words of a reply are in the middle of its reasoning."""
+        return next(
+            (each.open for each in (self.tags, THINK) if text.startswith(each.open) and each.close not in text), ""
+        )
 
     def without_reasoning_tags(self, prompt: str) -> str:
         """Many templates end a prompt by opening the reasoning, or with an empty block that turns it off."""
@@ -181,7 +183,10 @@ class ChatTemplate:
             return apply(messages)
         except TypeError:  # some templates join a call's arguments to text
             return apply([with_arguments_as_text(each) for each in messages])
-        except jinja2.TemplateError:  # gpt-oss's has one place for both the reasoning and the words before a call
+        except jinja2.TemplateError:
+            # gpt-oss's needs a description of each tool, and has one place for reasoning and the words before a call.
+            tools = [each | {"function": {"description": ""} | each["function"]} for each in options.get("tools") or []]
+            options = options | ({"tools": tools} if tools else {})
             return apply([_with_words_as_reasoning(each) for each in messages])
 
     def _inferred_tags(self) -> Tags | None:

@@ -137,11 +137,40 @@ def test_alpacas_input_follows_its_instruction(tmp_path, caplog):
 def test_the_other_columns_of_a_prompt_reach_the_model_or_are_named(tmp_path, caplog):
     row = {"instruction": "Who?", "context": "Al did.", "system": "Be brief.", "history": [["a", "b"]], "output": "Al"}
     row |= {"choices": ["Al?", "Bo?"], "source": "web", "notes": "It is told in the first person."}
+    row |= {
+        "A": 4,
+        "input": [1],
+        "article": "\u4eca\u5929\u5317\u4eac\u4e0b\u4e86\u4e00\u573a\u5927\u96e8",
+        "mask_history": True,
+    }
     [[(prompt, _)]] = Case(tmp_path, "sft-alpaca-input", "qwen2_5", [row]).taught()
     assert [each.partition("\n")[2] for each in prompt.split("<|im_end|>\n")[:-1]] == [
         *("Be brief.", "a", "b", "Who?\n\nAl did.")
     ]
-    assert "never sees the text in 'choices', 'notes'." in caplog.text
+    assert "never sees the text in 'choices', 'notes', 'A', 'input', 'article'." in caplog.text
+    assert "whatever 'mask_history' says" in caplog.text
+
+
+def test_an_input_that_its_instruction_happens_to_contain_is_shown_too(tmp_path):
+    rows = [{"instruction": text, "input": "5", "output": "20"} for text in ("Add 15.", "Add 15.\n5")]
+    [(first, _)], [(second, _)] = Case(tmp_path, "sft-alpaca-input", "qwen2_5", rows).taught()
+    assert "Add 15.\n\n5<" in first and "Add 15.\n5<" in second
+
+
+def test_reasoning_is_taught_in_any_spelling_and_a_tag_that_is_only_mentioned_is_none(tmp_path):
+    question, answer = said("a", "b")["messages"]
+    item = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "c"}]}
+    spellings = [
+        [answer | {"content": "c", "channel": "analysis"}, answer],
+        [item, answer],
+        [answer | {"thought": "c"}],
+    ]
+    spellings += [[answer | {"reasoning_details": [{"text": "c"}]}], [answer | {"content": "Use </think> to end."}]]
+    case = Case(tmp_path, "sft-loss-flags", "qwen3", [{"messages": [question, *each]} for each in spellings])
+    assert case.taught_texts() == [
+        *[["<think>\nc\n</think>\n\nb<|im_end|>"]] * 4,
+        ["<think>\n\n</think>\n\nUse </think> to end.<|im_end|>"],
+    ]
 
 
 def test_a_rows_system_prompt_is_used(tmp_path):
@@ -165,8 +194,16 @@ def test_other_trainers_marks_are_followed(tmp_path):
         {"Loss": "False"},
         {"label": False},
     ]
+    skipped += [{"metadata": {"weight": 0}}, {"label": -100}, {"tool_calls": [{"name": "f", "weight": 0}]}]
     skipped += [{"content": [{"type": "text", "text": "b", "train": False}]}]
-    taught = [{"train": True}, {"masked": False}, {"weight": 1}, {"loss": None}, {"label": "greeting"}]
+    taught = [
+        {"train": True},
+        {"masked": False},
+        {"weight": 1},
+        {"loss": None},
+        {"label": "greeting"},
+        {"constraints": 2},
+    ]
     case = Case(tmp_path, "sft-loss-flags", "qwen2_5", [said("a", "b", "c", "d", **each) for each in skipped + taught])
     assert list(map(len, case.taught())) == [1] * len(skipped) + [2] * len(taught)
 
@@ -180,6 +217,9 @@ def test_other_trainers_marks_are_followed(tmp_path):
         (said("a", [{"text": "b", "train": False}, {"text": "c", "train": True}]), "train"),
         (said("a", "b", "c", "d") | {"loss_mask": [0, 0, 0, 1]}, "loss_mask"),
         ({"prompt": "a", "completion": "b", "label": False}, "label"),
+        ({"prompt": "a", "completion": "b", "label": "False"}, "label"),
+        (said("a", "b", "c", "d") | {"loss_masks": "[0, 0, 0, 1]"}, "loss_masks"),
+        (said("a", "b") | {"metadata": {"sample_weight": 0}}, "sample_weight"),
     ],
 )
 def test_a_mark_that_cannot_be_followed_is_refused_by_name(tmp_path, row, name):
@@ -207,9 +247,16 @@ def test_think_tags_in_a_reply_are_taught_as_the_models_own_tokens(tmp_path, tem
     assert ids == case.tokenizer.encode(case.tokenizer.decode(ids), add_special_tokens=False)
 
 
-def test_reasoning_is_not_taught_after_a_prompt_that_turns_it_off(tmp_path):
+@pytest.mark.parametrize(
+    ("template", "name", "off"),
+    [
+        *((each, "enable_thinking", "false") for each in ("qwen3", "gemma4")),
+        ("mistral_medium_3_5", "reasoning_effort", '"none"'),
+    ],
+)
+def test_reasoning_is_not_taught_after_a_prompt_that_turns_it_off(tmp_path, template, name, off):
     with pytest.raises(InputError, match="row 1 has, in message 2, reasoning that its prompt turns off"):
-        Case(tmp_path, "sft-think-tag-as-text", "qwen3").taught("--env.0.chat-template-args.enable_thinking", "false")
+        Case(tmp_path, "sft-think-tag-as-text", template).taught("--env.0.chat-template-args", f"{{{name} = {off}}}")
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,7 @@ def teach(chat, family, *, reasons, tools):
     assert len(taught) == 2 + bool(tools)
     shown = chat.with_tools_described(Conversation([QUESTION], tools))
     args = {"enable_thinking": True, "thinking": True} if thought else {}
+    args |= {"reasoning_effort": "high"} if thought and "[THINK]" in family.thought else {}
     assert own.decode(taught[0][0]) == rendered(chat, shown.messages, shown.tools, args)
     for number, (prompt, ids) in enumerate(taught):
         text, stop, _ = family.reply(own.decode(prompt), reasons=bool(thought), calls=bool(tools) and number == 0)

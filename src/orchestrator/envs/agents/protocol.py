@@ -31,7 +31,7 @@ _BIASING = {
     "response_format": ({"type": "text"},),
 }
 _MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id", "name", REASONING)
-_FENCED = re.compile(r"^```\w*[ \t]*\n(.*?)\n?```[ \t]*$", re.DOTALL | re.MULTILINE)
+_FENCED = re.compile(r"[^`]*```(?:json\w*)?(.*)```[^`]*", re.DOTALL | re.IGNORECASE)
 
 
 class ApiError(Exception):
@@ -128,8 +128,8 @@ def read_messages(items: Any, param: str) -> Messages:
 
 def without_fence(text: str) -> str:
     """Models often put the JSON that they were asked for in a block of code."""
-    found = None if text.lstrip().startswith(("{", "[")) or text.count("```") > 16 else _FENCED.findall(text.strip())
-    return str(found[0]) if found and len(found) == 1 else text
+    is_bare = text.lstrip().startswith(("{", "[", '"'))
+    return found[1].strip() if not is_bare and (found := _FENCED.fullmatch(text)) else text
 
 
 def _tool_guide(choice: Any) -> str:

@@ -47,11 +47,7 @@ class Response(CommonFields, kw_only=True):
         if earlier and earlier not in stored:
             message = f"Previous response with id {earlier!r:.80} not found."
             raise ApiError(message, code="previous_response_not_found", param="previous_response_id")
-        own = (
-            _merged(read_messages(_with_reasoning_as_messages(self.input), "input"))
-            if self.input or not earlier
-            else []
-        )
+        own = _merged(read_messages(self.input, "input")) if self.input or not earlier else []
         history = [*stored.get(earlier or "", []), *own]
         conversation = self.conversation(self._system + history, self.reasoning.effort if self.reasoning else None)
         return self.asking_for(Request(conversation, 1, self.max_output_tokens), (self.text or {}).get("format"))
@@ -137,28 +133,13 @@ def _item_events(item: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     yield "output_item.done", {"item": item}
 
 
-def _with_reasoning_as_messages(items: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
-    """Only an item with the text itself counts. A summary is not what the model wrote."""
-
-    def as_message(item: dict[str, Any]) -> dict[str, Any]:
-        parts = item["content"] if item.get("type") == "reasoning" and isinstance(item.get("content"), list) else []
-        text = "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
-        return {"role": "assistant", REASONING: text} if text else item
-
-    return items if isinstance(items, str) else list(map(as_message, items))
-
-
 def _merged(items: Messages) -> Messages:
-    """A reply's reasoning, its text and each of its calls are items of their own, but one message for the model."""
+    """A reply's text and each of its calls are items of their own, but one message for the model."""
     messages: Messages = []
     for item in items:
-        last = messages[-1] if messages else {}
-        if not (last.get("role") == item["role"] == "assistant") or REASONING in item:
-            messages.append(item)
-        elif "tool_calls" in item and not item["content"]:
-            last.setdefault("tool_calls", []).extend(item["tool_calls"])
-        elif REASONING in last and not (last["content"] or "tool_calls" in last):
-            last |= item
+        is_only_calls = "tool_calls" in item and not (item["content"] or REASONING in item)
+        if messages and messages[-1]["role"] == "assistant" and is_only_calls:
+            messages[-1].setdefault("tool_calls", []).extend(item["tool_calls"])
         else:
             messages.append(item)
     return messages

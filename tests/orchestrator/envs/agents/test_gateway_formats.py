@@ -23,7 +23,7 @@ def prompts_of(own):
     return [own.server.tokenizer.decode(each) for each in own.server.prompts]
 
 
-@pytest.mark.parametrize("text", ['{"eggs": 72}', '```json\n{"eggs": 72}\n```', 'Here:\n```\n{"eggs": 72}\n```'])
+@pytest.mark.parametrize("text", ['{"eggs": 72}', '```json\r\n{"eggs": 72}\r\n```', 'Here: ```{"eggs": 72}``` Done.'])
 @pytest.mark.parametrize("template", ["qwen3", "gptoss", "gemma4"])
 def test_structured_output_is_the_json_alone(serve, template, text):
     async def test(own):
