@@ -118,6 +118,6 @@ def test_a_server_must_be_batch_invariant(project, train):
 
 
 def test_a_time_limit_never_decides_a_reward(project):
-    project.set_reward("import time\ndef many_a(answer): time.sleep(9 * (answer % 2))")
+    project.set_reward("import time\ndef many_a(answer): return time.sleep(9 * (answer % 2)) or 1")
     with pytest.raises(TandemError, match=r"may not leave out.*took more than 0.2 s"):
         run(project, f"{FLAGS} --eval.env [] --env.0.reward-timeout 0.2")
