@@ -169,8 +169,10 @@ class Buffer:
         self._drop(group, State.EXPIRED, reason)
         self.contents.repeats.append(replace(group.draw, is_repeat=True))
 
-    def draw_dropped_again(self) -> None:
-        """Queue again the problems that were dropped since the last step, as what stopped the run may be the cause."""
+    def draw_untrained_again(self) -> None:
+        """For a run that has failed. The cause may have spoilt or dropped any group that no step has ended yet."""
+        for group in [group for group in self._pending.values() if group.rollouts]:
+            self.draw_again(group, "it was waiting to be trained as the run failed")
         for group in self.contents.dropped:
             if group.state is not State.EXPIRED:
                 group.state, group.reason = State.EXPIRED, f"it was {group.state} as the run failed: {group.reason}"

@@ -71,8 +71,8 @@ class Checkpointer:
             return
         if not isinstance(self.teardown.failure, Stopped) and self.buffer.step == self.buffer.undo.saved_step:
             return
-        if self._has_failed and not self.config.deterministic:  # such a run must repeat its drops too
-            self.buffer.draw_dropped_again()
+        if self._has_failed and not self.config.deterministic:  # that must go on with the very same groups
+            self.buffer.draw_untrained_again()
         await self.begin()
         await self.finish()
 

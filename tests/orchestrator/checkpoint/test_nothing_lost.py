@@ -8,6 +8,7 @@ import pytest
 import tomli
 import torch
 
+from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.checkpoint.best import read_record
 from shared.errors import TandemError, TrainerLost
 from shared.runtime.layout import RunFolder, steps_in
@@ -50,11 +51,14 @@ def test_a_failure_before_the_first_step_leaves_a_folder_that_starts_again(proje
     train("--max-steps 1")
 
 
-def test_a_failures_checkpoint_does_not_push_out_the_last_regular_one(project, train):
+def test_a_failures_checkpoint_holds_no_suspect_rollouts_and_does_not_push_out_the_last_regular_one(project, train):
     train("--max-steps 2 --ckpt.keep 1")
     with pytest.raises(TandemError, match="any failure"):
         train("--max-steps 9999 --ckpt.interval 9999 --ckpt.keep 1 --ckpt.resume-step 2", fail_after(project, 3))
-    assert project.checkpoints() == [2, project.steps()[-1]["step"]]
+    step = project.steps()[-1]["step"]
+    assert project.checkpoints() == [2, step]
+    saved = buffer_dataset.load(project.run.checkpoint_at(step) / "buffer")
+    assert not any(group.rollouts for group in saved.pending.values()) and not audit(project.run.root).breaches
 
 
 def test_a_trainer_whose_pass_fails_saves_before_it_ends(project, train, monkeypatch):
