@@ -32,7 +32,8 @@ class Setups:
     def of(cls, config: Config, envs: Mapping[str, Environment], eval_envs: Mapping[str, Environment]) -> "Setups":
         def setup(envs: list[Environment], keys: dict[str, Any]) -> int:
             settings = flatten(config.model_dump(mode="json", include=_COMMON_KEYS | keys, exclude_defaults=True))
-            tasks = [[env.config.weight, env.problems.fingerprint, describe_task(env.config)] for env in envs]
+            # The default weight is an int until the config has been handed to a child.
+            tasks = [[float(env.config.weight), env.problems.fingerprint, describe_task(env.config)] for env in envs]
             return xxhash.xxh32_intdigest(msgspec.json.encode([settings, tasks], order="sorted"))
 
         step_keys = {

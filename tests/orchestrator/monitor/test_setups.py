@@ -35,3 +35,8 @@ def test_only_what_decides_the_rewards_is_a_change(
         project = ImageProject(tmp_path, pipeline_of("ddpm"))
     before, after = setups_of(project.config()), setups_of(project.config(flags))
     assert (before.step != after.step, before.evaluation != after.evaluation) == (changes_steps, changes_evaluation)
+
+
+def test_rl_and_the_orchestrator_command_agree(project):
+    config = project.config()
+    assert setups_of(config) == setups_of(type(config).model_validate_json(config.for_child()))
