@@ -2,8 +2,8 @@
 
 usage: uv run scripts/bench_failures.py [--seeds 3] [--faults raises hangs] [--source ANOTHER_CHECKOUT/src]
 
-A tiny model of the tests' trains through `rl`. The grader fails on any reply with an a, b or c, and scores the others 1
-or 2 by their hash, so that nothing else pushes the model away from those letters.
+A tiny model of the tests' trains through `rl`. The grader fails on a reply that begins with a, b, c or d. It pays 1 for
+any other, and up to 1 more for later letters, so that nothing else pushes the model away from those four.
 """
 
 import argparse

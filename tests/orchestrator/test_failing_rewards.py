@@ -16,13 +16,12 @@ from tandem.audit import audit
 from tandem.evaluate import evaluate
 from tests.support.threads import urls_flag
 
-# Of the replies that it can score, it prefers none.
+# It pays for letters, so only its failures can teach the model not to begin with one.
 FRAGILE_GRADER = """
-import zlib
 def many_a(completion):
-    if set(completion) & set("abc"):
+    if completion.startswith(tuple("abcd")):
         {fault}
-    return 1 + zlib.crc32(completion.encode()) % 2
+    return 1 + sum(each in "abcdefgh" for each in completion[1:]) / 5
 """
 LEARNING = "--max-steps 12 --group-size 16 --trainer.optim.lr 0.01 --eval.env [] --ckpt.interval 99"
 
@@ -31,14 +30,14 @@ def fragile_shares(project):
     """For each step, the share of all its replies that break that grader."""
     rows = [row for row in project.rollouts() if row["completion"] is not None]
     steps = sorted({row["step"] for row in rows})
-    return [fmean(bool(set(row["completion"]) & set("abc")) for row in rows if row["step"] == step) for step in steps]
+    return [fmean(row["completion"].startswith(tuple("abcd")) for row in rows if row["step"] == step) for step in steps]
 
 
 def test_the_model_learns_to_stop_crashing_its_grader(project, train, caplog):
     project.set_reward(FRAGILE_GRADER.format(fault="raise ValueError('cannot read it')"))
     train(LEARNING)
     shares = fragile_shares(project)
-    assert fmean(shares[:2]) > 0.25 and fmean(shares[-3:]) < fmean(shares[:2]) / 3, shares
+    assert fmean(shares[:2]) > 0.1 and fmean(shares[-3:]) < fmean(shares[:2]) / 3, shares
     trained = [row for row in project.rollouts("trained") if row["step"] == 1]
     assert project.steps()[0]["reward/mean"] == pytest.approx(fmean(row["reward"] for row in trained))
     assert len(trained) == 64 and {row["reward"] for row in trained if row["failure"]} == {0}
@@ -52,7 +51,7 @@ def test_the_model_learns_to_stop_crashing_its_grader(project, train, caplog):
     assert failure_summary(project.run, read_metrics(project.run.metrics)) == said
     write_report([project.run.root], project.run.report)
     assert f"<li>{num_failed} ranked lowest: the reward raised ValueError" in project.run.report.read_text()
-    assert caplog.text.count('rewards.py", line 5, in many_a') == 1 and not audit(project.run.root).breaches
+    assert caplog.text.count('rewards.py", line 4, in many_a') == 1 and not audit(project.run.root).breaches
 
 
 def evaluation(project, server, reward, num_problems=100, flags=""):
