@@ -91,7 +91,9 @@ def offline_uv(folder):
     """The variables under which `uv` installs only from its cache. `verifiers` overrides UV_OFFLINE."""
     if not (cache := os.environ.get("TANDEM_TEST_UV_CACHE")):
         pytest.skip("TANDEM_TEST_UV_CACHE is not set")
-    (wrapper := folder / "uv").write_text(f'#!/bin/sh\nexec "{shutil.which("uv")}" --offline "$@"\n')
+    # The program itself, since a version manager's shim would put its own folder before ours in PATH.
+    uv = subprocess.check_output(["uv", "run", "--offline", "--no-project", "printenv", "UV"], text=True).strip()
+    (wrapper := folder / "uv").write_text(f'#!/bin/sh\nexec "{uv}" --offline "$@"\n')
     wrapper.chmod(0o755)
     return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "HOME": str(folder), "UV_CACHE_DIR": cache}
 

@@ -15,6 +15,7 @@ from shared.runtime.layout import RunFolder
 from shared.runtime.usercode import load_callable
 from tandem.audit import audit
 from tandem.inputs import as_files
+from tests.support.vision import picture
 
 
 def test_a_list_a_dataset_and_a_closure_train_inside_an_event_loop(project, server, capsys):
@@ -105,3 +106,19 @@ def test_only_the_advice_is_put_in_python_terms(project, server):
             data=[{"prompt": "a"}],
             reward="math",
         )
+
+
+@pytest.mark.slow
+def test_a_relative_image_path_is_from_the_working_directory(project, vlm_of, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    (project.folder / "cat.png").write_bytes(picture(0))
+    rows = [{"prompt": "abc", "image": "cat.png", "answer": "a"}]
+    run = tandem.train(
+        vlm_of("qwen2_vl"),
+        rows,
+        eval_data=datasets.Dataset.from_list(rows),
+        env={"image_column": "image"},
+        supervised=True,
+        max_steps=1,
+    )
+    assert run.steps[0]["grad_norm"] > 0 and [line["eval/default/failed"] for line in run.evaluations] == [0, 0]
