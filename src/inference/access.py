@@ -28,9 +28,9 @@ def require_key_beyond_loopback(inference: InferenceConfig) -> None:
 
 def key_check(key: str) -> Middleware:
     @web.middleware
-    async def check(http: web.Request, handler: Handler) -> web.StreamResponse:
-        if is_allowed(key, http.raw_path.partition("?")[0], os.fsencode(http.headers.get("Authorization", ""))):
-            return await handler(http)
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if is_allowed(key, request.raw_path.partition("?")[0], os.fsencode(request.headers.get("Authorization", ""))):
+            return await handler(request)
         headers = {"WWW-Authenticate": "Bearer"}
         return web.Response(status=401, body=REFUSAL, content_type="application/json", headers=headers)
 
