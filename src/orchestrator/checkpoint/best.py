@@ -105,6 +105,8 @@ class BestWeights:
         if not math.isfinite(value := self._value(metrics)):
             log.warning(f"Step {step} has no {self._metric}, so it cannot be kept as the best")
             return False
+        if best and best.value < 0 == value and metrics.get(f"{env}/failed"):  # a floor of 0 tops negative rewards
+            return False
         earlier = [line for line in self.earlier_evaluations if best and line["step"] == best.step]
         if any(num_missing(line, self._metric) for line in earlier):  # an older release let such a score set a record
             return True

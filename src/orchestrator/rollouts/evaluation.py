@@ -51,6 +51,7 @@ class Evaluator:
     ) -> None:
         """`keep` gets the step and the rollouts of each evaluation."""
         self._config, self._fleet, self._envs, self._keep = config, fleet, envs, keep
+        self._lowest: dict[str, float] = {}  # each environment's reward, in all evaluations so far
 
     async def evaluate(self, progress: Progress) -> dict[str, float]:
         """On the servers that the fleet holds back. If there are none, the caller keeps all weights still."""
@@ -59,7 +60,9 @@ class Evaluator:
         results = {name: [problem.rollouts for problem in own] for name, own in problems.items()}
         metrics: dict[str, float] = {}
         for name, env in self._envs.items():
-            summary = summarise(env.config, results[name], self._config.eval)
+            rewards = [each.reward for group in results[name] for each in group]
+            self._lowest[name] = floor_of([self._lowest.get(name), *rewards])
+            summary = summarise(env.config, results[name], self._config.eval, self._lowest[name])
             if env.teacher:  # it has no reward
                 summary = {
                     key: value for key, value in summary.items() if not key.startswith(("reward", "stderr", "pass@"))
@@ -114,7 +117,7 @@ class Evaluator:
         return await self._fleet.use_any(lease, partial(env.generate, problem_id, sampling=sampling), attempts)
 
 
-def summarise(env: EnvConfig, groups: list[list[Rollout]], config: EvalConfig) -> dict[str, float]:
+def summarise(env: EnvConfig, groups: list[list[Rollout]], config: EvalConfig, lowest: float = 0) -> dict[str, float]:
     """No failure raises a score. Only what a reward declines is left out of the means, and that never passes."""
     rollouts = [rollout for group in groups for rollout in group]
     failed = [(each.failure, each.reward is not None) for each in rollouts if each.failure]
@@ -126,7 +129,7 @@ def summarise(env: EnvConfig, groups: list[list[Rollout]], config: EvalConfig) -
     if all(each.reward is None for each in rollouts):
         return {"reward": math.nan} | summary
 
-    lowest = floor_of(each.reward for each in rollouts)
+    lowest = floor_of([lowest, *(each.reward for each in rollouts)])
     counted = [_counted(group, lowest, keeps_rewards=env.agent_error_reward is not None) for group in groups]
     summary = rollout_metrics([each for group in counted for each in group]) | summary
     if len(means := [fmean(each.reward or 0 for each in group) for group in counted if group]) > 1:
@@ -141,7 +144,7 @@ def summarise(env: EnvConfig, groups: list[list[Rollout]], config: EvalConfig) -
 
 
 def _counted(group: list[Rollout], lowest: float, *, keeps_rewards: bool) -> list[Rollout]:
-    """Those that count in the means. One that is missing gets `lowest`, the floor of the whole evaluation.
+    """Those that count in the means. One that is missing gets `lowest`, the floor of all evaluations so far.
 
     So does a group that failed as a whole, since its own floor of 0 would be a top score among negative rewards.
     """

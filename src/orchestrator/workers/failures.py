@@ -20,6 +20,7 @@ from operator import itemgetter
 from typing import Any, Self, TypeVar
 
 from orchestrator.rollouts.rollout import Rollout
+from orchestrator.workers.error_signs import is_about_arguments, is_slip_in_the_code, is_unreachable
 from orchestrator.workers.pool import WorkerPools, alone
 from orchestrator.workers.results import Result
 from shared.errors import TandemError
@@ -32,6 +33,7 @@ FLOOR = -math.inf  # the reward of a rollout whose reply caused a failure, until
 INCONCLUSIVE = Result(failure="could not be repeated")  # from a control that says nothing about the code
 NUM_RECENT = 32  # the successes that the controls are chosen from
 MAX_KINDS_LOGGED = 8
+LONG_STREAK = 16  # of failures with no success between them
 
 T = TypeVar("T")
 Call = Callable[[], Awaitable[Result]]
@@ -75,6 +77,9 @@ class Triage:
     def __post_init__(self) -> None:
         self._changes, self._checking = Changes(), asyncio.Lock()
         self._recent: deque[tuple[Call, float, float]] = deque(maxlen=NUM_RECENT)  # each with its score and seconds
+        self._best: list[tuple[Call, float, float]] = []  # of the whole run, which quick refusals cannot crowd out
+        self._streak = 0
+        self._control_calls: list[Call] = []
         self._open: set[object] = set()  # first attempts that are under way
         self._num_successes = self._num_checks = self._last_check = 0
         self._controls: list[Result] = []  # their results at the last check
@@ -103,6 +108,7 @@ class Triage:
             results = await first()
             for call, result in zip(calls, results, strict=True):
                 self._note(call, result)
+                self._streak += bool(result.failure)
         finally:
             self._open.remove(attempt)
             self._changes.announce()
@@ -113,9 +119,12 @@ class Triage:
         return results
 
     async def _settle(self, call: Call, result: Result, num_successes: int) -> Result:
-        is_usual = not self._recent or kind_of(str(result.failure)) in self._known_kinds
-        if self.expects_errors and is_usual and not result.is_mishap:
+        if self.expects_errors and self._is_usual(result):
             return result
+        if is_slip_in_the_code(result) and not self.expects_errors:
+            raise TandemError(f"a bug in the code: {self._named(result).failure}\n{result.traceback}")
+        if is_unreachable(result) and self._streak >= LONG_STREAK and not self.expects_errors:
+            raise self._outage(result)  # the controls may pass all the same, from a cache
         for _ in range(1 if result.is_late or self.runs_episodes else 2):
             await self._require_working(result, num_successes)
             with alone(result.is_lost):  # another call may have ended the worker that they shared
@@ -130,7 +139,18 @@ class Triage:
                 f"another time. The last time, {self._named(result).failure}"
             )
         self._note_cause(result)
+        if self.expects_errors:
+            self._streak = 0
         return result
+
+    def _is_usual(self, error: Result) -> bool:
+        """Such an error is not looked into, since a tool's calls may have effects that must not be repeated."""
+        if error.is_mishap:
+            return False
+        if not self._recent or (is_about_arguments(error) and not self.runs_episodes):
+            return True
+        is_known = kind_of(str(error.failure)) in self._known_kinds
+        return is_known and not is_unreachable(error) and self._streak < LONG_STREAK
 
     async def _require_working(self, failed: Result, num_successes: int) -> None:
         """Raises Outage unless the controls pass. If they cannot tell, a success since the call began will do."""
@@ -148,22 +168,27 @@ class Triage:
         async with self._checking:
             if self._last_check <= num_checks:
                 self._num_checks += 1
-                self._controls = await together(map(self._run_control, self._choose_controls()))
+                if not self._failed_control:  # only the calls that showed an outage can show that it is over
+                    self._control_calls = self._choose_controls()
+                self._controls = await together(map(self._run_control, self._control_calls))
                 self._last_check = self._num_checks
         if self._failed_control:
             raise self._outage(self._failed_control)
-        if self._have_controls_passed:
+        if self._have_controls_passed and self._streak < LONG_STREAK:
             self._note_working()
 
     def _choose_controls(self) -> list[Call]:
         """Code often answers some replies without its service, so these are the likeliest to take different paths."""
-        recent = [each for each in reversed(self._recent) if each[2] < self.slow_seconds] or list(self._recent)[-1:]
+        known = [*reversed(self._recent), *self._best]
+        recent = [each for each in known if each[2] < self.slow_seconds] or known[:1]
         extremes = ((max, 1), (min, 1), (max, 2)) if recent else ()  # the best, the worst and the slowest
         return list(dict.fromkeys(pick(recent, key=itemgetter(column))[0] for pick, column in extremes))
 
     async def _run_control(self, call: Call) -> Result:
         """A second try keeps a service that fails now and then from counting as down."""
         result = await call()
+        if self.expects_errors and not self.runs_episodes and is_about_arguments(result):
+            return INCONCLUSIVE  # as when it deletes a file for the second time
         if result.is_lost or (result.failure and not result.is_late and result is not INCONCLUSIVE):
             with alone(result.is_lost):
                 return await call()
@@ -180,7 +205,9 @@ class Triage:
     def _note(self, call: Call, result: Result) -> None:
         if not result.failure and (score := self.score_of(result.value)) is not None:
             self._recent.append((call, score, result.seconds))
+            self._best = [max([self._recent[-1], *self._best], key=itemgetter(1))]
             self._num_successes += 1
+            self._streak = 0
             if not self._failed_control:
                 self._note_working()
 

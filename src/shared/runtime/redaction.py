@@ -17,7 +17,13 @@ _CERTAIN_NAME = re.compile(
     r"(?:^|_)(?:secret|pass(?:word|wd|phrase)|credentials?|auth(?:orization)?|cookie|bearer"
     r"|(?:api|access|auth|secret|private|subscription|license|refresh|session|bearer|hf|hub)_?(?:key|token))s?(?:_\d+)?$"
 )
-_POSSIBLE_NAME = re.compile(r"(?:^|_)(?:key|token|pass|pw|pat|jwt|sig|signature)s?(?:_\d+)?$")  # as answer_key
+_POSSIBLE_NAME = re.compile(r"(?:^|_)(?:key|token|pass(?:word)?|pw|pat|jwt|sig|signature|secret)s?(?:_|$)")
+_HARMLESS_NAME = re.compile(
+    r"(?:^|_)(?:(?:answer|label|solution|target|column|field|sort|prompt|input|output|text)_key"
+    r"|(?:stop|eos|bos|pad|unk|sep|mask|start|end)_token)s?$|_(?:variable|env|name|file|path|column)$"
+)
+_TABLE_OF_SECRETS = re.compile(r"credentials?|secrets?|api_?keys?|passwords?", re.IGNORECASE)
+_PLACEHOLDERS = ("empty", "none", "dummy")  # as a client of vLLM has for its key
 _WORDS = re.compile(r"[A-Z]?[a-z]{1,12}(?:[_.][a-z]{1,12})*(?:_\d\d?)?")
 _ONE_PIECE = re.compile(r"[\w.~+/%=!@*^:-]{8,}")
 _RANDOM = re.compile(r"(?<![^\W_])(?![0-9a-f]{40}\b)(?=[^\W_]*\d)(?=[^\W_]*[A-Za-z])[^\W_]{16,}")  # but no commit
@@ -84,10 +90,13 @@ def has_known_key(text: str) -> bool:
 def _map_texts(value: Any, change: Callable[[str, list[str]], Any], name: str = "") -> Any:
     """`change` gets each text with the secrets in it."""
     if isinstance(value, Mapping):
-        return {key: _map_texts(each, change, str(key)) for key, each in value.items()}
+        is_all_secret = _TABLE_OF_SECRETS.fullmatch(name)
+        return {key: _map_texts(each, change, name if is_all_secret else str(key)) for key, each in value.items()}
     if isinstance(value, list | tuple):  # in a command line, a flag names the word after it
         names = [name, *(each if isinstance(each, str) and re.fullmatch(r"--[\w-]+", each) else name for each in value)]
         return [_map_texts(each, change, its_name) for each, its_name in zip(value, names, strict=False)]
+    if isinstance(value, int) and len(str(value)) >= MIN_LENGTH and _CERTAIN_NAME.search(name.lower()):
+        value = str(value)
     if not isinstance(value, str):
         return value
     whole = [value] if _is_secret(name, value) else []
@@ -98,10 +107,13 @@ def _map_texts(value: Any, change: Callable[[str, list[str]], Any], name: str = 
 
 def _is_secret(name: str, value: str) -> bool:
     is_reference = value.startswith("--") or _VARIABLE.fullmatch(value.rpartition(" ")[2])
-    if not value or HIDDEN in value or is_reference:
+    if not value or HIDDEN in value or is_reference or value.lower() in _PLACEHOLDERS:
         return False
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower()
-    is_named = _CERTAIN_NAME.search(name) or (_POSSIBLE_NAME.search(name) and _looks_like_a_key(value))
+    is_key = _ONE_PIECE.fullmatch(value) if name == "token" else _looks_like_a_key(value)
+    is_named = _CERTAIN_NAME.search(name) or (
+        _POSSIBLE_NAME.search(name) and not _HARMLESS_NAME.search(name) and is_key
+    )
     return bool(is_named) and not (value.startswith("/") and os.path.exists(value))  # noqa: PTH110
 
 

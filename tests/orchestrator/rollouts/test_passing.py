@@ -44,6 +44,11 @@ def test_a_format_reward_passes_no_wrong_reply(tmp_path):
     assert summarise(env, [rollouts[4:]], config)["pass@1"] == 0.5
 
 
+def test_failing_everywhere_is_no_top_score_among_negative_rewards():
+    failed = [[Rollout(TokenPayload(), "stop", 0.0, failure="the reward raised ValueError")]] * 3
+    assert summarise(EnvConfig(data="d.jsonl", reward="math"), failed, EvalConfig(), lowest=-7)["reward"] == -7
+
+
 def test_pass_at_k_on_a_worked_example():
     summary = summary_of(["f.py:right"], [[[1], [0], [0], [0]], [[0]] * 4], group_size=4)
     assert [summary[f"pass@{k}"] for k in (1, 2, 4)] == [0.125, 0.25, 0.5]

@@ -11,6 +11,7 @@ from orchestrator.servers.engine import Sampling
 from orchestrator.workers.failures import Outage
 from orchestrator.workers.pool import WorkerPools
 from shared.config.sources import load_config
+from shared.errors import TandemError
 from shared.runtime.teardown import Teardown
 from tests.orchestrator.envs.agents.test_runner import ASK
 from tests.orchestrator.envs.test_episodes import call
@@ -39,6 +40,16 @@ class Game:
 class AsyncGame(Game):
     async def step(self, reply): return None, grade(reply)
 def tool(text: str): return grade(text)
+def slip(completion): return 0.1 if completion == "0" else float(completoin)
+cache = {{}}
+async def cached(completion):
+    if completion not in cache and Path(__file__).with_name("down").exists():
+        raise ConnectionError("the service is down")
+    return cache.setdefault(completion, 1)
+def once(text: str): Path(__file__).with_name(text).touch(exist_ok=False)
+def fetch(text: str):
+    if text == "nope" or Path(__file__).with_name("down").exists():
+        raise type("HTTPError", (Exception,), {{}})("404" if text == "nope" else "503")
 class Tools:
     def tool(self, text: str): return grade(text)
 """
@@ -143,6 +154,63 @@ def test_the_model_is_told_of_its_own_error_in_a_tool_but_not_of_an_outage(tmp_p
             await group([call("tool", text="1"), "7"], n=1)
 
     with_groups(tmp_path, {"tools": [f"code.py:{tool}"], "reward": "exact_match"}, scenario)
+
+
+def test_an_outage_shows_though_the_latest_successes_all_did_without_the_service(tmp_path):
+    async def scenario(group):
+        await group(["1", "2"])
+        await group(["0"] * 40)
+        (tmp_path / "down").touch()
+        with pytest.raises(Outage, match="the service is down"):
+            await group(["1", "2"])
+
+    with_groups(tmp_path, KINDS["async"], scenario)
+
+
+def test_an_outage_shows_though_a_cache_answers_what_was_asked_before(tmp_path):
+    async def scenario(group):
+        await group(["1", "2"])
+        (tmp_path / "down").touch()
+        with pytest.raises(Outage, match="the service is down"):
+            await group([f"new {number}" for number in range(16)])
+
+    with_groups(tmp_path, {"reward": "code.py:cached"}, scenario)
+
+
+def test_a_misspelled_name_stops_the_run_though_other_replies_never_reach_it(tmp_path):
+    async def scenario(group):
+        assert [each.reward for each in await group(["0", "0"])] == [0.1, 0.1]
+        with pytest.raises(TandemError, match=r"(?s)a bug in the code.*completoin"):
+            await group(["0", "1"])
+
+    with_groups(tmp_path, {"reward": "code.py:slip"}, scenario)
+
+
+def test_a_name_that_the_models_own_code_misspells_is_the_replys_fault(tmp_path):
+    async def scenario(group):
+        assert [each.reward for each in await group(["1", "completoin"])] == [1, 0]
+
+    with_groups(tmp_path, KINDS["plain"], scenario)
+
+
+def test_a_wrong_call_repeats_no_earlier_call_of_a_tool(tmp_path):
+    async def scenario(group):
+        await group([call("once", text="a"), "7"], n=1)
+        (tmp_path / "a").unlink()
+        [rollout] = await group([call("once", txt="b"), call("once", text="data.jsonl"), "7"], n=1)
+        assert (rollout.reward, rollout.metrics["tools/errors"], (tmp_path / "a").exists()) == (1, 2, False)
+
+    with_groups(tmp_path, {"tools": ["code.py:once"], "reward": "exact_match"}, scenario)
+
+
+def test_a_tools_outage_shows_though_it_raises_as_it_does_for_a_wrong_call(tmp_path):
+    async def scenario(group):
+        await group([call("fetch", text="a"), call("fetch", text="nope"), "7"], n=1)
+        (tmp_path / "down").touch()
+        with pytest.raises(Outage, match="503"):
+            await group([call("fetch", text="b"), "7"], n=1)
+
+    with_groups(tmp_path, {"tools": ["code.py:fetch"], "reward": "exact_match"}, scenario)
 
 
 def test_a_reward_that_compares_a_group_gets_the_rest_together(tmp_path):

@@ -19,6 +19,8 @@ TOKEN = "9fK2mQ7xLp0Zr5Tw8Vb3"
             {"headers": dict.fromkeys(["Authorization", "X-Api-Key"], "*")},
         ),
         ({"judge_key": "Zx81-aa02", "tokens": ["Zx81-aa03"]}, {"judge_key": "*", "tokens": ["*"]}),
+        ({"OPENAI_KEY_PROD": TOKEN, "token": "qwkjhzmxnvbt"}, {"OPENAI_KEY_PROD": "*", "token": "*"}),
+        ({"credentials": {"value": "abc"}, "password": 83920174}, {"credentials": {"value": "*"}, "password": "*"}),
         ({"anything": f"sk-{TOKEN}"}, {"anything": "*"}),
         ("https://me:p@ss/word@host:8000/v1", "https://*@host:8000/v1"),
         (f"postgres://{TOKEN}@host/db", "postgres://*@host/db"),
@@ -40,6 +42,7 @@ def test_a_secret_is_taken_out_of_settings(settings, expected):
     "settings",
     [
         {"answer_key": "ground_truth", "key": "label_2", "eos_token": "<|im_end|>", "max_tokens": 5},
+        {"answer_key": "solution1", "label_key": "groundTruth", "stop_token": "END_OF_TURN", "api_key": "EMPTY"},
         {"api_key_variable": "JUDGE_KEY", "tokenizer": "Qwen/Qwen3-0.6B", "system_prompt": "The secret: guess it."},
         ["http://127.0.0.1:8000/@me", "ssh://git@host/repo", f"https://host/resolve/{'a1' * 20}/sk-learn-notes.txt"],
         ["sh", "-c", 'curl -H "Authorization: Bearer $OPENAI_API_KEY"', "--api-key", "$OPENAI_API_KEY"],
