@@ -16,6 +16,7 @@ RUNS = {  # arguments, and what the output has how often
     "bench_agents.py gateway": ("--episodes 10 --model {model}", "tokens of history", 4),
     "bench_checkpoint.py": ("--sizes 1000 --repeats 1", "1,000 problems: loop held", 1),
     "bench_diffusion.py": ("speed --steps 1 --model {pipeline}", "times as fast", 4),
+    "bench_failures.py": ("--seeds 1 --faults raises", "in the last 3", 1),
     "bench_gpu.py": ("--tiny", "times as fast as flat", 2),
     "bench_memory.py": ("shards --tiny --models {model}", "exporting at", 2),
     "bench_memory.py estimate": ("--models {model}", "off by", 1),
