@@ -248,5 +248,7 @@ def test_kills_in_the_middle_of_saves_leave_nothing_behind(project, server, comm
 
     list(run_with_kills(project, server, command, "--max-steps 30 --ckpt.interval 1 --ckpt.keep 2", [in_a_save] * 3))
     assert sorted(path.name for path in project.run.checkpoints.iterdir()) == ["step_29", "step_30"]
-    assert list(steps_in(project.run.weights)) == [30] and len(list(project.run.root.rglob("model.safetensors"))) == 1
+    # A resume sets aside the exports that are later than its checkpoint, since each is the only copy of its step.
+    exports = [path for path in project.run.root.rglob("model.safetensors") if "superseded" not in path.parts]
+    assert list(steps_in(project.run.weights)) == [30] and len(exports) == 1
     assert not [*project.run.root.rglob("*.partial"), *project.run.root.rglob("*.replaced")]
