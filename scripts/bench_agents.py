@@ -20,9 +20,9 @@ from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.agents.gateway import Gateway
 from orchestrator.envs.agents.session import Session
 from orchestrator.formats.chat_format import ChatFormat
+from orchestrator.rollouts.generation import Completion, Sampling
 from orchestrator.rollouts.rollout import TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
-from orchestrator.servers.engine import Completion, Sampling
 from shared.config import Config
 from shared.runtime.teardown import Teardown
 

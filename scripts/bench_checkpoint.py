@@ -19,14 +19,14 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.buffer import Buffer, BufferState
 from orchestrator.buffer.sampler import ProblemSampler
+from orchestrator.checkpoint import buffer_dataset
 from orchestrator.checkpoint.checkpointer import Checkpointer
 from orchestrator.checkpoint.history import Identity
 from orchestrator.checkpoint.manifest import Origin
+from orchestrator.checkpoint.task_hashes import TaskHashes
 from orchestrator.monitor.run_log import RunLog
-from orchestrator.monitor.setups import Setups
 from orchestrator.rollouts.rollout import Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.weights import WeightsId
@@ -64,7 +64,7 @@ async def measure(problems):
                 await asyncio.sleep(0.001)
 
         async with Teardown() as teardown:
-            origin, run_log = Origin.of(config, {}), RunLog(config, buffer, teardown, {}, Setups({}, {}))
+            origin, run_log = Origin.of(config, {}), RunLog(config, buffer, teardown, {}, TaskHashes({}, {}))
             parts = config, Identity("bench"), origin, {"default": problems}, buffer, trainer, run_log, teardown
             checkpoints = Checkpointer(*parts)
             teardown.spawn(tick())

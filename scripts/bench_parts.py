@@ -17,7 +17,7 @@ import numpy as np
 
 from orchestrator.clients import connect_servers
 from orchestrator.envs.environment import open_environments
-from orchestrator.servers.engine import Sampling, seed_for
+from orchestrator.rollouts.generation import Sampling, seed_for
 from orchestrator.servers.weights import WeightsId
 from orchestrator.training.weight_files import SavedWeights
 from orchestrator.training.weight_sync import WeightSync

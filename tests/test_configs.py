@@ -11,8 +11,8 @@ import pytest
 
 from orchestrator.data.problems import read_problems
 from orchestrator.envs.environment import open_environments
-from orchestrator.envs.reward_styles import Progress
-from orchestrator.servers.engine import Sampling
+from orchestrator.rewards.styles import Progress
+from orchestrator.rollouts.generation import Sampling
 from orchestrator.workers.pool import WorkerPools
 from shared.config.cli import parse
 from shared.runtime.teardown import Teardown

@@ -34,7 +34,7 @@ def serve() -> None:
         from inference.vllm_proxy import serve_through_proxy
 
         return asyncio.run(serve_through_proxy(config))
-    num_servers = 2 if config.teacher and not config.teacher.urls else 1
+    num_servers = 1 + sum(not model.urls for model in config.served_models.values())
     cores = CoreShare(num_servers, is_colocated=is_colocated, for_trainer=False, is_fixed=config.deterministic)
     if vllm:
         command = [vllm, *serve_arguments(config, gpu, is_colocated=is_colocated)]

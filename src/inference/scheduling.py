@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from inference.backend import Engine, Job
 
 
-class Together:
+class ContinuousBatching:
     """Continuous batching. A request's last digits depend on what else is in its batches."""
 
     def __init__(self, engine: Engine) -> None:
@@ -24,7 +24,7 @@ class Together:
         return self._engine.step()
 
 
-class OneAtATime(Together):
+class OneAtATime(ContinuousBatching):
     """Each request runs alone, from an empty cache to its end, so its result depends on it and the weights alone."""
 
     def __init__(self, engine: Engine) -> None:

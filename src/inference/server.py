@@ -11,7 +11,7 @@ from aiohttp import web
 from inference.backend import Backend, Job
 from inference.listening import listening
 from inference.requests import AdapterRequest, LabelRequest, ReloadRequest
-from inference.scheduling import OneAtATime, Together
+from inference.scheduling import ContinuousBatching, OneAtATime
 from inference.text.backend import TextBackend
 from shared.config import Config
 from shared.modeling.loading import use_deterministic_kernels
@@ -30,7 +30,7 @@ class Server:
             use_deterministic_kernels()
         self._backend = _backend_for(config, cores)
         self._engine = self._backend.engine
-        self._scheduler = (OneAtATime if config.deterministic else Together)(self._engine)
+        self._scheduler = (OneAtATime if config.deterministic else ContinuousBatching)(self._engine)
         self._thread = ThreadPoolExecutor(1)  # every call to the engine, one after the other
         self._unfinished: dict[Job, asyncio.Event] = {}
         self._wake_up = asyncio.Event()

@@ -46,7 +46,7 @@ async def _protected(config: Config, run: RunFolder) -> None:
     attempt_before = newest_attempt(run)
 
     async def close() -> None:
-        from orchestrator.monitor.closing import write_closing
+        from orchestrator.closing import write_closing
 
         await write_closing(config, run, teardown, attempt_before)
 
@@ -58,7 +58,7 @@ async def _protected(config: Config, run: RunFolder) -> None:
         teardown.handle_signals(on_sigterm=limit_the_stop)
         teardown.push("writing the report", close)
         servers = await start_servers(config, teardown)  # first, since they take the longest to start
-        importlib.import_module("orchestrator.monitor.closing")  # so that `close` never waits for the thread below
+        importlib.import_module("orchestrator.closing")  # so that `close` never waits for the thread below
         with large_imports():  # on a thread, which keeps Ctrl-C prompt
             await asyncio.to_thread(importlib.import_module, "orchestrator.run")
         from orchestrator.run import orchestrate

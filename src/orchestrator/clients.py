@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from orchestrator.checkpoint.history import Identity
-from orchestrator.rollouts.probes import Probe
 from orchestrator.servers.diffusion import DiffusionEngine
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.null import NullEngine
@@ -11,9 +10,10 @@ from orchestrator.servers.supervisor import ServerSupervisor, start_servers
 from orchestrator.servers.vllm import VllmEngine
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.client import TrainerClient
-from orchestrator.training.colocation import Colocation, Devices
+from orchestrator.training.colocation import Colocation, DeviceSharing
 from orchestrator.training.connection import TrainerConnection
 from orchestrator.training.logprob_check import LogprobCheck
+from orchestrator.training.probes import Probe
 from orchestrator.training.simulated import SimulatedTrainer, SimulatedTransport
 from orchestrator.training.weight_files import FileTransport, SavedWeights
 from orchestrator.training.weight_network import as_configured, check_transport
@@ -44,7 +44,7 @@ async def connect(
         await connection.place(model=False, optimizer=False)
         await supervisor.start()
     fleet = await _start_fleet(config, supervisor, teardown)
-    devices = (Colocation if placement.is_colocated else Devices)(connection, fleet)
+    devices = (Colocation if placement.is_colocated else DeviceSharing)(connection, fleet)
     trainer = TrainerClient(config, identity, connection, devices)
     check = LogprobCheck(config, connection, fleet, devices, probe)
     files = FileTransport(config, trainer, reuses_files=placement.server_gpus == [[]])  # our own, on this CPU
@@ -61,7 +61,9 @@ async def connect_supervised(
     if state:
         await connection.load_state(state)
     await (fleet := Fleet([NullEngine("data")], config, teardown)).start(wait_for_all=True)
-    return TrainerClient(config, identity, connection, Devices(connection, fleet)), WeightSync(fleet, SavedWeights())
+    return TrainerClient(config, identity, connection, DeviceSharing(connection, fleet)), WeightSync(
+        fleet, SavedWeights()
+    )
 
 
 async def connect_simulated(

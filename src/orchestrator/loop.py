@@ -8,11 +8,11 @@ from typing import Any, Protocol
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group
 from orchestrator.checkpoint.best import BestWeights
-from orchestrator.envs.reward_styles import Progress
 from orchestrator.monitor.metrics import buffer_metrics, group_metrics, meaningful, split_gap
-from orchestrator.monitor.timing import StepTimer
-from orchestrator.rollouts.producer import RolloutProducer
-from orchestrator.servers.hold import HoldLost
+from orchestrator.rewards.styles import Progress
+from orchestrator.scheduling.producer import RolloutProducer
+from orchestrator.scheduling.timing import StepTimer
+from orchestrator.servers.pinning import PinnedServersLost
 from orchestrator.training.client import Trainer
 from orchestrator.training.gradient_watch import GradientWatch
 from orchestrator.training.schedule import last_step, learning_rate
@@ -148,9 +148,9 @@ class Loop:
             await asyncio.wait([self._evaluating])
         if self._is_evaluation_due:
             await self._prepare_evaluation()
-            if not self.buffer.is_finished and self.fleet.hold.begin():
+            if not self.buffer.is_finished and self.fleet.pinned.begin():
                 self._evaluating = tasks.create_task(self._evaluate_on_held_servers(self._progress))
-                self._evaluating.add_done_callback(lambda _: self.fleet.hold.end())
+                self._evaluating.add_done_callback(lambda _: self.fleet.pinned.end())
                 self._evaluating_step = step
             else:
                 await self._evaluate(self._progress)
@@ -158,7 +158,7 @@ class Loop:
     @property
     def _is_evaluation_due(self) -> bool:
         """If a failure has cut the last one short, the newest weights take its place."""
-        step, under_way = self.buffer.step, [self._evaluating_step] if self.fleet.hold.servers else []
+        step, under_way = self.buffer.step, [self._evaluating_step] if self.fleet.pinned.servers else []
         last = max([*self.evaluated_steps, *under_way], default=-1)
         return bool(self.config.eval.env) and last < step - step % self.config.eval.interval
 
@@ -173,8 +173,8 @@ class Loop:
 
     async def _evaluate_on_held_servers(self, progress: Progress) -> None:
         try:
-            await first_of(self._evaluate(progress), self.fleet.hold.watch())
-        except HoldLost:
+            await first_of(self._evaluate(progress), self.fleet.pinned.watch())
+        except PinnedServersLost:
             log.warning(f"The servers that were evaluating step {progress.global_step} failed. A later one will be.")
 
     async def _evaluate(self, progress: Progress) -> None:

@@ -12,6 +12,7 @@ from orchestrator.checkpoint.checkpointer import Checkpointer
 from orchestrator.checkpoint.config_changes import log_changed_settings, write_config
 from orchestrator.checkpoint.manifest import Origin, check_same_origin
 from orchestrator.checkpoint.resume import Start, choose_start, starting_buffer, starting_metrics
+from orchestrator.checkpoint.task_hashes import TaskHashes
 from orchestrator.clients import connect, connect_simulated, connect_supervised
 from orchestrator.envs.environment import Environment, open_environments
 from orchestrator.envs.teacher import Teacher
@@ -21,17 +22,16 @@ from orchestrator.monitor.diagnosis import LiveDiagnosis
 from orchestrator.monitor.metrics_file import is_step, setup_key
 from orchestrator.monitor.recoveries import RecoveryLog
 from orchestrator.monitor.run_log import RunLog
-from orchestrator.monitor.setups import Setups
 from orchestrator.monitor.terminal import TerminalView
 from orchestrator.monitor.trackers import start_trackers
-from orchestrator.rollouts.evaluation import Evaluator
-from orchestrator.rollouts.held_out_loss import HeldOutLoss
-from orchestrator.rollouts.producer import RolloutProducer
+from orchestrator.scheduling.evaluation import Evaluator
+from orchestrator.scheduling.held_out_loss import HeldOutLoss
+from orchestrator.scheduling.producer import RolloutProducer
+from orchestrator.scheduling.recovery import TrainerRecovery
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.supervisor import ServerSupervisor, start_servers
 from orchestrator.training import token_advantages
 from orchestrator.training.client import Trainer, TrainerClient
-from orchestrator.training.recovery import TrainerRecovery
 from orchestrator.training.weight_sync import WeightSync
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config
@@ -55,7 +55,7 @@ async def orchestrate(
     teacher = await Teacher.open(config, teardown)
     envs, eval_envs = await open_environments(config, config.env, workers, teacher)
     origin = Origin.of(config, {name: env.problems.fingerprint for name, env in envs.items()})
-    setups = Setups.of(config, envs, eval_envs)
+    task_hashes = TaskHashes.of(config, envs, eval_envs)
     if start:
         check_same_origin(start.manifest.origin, origin, new_buffer=config.buffer.from_scratch)
         verb, mark = ("Branching", None) if start.is_branch else ("Resuming", RECOVERY)
@@ -78,10 +78,10 @@ async def orchestrate(
         await asyncio.to_thread(copy_history, start.path, buffer.step, run)
     recoveries.begin(lambda: buffer.step)
     write_config(config, run, identity.attempt)
-    lines, evaluations = starting_metrics(config, setups, buffer.step, identity.attempt)
+    lines, evaluations = starting_metrics(config, task_hashes, buffer.step, identity.attempt)
     trackers = start_trackers(config, identity.run, buffer.step + bool(start), teardown)
 
-    run_log = RunLog(config, buffer, teardown, eval_envs, setups)
+    run_log = RunLog(config, buffer, teardown, eval_envs, task_hashes)
     teardown.push("writing the last metrics", run_log.flush)
     problems = {name: env.problems.rows for name, env in envs.items()}
     checkpoints = Checkpointer(config, identity, origin, problems, buffer, trainer, run_log, teardown)
@@ -121,7 +121,7 @@ async def orchestrate(
         run_log.listeners.append(LiveDiagnosis(lines).on_metrics)
         if metric := config.ckpt.keep_best:
             save = partial(trainer.save_model, is_final=False)
-            loop.best = BestWeights(config, save, setups.evaluation[setup_key(metric)], evaluations)
+            loop.best = BestWeights(config, save, task_hashes.evaluation[setup_key(metric)], evaluations)
         recovery = TrainerRecovery(loop, trainer, checkpoints, num_restarts_left(config))
     await (loop.run(recovery.supervise) if recovery else loop.run())
 

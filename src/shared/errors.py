@@ -24,7 +24,7 @@ class TrainerRefused(TandemError):
     """The trainer could not carry out one request, and goes on."""
 
 
-class Setback(Exception):
+class TransientError(Exception):
     """One attempt at a group failed, through no fault of its server. Another attempt may not."""
 
 

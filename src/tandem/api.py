@@ -20,11 +20,12 @@ from orchestrator.data.prompts import Conversation
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.agents.protocol import MAX_STOP_LENGTH, MAX_STOPS
 from orchestrator.formats.chat_format import ChatFormat
-from orchestrator.rollouts.probes import TokenProbe
+from orchestrator.rollouts.generation import Completion, Sampling, seed_for
 from orchestrator.servers.attempts import Attempts
-from orchestrator.servers.engine import Completion, RequestRefused, Sampling, seed_for
+from orchestrator.servers.engine import RequestRefused
 from orchestrator.servers.server import Server
 from orchestrator.training.client import TrainerClient
+from orchestrator.training.probes import TokenProbe
 from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config
 from shared.config.adapters import with_adapters_merged

@@ -9,9 +9,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.buffer import BufferState
 from orchestrator.buffer.groups import Draw, State
+from orchestrator.checkpoint import buffer_dataset
 from orchestrator.checkpoint.history import read_identity
 from orchestrator.checkpoint.manifest import BrokenCheckpoint, read_manifest
 from orchestrator.monitor.metrics_file import is_step, read_metrics

@@ -14,10 +14,10 @@ from pathlib import Path
 from orchestrator.checkpoint.manifest import is_checkpoint, read_manifest
 from orchestrator.clients import connect_servers
 from orchestrator.envs.environment import open_environments
-from orchestrator.envs.reward_styles import Progress
 from orchestrator.envs.teacher import Teacher
 from orchestrator.monitor.evaluation_log import EvaluationLog
-from orchestrator.rollouts.evaluation import Evaluator, Results
+from orchestrator.rewards.styles import Progress
+from orchestrator.scheduling.evaluation import Evaluator, Results
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.weight_files import SavedWeights
 from orchestrator.training.weight_network import as_configured, check_transport

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from orchestrator.servers.engine import Sampling
+from orchestrator.rollouts.generation import Sampling
 from orchestrator.servers.vllm import VllmEngine
 from shared.errors import InputError
 from shared.rpc.samples import Sample

@@ -14,8 +14,8 @@ import tomli
 from packaging.requirements import Requirement
 
 from inference.stock_vllm import NO_FLOAT16_IN_VLLM, serve_arguments, serve_environment
+from orchestrator.rollouts.generation import ImagePrompt, Sampling
 from orchestrator.servers.completions import IMAGE_ROUTE, request_body
-from orchestrator.servers.engine import ImagePrompt, Sampling
 from shared.runtime.placement import Gpu
 from tests.support.project import Project
 from tests.support.threads import ServerThread, orchestrate_here, trainer_thread, urls_flag

@@ -5,7 +5,8 @@ import asyncio
 import pytest
 import torch
 
-from orchestrator.servers.engine import RequestRefused, Sampling
+from orchestrator.rollouts.generation import Sampling
+from orchestrator.servers.engine import RequestRefused
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.vllm import VllmEngine
 from orchestrator.servers.weights import WeightsId

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from orchestrator.rollouts.denoising import DenoisingPayload
+from orchestrator.rollouts.generation import Sampling
 from orchestrator.servers.diffusion import DiffusionEngine
-from orchestrator.servers.engine import Sampling
 from shared.rpc.samples import Sample
 from tests.support.pipelines import GUIDANCE, KINDS, draw
 from tests.support.project import ImageProject

@@ -12,9 +12,9 @@ import peft
 import pytest
 from PIL import Image
 
-from orchestrator.buffer import dataset as buffer_dataset
+from orchestrator.checkpoint import buffer_dataset
 from orchestrator.monitor.report import write_report
-from orchestrator.servers.engine import seed_for
+from orchestrator.rollouts.generation import seed_for
 from shared.errors import InputError, Stopped, TandemError
 from shared.rpc import wire
 from shared.runtime.layout import steps_in

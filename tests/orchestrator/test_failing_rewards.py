@@ -7,7 +7,7 @@ from statistics import fmean
 
 import pytest
 
-from orchestrator.checkpoint.best import read_record
+from orchestrator.monitor.best_score import read_record
 from orchestrator.monitor.failure_counts import failure_summary
 from orchestrator.monitor.metrics_file import read_metrics
 from orchestrator.monitor.report import write_report

@@ -10,10 +10,10 @@ import time
 import pytest
 from aiohttp import ClientSession, web
 
-from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.sampler import ProblemSampler
+from orchestrator.checkpoint import buffer_dataset
 from orchestrator.monitor.run_log import RunLog
-from orchestrator.rollouts.evaluation import Evaluator
+from orchestrator.scheduling.evaluation import Evaluator
 from orchestrator.training.connection import TrainerConnection
 from shared.errors import InputError, Stopped, TandemError
 from tandem.audit import audit

@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrator.buffer import dataset as buffer_dataset
+from orchestrator.checkpoint import buffer_dataset
 from orchestrator.checkpoint.manifest import read_manifest
-from orchestrator.servers.engine import seed_for
+from orchestrator.rollouts.generation import seed_for
 from shared.runtime.layout import steps_in
 from tandem.audit import audit
 from tests.support.marks import exhaustive

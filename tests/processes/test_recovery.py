@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from orchestrator.monitor.metrics_file import read_metrics
-from orchestrator.servers.engine import seed_for
+from orchestrator.rollouts.generation import seed_for
 from tandem.audit import audit
 from tests.processes.test_kills import inject
 from tests.support.marks import exhaustive

@@ -5,8 +5,9 @@ from functools import partial
 
 import numpy as np
 
+from orchestrator.rollouts.generation import Completion
 from orchestrator.servers.calls import OpenCalls
-from orchestrator.servers.engine import Activity, Completion, RequestRefused, ServerError
+from orchestrator.servers.engine import Activity, RequestRefused, ServerError
 from shared.runtime.changes import Changes
 
 PUBLISHED = 1  # the stamp of version 0

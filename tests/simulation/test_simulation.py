@@ -9,7 +9,7 @@ import pytest
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import State
-from orchestrator.rollouts.producer import RolloutProducer
+from orchestrator.scheduling.producer import RolloutProducer
 from orchestrator.servers.fleet import Fleet
 from orchestrator.workers.failures import Triage
 from shared.errors import TandemError

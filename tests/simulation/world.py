@@ -12,15 +12,15 @@ from orchestrator.buffer.buffer import Buffer, BufferState
 from orchestrator.buffer.groups import State
 from orchestrator.buffer.sampler import ProblemSampler
 from orchestrator.loop import Loop
-from orchestrator.rollouts.evaluation import Evaluator
-from orchestrator.rollouts.producer import RolloutProducer
+from orchestrator.rollouts.generation import seed_for
 from orchestrator.rollouts.rollout import Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
-from orchestrator.servers.engine import seed_for
+from orchestrator.scheduling.evaluation import Evaluator
+from orchestrator.scheduling.producer import RolloutProducer
+from orchestrator.scheduling.recovery import TrainerRecovery
 from orchestrator.servers.fleet import TIMED_OUT, Fleet
 from orchestrator.servers.restarts import keep_running
 from orchestrator.training import token_advantages
-from orchestrator.training.recovery import TrainerRecovery
 from orchestrator.training.weight_sync import WeightSync
 from orchestrator.workers.failures import with_floor
 from shared.config import Config

@@ -91,7 +91,7 @@ def reference_logprobs(model, prompt, completion, temperature=1.0):
     return (logits / temperature).log_softmax(-1).gather(1, tokens[len(prompt) :, None])[:, 0]
 
 
-def make_model_that_sees(folder, **fields):
+def make_multimodal_model(folder, **fields):
     """A Qwen3.5 with a vision tower, as those are published."""
     torch.manual_seed(0)
     text = _COMMON | ARCHITECTURES["hybrid"][1] | {"tie_word_embeddings": True} | fields

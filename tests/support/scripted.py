@@ -8,8 +8,8 @@ import numpy as np
 from transformers import LlamaConfig
 
 from orchestrator.envs.environment import open_environments
-from orchestrator.envs.reward_styles import Progress
-from orchestrator.servers.engine import Completion, Sampling
+from orchestrator.rewards.styles import Progress
+from orchestrator.rollouts.generation import Completion, Sampling
 from orchestrator.workers.pool import WorkerPools
 from shared.config.sources import load_config
 from shared.runtime.teardown import Teardown

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 from shared.errors import InputError
 from tandem.evaluate import evaluate
 from tandem.saved_models import check_weights
-from tests.support.models import ARCHITECTURES, make_model, make_model_that_sees
+from tests.support.models import ARCHITECTURES, make_model, make_multimodal_model
 from tests.support.project import ImageProject
 
 
@@ -69,7 +69,7 @@ def test_fields_that_leave_the_logits_alone_and_overrides_are_not_refused(projec
 
 @pytest.mark.parametrize("kind", [*ARCHITECTURES, "sees", "its language model"])
 def test_a_model_fits_its_own_config_saved_again(project, tmp_path, model_of, caplog, kind):
-    base = model_of(kind) if kind in ARCHITECTURES else make_model_that_sees(tmp_path / "base")
+    base = model_of(kind) if kind in ARCHITECTURES else make_multimodal_model(tmp_path / "base")
     config, saved = AutoConfig.from_pretrained(base, dtype="bfloat16"), shutil.copytree(base, tmp_path / "saved")
     (config.get_text_config() if kind == "its language model" else config).save_pretrained(saved)
     check_weights(project.config(f"--model.name {base}"), saved)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from orchestrator.buffer import dataset
+from orchestrator.checkpoint import buffer_dataset
 from orchestrator.monitor.report import write_report
 from orchestrator.rollouts.records import from_record
 from orchestrator.rollouts.tokens import images_in
@@ -86,7 +86,7 @@ def test_an_image_is_encoded_once_by_each_side_and_other_images_share_nothing(pr
 
 def test_images_survive_a_checkpoint_and_the_report_shows_them(project, train, tmp_path):
     train("--max-steps 3 --trainer.optim.lr 0 --model.lora")
-    saved = dataset.load(project.run.checkpoint_at(2) / "buffer")
+    saved = buffer_dataset.load(project.run.checkpoint_at(2) / "buffer")
     groups = [group for group in saved.pending.values() if group.rollouts]
     for group in groups:
         images = vision.images_of(project, project.rows[group.draw.problem_id])

@@ -1,1 +1,1 @@
-"""The staleness-bounded buffer: groups, their admission, the order of problems, and the buffer as a dataset."""
+"""The staleness-bounded buffer: groups, their admission, and the order of problems."""

@@ -1,1 +1,1 @@
-"""Checkpoints: committing one, its manifest, a run folder's history, and migrations from older formats."""
+"""Checkpoints: committing one, its manifest and its buffer, and a run folder's history."""

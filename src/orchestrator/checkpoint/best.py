@@ -13,35 +13,15 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.monitor.metrics_file import DECLINED, eval_prefix, num_missing, setup_key
+from orchestrator.monitor.best_score import SCORE_FILE, Record, read_record
+from orchestrator.monitor.metrics_file import DECLINED, eval_prefix, num_missing
 from shared.config import Config
 from shared.errors import InputError, TandemError
 from shared.runtime.files import PARTIAL, discard, publish
 from shared.runtime.layout import RunFolder, steps_in
 from shared.runtime.logs import log
 
-_SCORE_FILE = "score.json"
 _LOWER_IS_BETTER = ("/loss", "/kl")
-
-
-class Record(msgspec.Struct):
-    """The content of score.json."""
-
-    step: int
-    metric: str
-    value: float
-    setup: int | None = None  # of the evaluation that gave the value
-
-    def describe(self, evaluations: list[dict[str, Any]]) -> str:
-        """A run that goes on without `ckpt.keep_best` may have changed its evaluation since."""
-        has_changed = evaluations and evaluations[-1].get(setup_key(self.metric)) != self.setup
-        since = " before the evaluation changed" if has_changed else ""
-        return f"from step {self.step}, with {self.metric} {self.value:.3g}{since}"
-
-
-def read_record(run: RunFolder) -> Record | None:
-    path = run.best / _SCORE_FILE
-    return msgspec.json.decode(path.read_bytes(), type=Record) if path.is_file() else None
 
 
 def link_best(run: RunFolder) -> None:
@@ -119,7 +99,7 @@ class BestWeights:
         return min(value, value * (1 - declined)) if is_mean_reward else value
 
     def _keep(self, record: Record, step: int) -> None:
-        (self._candidate / _SCORE_FILE).write_bytes(msgspec.json.encode(record))
+        (self._candidate / SCORE_FILE).write_bytes(msgspec.json.encode(record))
         publish(self._candidate, self._run.best_so_far / f"step_{record.step}")
         link_best(self._run)
         records, checkpoints = steps_in(self._run.best_so_far), list(steps_in(self._run.checkpoints))

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.buffer import Buffer, BufferState
-from orchestrator.checkpoint import history
+from orchestrator.checkpoint import buffer_dataset, history
 from orchestrator.checkpoint.history import Identity, write_identity
 from orchestrator.checkpoint.manifest import BrokenCheckpoint, Origin, read_manifest, write_manifest
 from orchestrator.monitor.run_log import RunLog

@@ -9,8 +9,9 @@ from pathlib import Path
 import filelock
 import msgspec
 
-from orchestrator.checkpoint.best import link_best, read_record
+from orchestrator.checkpoint.best import link_best
 from orchestrator.checkpoint.manifest import BrokenCheckpoint, Manifest, read_manifest
+from orchestrator.monitor.best_score import read_record
 from orchestrator.monitor.metrics_file import is_evaluation, move_lines
 from shared.config import Config
 from shared.config.advice import setting

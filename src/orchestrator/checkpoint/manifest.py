@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 import xxhash
 
-from orchestrator.checkpoint.migrations import FORMAT, upgrade_manifest
 from orchestrator.checkpoint.rollout_settings import hash_code
+from orchestrator.migrations import FORMAT, upgrade_manifest
 from shared.config import Config
 from shared.config.advice import setting
 from shared.config.tables import differences

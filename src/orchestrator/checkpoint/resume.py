@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.buffer import Buffer, BufferState
 from orchestrator.buffer.sampler import ProblemSampler
-from orchestrator.checkpoint.best import read_record
+from orchestrator.checkpoint import buffer_dataset
 from orchestrator.checkpoint.branch import read_parent
 from orchestrator.checkpoint.history import choose_checkpoint, supersede_best, supersede_evaluation
 from orchestrator.checkpoint.manifest import Manifest, Origin, model_changes
 from orchestrator.checkpoint.rollout_settings import changed_settings
+from orchestrator.checkpoint.task_hashes import TaskHashes
+from orchestrator.data.problems import Problems
 from orchestrator.envs.environment import Environment
+from orchestrator.monitor.best_score import read_record
 from orchestrator.monitor.metrics_file import is_evaluation, read_metrics, setup_key
-from orchestrator.monitor.setups import Setups
 from orchestrator.monitor.trends import Lines
 from shared.config import Config
 from shared.config.base_model import check_trained_on, identify, recorded_base
@@ -56,7 +57,7 @@ def _with_its_base_found(config: Config, start: Start) -> Start:
 
 def starting_buffer(config: Config, start: Start | None, origin: Origin, envs: dict[str, Environment]) -> Buffer:
     def new_samplers() -> dict[str, ProblemSampler]:
-        return {name: env.problems.new_sampler(name, config.seed) for name, env in envs.items()}
+        return {name: new_sampler(name, env.problems, config.seed) for name, env in envs.items()}
 
     if start is None:
         return Buffer(config, BufferState(new_samplers()))
@@ -75,7 +76,14 @@ def starting_buffer(config: Config, start: Start | None, origin: Origin, envs: d
     return buffer
 
 
-def starting_metrics(config: Config, setups: Setups, step: int, attempt: int) -> tuple[Lines, Lines]:
+def new_sampler(env: str, problems: Problems, seed: int) -> ProblemSampler:
+    sampler = ProblemSampler.new(len(problems), env, seed)
+    if statistics := problems.statistics:
+        sampler.num_groups, sampler.mean_reward = (column.to_numpy().copy() for column in statistics.columns)
+    return sampler
+
+
+def starting_metrics(config: Config, task_hashes: TaskHashes, step: int, attempt: int) -> tuple[Lines, Lines]:
     """All lines so far, and the evaluations since those last changed.
 
     After a change, this step's evaluation and the best weights are set aside.
@@ -83,13 +91,13 @@ def starting_metrics(config: Config, setups: Setups, step: int, attempt: int) ->
     run, metric = RunFolder(config.output_dir), config.ckpt.keep_best
     lines = read_metrics(run.metrics)
     earlier = list(filter(is_evaluation, lines))
-    comparable = list(takewhile(lambda line: setups.is_current(line, if_unknown=not metric), reversed(earlier)))
+    comparable = list(takewhile(lambda line: task_hashes.is_current(line, if_unknown=not metric), reversed(earlier)))
     if earlier and not comparable:
         log.info(f"The earlier evaluations may not compare with this config's, so step {step} is evaluated first")
         supersede_evaluation(run, step, attempt)
         lines = read_metrics(run.metrics)
     best = read_record(run)
-    if metric and best and (best.metric, best.setup) != (metric, setups.evaluation[setup_key(metric)]):
+    if metric and best and (best.metric, best.setup) != (metric, task_hashes.evaluation[setup_key(metric)]):
         moved = supersede_best(run, attempt)
         log.warning(f"The best model so far was scored in another way, so the search begins anew. It is now {moved}")
     return lines, comparable

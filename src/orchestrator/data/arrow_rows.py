@@ -5,10 +5,10 @@ from typing import Any
 
 import datasets
 
+from orchestrator.data.binary import pack_image
 from orchestrator.data.columns import Row
 from orchestrator.data.files import MAX_ROW_BYTES
 from orchestrator.data.image_files import ImageFiles
-from orchestrator.workers.binary import pack_image
 
 
 def undecoded(dataset: Any) -> Any:

@@ -13,15 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from orchestrator.buffer.sampler import ProblemSampler
 from orchestrator.data.arrow_rows import image_columns, tidied, undecoded
+from orchestrator.data.binary import pack_bytes
 from orchestrator.data.columns import Row
 from orchestrator.data.files import MAX_BYTES, MAX_ROW_BYTES, format_of, read_file, too_large
 from orchestrator.data.hub import has_dataset_card, load_split
 from orchestrator.data.prompts import Prompts
+from orchestrator.data.public_rows import public_rows
 from orchestrator.data.splits import files_of_split
-from orchestrator.envs.public.rows import public_rows
-from orchestrator.workers.binary import pack_bytes
 from shared.config import EnvConfig
 from shared.config.env import public_source
 from shared.errors import InputError
@@ -47,12 +46,6 @@ class Problems:
 
     def __iter__(self) -> Iterator[Row]:
         return (json.loads(text.as_py()) for text in self.rows)
-
-    def new_sampler(self, env: str, seed: int) -> ProblemSampler:
-        sampler = ProblemSampler.new(len(self), env, seed)
-        if self.statistics:
-            sampler.num_groups, sampler.mean_reward = (column.to_numpy().copy() for column in self.statistics.columns)
-        return sampler
 
 
 def read_problems(env: EnvConfig, default_split: str = "train") -> Problems:

@@ -4,10 +4,10 @@ import base64
 from contextlib import suppress
 from typing import Any
 
+from orchestrator.data.binary import PREFIX
 from orchestrator.data.columns import BadRow, shown, unquoted
 from orchestrator.data.image_files import ImageFiles
 from orchestrator.data.messages import Messages
-from orchestrator.workers.binary import PREFIX
 from shared.modeling.vision.files import MAX_BYTES, from_data_url, normalized
 
 IMAGE_MARK = "<image>"  # as in verl's and LLaVA's data

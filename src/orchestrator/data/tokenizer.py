@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from orchestrator.data.columns import BadRow
-from orchestrator.servers.engine import ImagePrompt, TokenPrompt
+from orchestrator.rollouts.generation import ImagePrompt, TokenPrompt
 from shared.config import ModelConfig
 from shared.config.model_files import has_file, read_model_json
 from shared.errors import InputError
@@ -26,12 +26,12 @@ class Tokenizer:
 
     def __init__(self, model: ModelConfig) -> None:
         self._model_type = load_architecture(model).model_type
-        self.sees = self._model_type in FAMILIES
+        self.takes_images = self._model_type in FAMILIES
         try:
             self.own: Any = load_tokenizer(model.name)
         except (OSError, ValueError) as error:
             raise InputError(f"model.name: cannot load the tokenizer of {model.name}: {error}") from None
-        if self.sees and has_file(model.name, _PROCESSOR_TEMPLATE):  # the tokenizer's own may know no images
+        if self.takes_images and has_file(model.name, _PROCESSOR_TEMPLATE):  # the tokenizer's own may know no images
             self.own.chat_template = (read_model_json(model.name, _PROCESSOR_TEMPLATE) or {})["chat_template"]
         self.stop_token_ids = tuple(stop_token_ids(model, self.own))
         self.stop_texts = [str(self.own.decode([token])) for token in self.stop_token_ids]
@@ -68,7 +68,7 @@ class Tokenizer:
             raise BadRow(f"has an image that the model cannot take: {error}") from None
 
     def require_sight(self) -> None:
-        if not self.sees:
+        if not self.takes_images:
             raise BadRow(
                 f"has an image, but {self.model.name} is of the type {self._model_type}, and Tandem shows images only "
                 f"to {', '.join(FAMILIES)}"

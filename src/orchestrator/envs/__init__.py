@@ -1,1 +1,1 @@
-"""Environments: from a prompt to episodes, and from episodes to rewards and advantages."""
+"""Environments: from a row of the data to episodes, with tools, agents and public environments."""

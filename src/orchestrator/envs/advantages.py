@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from orchestrator.envs.arguments import taken_by
+from orchestrator.rewards.arguments import taken_by
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.workers.failures import Triage
 from orchestrator.workers.pool import WorkerPool, WorkerPools

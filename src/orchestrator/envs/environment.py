@@ -13,15 +13,15 @@ from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.advantages import GroupAdvantages
 from orchestrator.envs.agents.gateway import Gateway
 from orchestrator.envs.agents.runner import AgentRunner
+from orchestrator.envs.diffusion import ImageRunner
 from orchestrator.envs.episodes import EpisodeRunner
-from orchestrator.envs.images import ImageRunner
-from orchestrator.envs.reward_styles import Progress, Style
-from orchestrator.envs.rewards import Reward, Unscored, score_group
 from orchestrator.envs.supervised import SupervisedRunner
 from orchestrator.envs.teacher import Teacher
-from orchestrator.rollouts.probes import Probe
+from orchestrator.rewards.scoring import Reward, Unscored, score_group
+from orchestrator.rewards.styles import Progress, Style
+from orchestrator.rollouts.generation import Sampling
 from orchestrator.rollouts.rollout import Rollout
-from orchestrator.servers.engine import Sampling
+from orchestrator.training.probes import Probe
 from orchestrator.workers.pool import WorkerPools
 from orchestrator.workers.results import Signature
 from shared.config import Config, EnvConfig

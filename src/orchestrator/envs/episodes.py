@@ -20,18 +20,19 @@ from orchestrator.data.messages import Messages, Prompt, as_messages, assistant_
 from orchestrator.data.problems import Problems
 from orchestrator.data.prompts import Conversation, Prompts
 from orchestrator.data.tokenizer import Tokenizer, as_written
-from orchestrator.envs.arguments import arguments_for, require_columns
 from orchestrator.envs.replay import RepeatableEpisode
-from orchestrator.envs.reward_styles import text_style_of
 from orchestrator.envs.row_check import checked_batches, refuse_too_long
 from orchestrator.envs.tools import EpisodeFailed, Toolbox, Tools
 from orchestrator.formats.chat_format import ChatFormat
 from orchestrator.formats.parser import ParsedReply
-from orchestrator.rollouts.probes import TokenProbe
+from orchestrator.rewards.arguments import arguments_for, require_columns
+from orchestrator.rewards.styles import text_style_of
+from orchestrator.rollouts.generation import Completion, Sampling, seed_for
 from orchestrator.rollouts.rollout import TOOL_CALLS, TOOL_ERRORS, Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload, attach_images
-from orchestrator.servers.engine import Completion, Generator, Sampling, seed_for
+from orchestrator.servers.engine import Generator
 from orchestrator.servers.routing import play_episodes
+from orchestrator.training.probes import TokenProbe
 from orchestrator.workers.failures import FLOOR, Triage, is_declined
 from orchestrator.workers.pool import Method, WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, as_number
@@ -204,7 +205,7 @@ class EpisodeRunner:
         refuse_too_long(self.config, too_long, fault)
 
     def refuse_unused_images(self, row: Row, conversation: Conversation) -> None:
-        if self.chat.tokenizer.sees:
+        if self.chat.tokenizer.takes_images:
             self.prompts.refuse_unused_images(row, conversation)
 
     def _prompt_to_measure(self, row: Row) -> str | int | None:
@@ -251,7 +252,11 @@ class EpisodeRunner:
 
     async def _begin_off_the_loop(self, row: Row, prompt: Prompt) -> Episode:
         """Reading and decoding an image takes a while."""
-        return await asyncio.to_thread(self.begin, row, prompt) if self.chat.tokenizer.sees else self.begin(row, prompt)
+        return (
+            await asyncio.to_thread(self.begin, row, prompt)
+            if self.chat.tokenizer.takes_images
+            else self.begin(row, prompt)
+        )
 
     async def reply(self, episodes: list[Episode], server: Generator, sampling: Sampling) -> None:
         """One request for episodes that are the same so far."""

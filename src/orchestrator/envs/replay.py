@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
-from orchestrator.servers.engine import Completion, Generator, ImagePrompt, Sampling, TokenPrompt
+from orchestrator.rollouts.generation import Completion, ImagePrompt, Sampling, TokenPrompt
+from orchestrator.servers.engine import Generator
 from orchestrator.workers.failures import INCONCLUSIVE
 from orchestrator.workers.results import Result
 

@@ -12,13 +12,13 @@ from orchestrator.data.messages import as_messages
 from orchestrator.data.problems import Problems
 from orchestrator.data.unread_columns import UnreadColumns
 from orchestrator.envs.episodes import EpisodeRunner
-from orchestrator.envs.reward_styles import text_style_of
 from orchestrator.envs.row_check import checked_batches, refuse_too_long
 from orchestrator.formats import teaching
-from orchestrator.rollouts.probes import Probe
+from orchestrator.rewards.styles import text_style_of
+from orchestrator.rollouts.generation import Sampling
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.rollouts.tokens import TokenPayload
-from orchestrator.servers.engine import Sampling
+from orchestrator.training.probes import Probe
 from shared.config import Config
 
 
@@ -65,7 +65,7 @@ class SupervisedRunner:
             except BadRow as error:  # its image has gone since the start
                 return Demonstrated(TokenPayload(), failure=f"the row {error}")
 
-        return [await asyncio.to_thread(demonstrate) if self.episodes.chat.tokenizer.sees else demonstrate()]
+        return [await asyncio.to_thread(demonstrate) if self.episodes.chat.tokenizer.takes_images else demonstrate()]
 
     def payload_of(self, row: Row) -> TokenPayload:
         return self._payload(self._demonstration(row))

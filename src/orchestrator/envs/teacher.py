@@ -10,10 +10,11 @@ from typing import Self
 import numpy as np
 
 from orchestrator.data.tokenizer import Tokenizer
+from orchestrator.rollouts.generation import Sampling
 from orchestrator.rollouts.rollout import TEACHER_KL, TEACHER_LOGPROBS, Rollout, TokenSequence
 from orchestrator.rollouts.tokens import images_in, sampler_logprobs
 from orchestrator.servers.attempts import Attempts
-from orchestrator.servers.engine import RequestRefused, Sampling
+from orchestrator.servers.engine import RequestRefused
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.server import Server
 from orchestrator.servers.supervisor import ServerSupervisor
@@ -28,7 +29,7 @@ from shared.modeling.stop_tokens import usual_stop_id
 from shared.modeling.tokenizer import load_tokenizer
 from shared.rpc.samples import Floats, Ints
 from shared.runtime.logs import log
-from shared.runtime.placement import Placement, teacher_gpus, visible_gpus
+from shared.runtime.placement import Placement, served_gpus, visible_gpus
 from shared.runtime.tasks import together
 from shared.runtime.teardown import Teardown
 
@@ -59,7 +60,9 @@ class Teacher:
     async def start(self) -> None:
         gpus = visible_gpus()
         config = self._server_config(is_sharing=len(gpus) == 1)
-        placement = Placement(1, [] if self._own.urls else [teacher_gpus(self._config, gpus)], is_colocated=False)
+        placement = Placement(
+            1, [] if self._own.urls else [served_gpus(self._config, gpus)["teacher"]], is_colocated=False
+        )
         supervisor = ServerSupervisor(config, placement, self._teardown, "teacher")
         await supervisor.start()
         urls = self._own.urls or supervisor.urls

@@ -8,9 +8,9 @@ from typing import Any
 
 from orchestrator.data.columns import Row
 from orchestrator.data.prompts import Conversation
-from orchestrator.envs.arguments import arguments_for, require_columns
 from orchestrator.formats.calls import Call
 from orchestrator.formats.chat_format import ChatFormat
+from orchestrator.rewards.arguments import arguments_for, require_columns
 from orchestrator.workers.failures import Triage
 from orchestrator.workers.host import CREATE, REWARD
 from orchestrator.workers.pool import Method, WorkerPool, WorkerPools
@@ -54,7 +54,7 @@ class Toolbox:
 
     async def call_method(self, call: Method, name: str, arguments: dict[str, Any]) -> Result:
         """After a time-out the instance may be spoilt, and the cause may be another episode that shares its worker."""
-        if (result := await call(name, arguments)).is_mishap:
+        if (result := await call(name, arguments)).was_cut_short:
             raise EpisodeFailed(f"the tool `{name}` {result.failure}", result)
         if not self.method_error.failure:
             self.method_error = result.said_of(f"the tool `{name}`")

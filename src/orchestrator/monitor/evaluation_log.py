@@ -7,13 +7,13 @@ from typing import Any
 import pyarrow as pa
 
 from orchestrator.data.columns import MISSING
-from orchestrator.envs.arguments import answer_of
 from orchestrator.envs.environment import Environment
 from orchestrator.monitor.image_log import ImageLog, group_name
 from orchestrator.monitor.rollout_log import EVALUATION_FIELDS, write_rows
-from orchestrator.rollouts.evaluation import Results
+from orchestrator.rewards.arguments import answer_of
 from orchestrator.rollouts.records import PAYLOAD_FIELDS, SUMMARY_FIELDS, to_record
 from orchestrator.rollouts.rollout import CALLS, Rollout
+from orchestrator.scheduling.evaluation import Results
 from shared.config import Config
 from shared.runtime.layout import RunFolder
 

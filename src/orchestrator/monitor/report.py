@@ -14,7 +14,7 @@ import jinja2
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from orchestrator.checkpoint.best import read_record
+from orchestrator.monitor.best_score import read_record
 from orchestrator.monitor.config_differences import config_differences
 from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.monitor.failure_counts import failure_summary

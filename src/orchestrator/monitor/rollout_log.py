@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from orchestrator.buffer.groups import Group, State
-from orchestrator.checkpoint.migrations import FORMAT, upgrade_step
+from orchestrator.migrations import FORMAT, upgrade_step
 from orchestrator.monitor.conversations import conversations_of
 from orchestrator.rollouts.records import ROLLOUT_FIELDS, SUMMARY_FIELDS, to_record
 from orchestrator.rollouts.rollout import CALLS, PROMPT_IMAGE, Rollout

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group
+from orchestrator.checkpoint.task_hashes import TaskHashes
 from orchestrator.envs.environment import Environment
 from orchestrator.monitor.evaluation_log import EvaluationLog
 from orchestrator.monitor.image_log import ImageLog
 from orchestrator.monitor.metrics_file import append_line
 from orchestrator.monitor.rollout_log import write_rollouts
-from orchestrator.monitor.setups import Setups
-from orchestrator.rollouts.evaluation import Results
+from orchestrator.scheduling.evaluation import Results
 from shared.config import Config
 from shared.errors import TandemError
 from shared.runtime.layout import RunFolder
@@ -24,17 +24,22 @@ class RunLog:
     """Records each step and evaluation in the run folder, and tells its listeners."""
 
     def __init__(
-        self, config: Config, buffer: Buffer, teardown: Teardown, eval_envs: Mapping[str, Environment], setups: Setups
+        self,
+        config: Config,
+        buffer: Buffer,
+        teardown: Teardown,
+        eval_envs: Mapping[str, Environment],
+        task_hashes: TaskHashes,
     ) -> None:
         self.listeners: list[Listener] = []
         self._config, self._buffer, self._teardown = config, buffer, teardown
-        self._run, self._setups = RunFolder(config.output_dir), setups
+        self._run, self._task_hashes = RunFolder(config.output_dir), task_hashes
         self._train_images = ImageLog.half_of(config, self._run.train_images)
         self._evaluations = EvaluationLog(config, self._run, eval_envs)
         self._last_write: asyncio.Task[None] | None = None
 
     def write_step(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
-        metrics = metrics | self._setups.step
+        metrics = metrics | self._task_hashes.step
         rules = {"max_staleness": self._config.buffer.max_staleness, "first_draw": self._buffer.contents.first_draw}
 
         def write() -> None:
@@ -51,7 +56,7 @@ class RunLog:
         self._queue(lambda: self._evaluations.write(step, results))
 
     def write_evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        metrics = metrics | self._setups.evaluation
+        metrics = metrics | self._task_hashes.evaluation
         self._queue(lambda: self._append(step, metrics))
         self._announce(step, metrics)
 

@@ -1,1 +1,1 @@
-"""Rollouts: what one is, how it is stored, and producing them for training and for evaluation."""
+"""Data types: a request, what a server sends back, a rollout, and its stored record."""

@@ -6,8 +6,8 @@ from typing import Self
 import msgspec
 import numpy as np
 
+from orchestrator.rollouts.generation import Trajectory
 from orchestrator.rollouts.rollout import IMAGE, SEED, Attachment, Payload
-from orchestrator.servers.diffusion import Trajectory
 from shared.config import Config
 from shared.modeling.diffusion.spec import denoising_of
 from shared.rpc.samples import Floats, Sample

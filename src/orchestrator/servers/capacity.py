@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, NoReturn
 
-from orchestrator.servers.engine import Activity, Engine, Sampling
+from orchestrator.rollouts.generation import Sampling
+from orchestrator.servers.engine import Activity, Engine
 from orchestrator.servers.throughput_curve import ThroughputCurve
 from orchestrator.servers.usage import Usage
 from shared.runtime.changes import Changes

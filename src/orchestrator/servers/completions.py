@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from orchestrator.servers.engine import BAD_REPLY, CHECK, Completion, ImagePrompt, Sampling, ServerError
+from orchestrator.rollouts.generation import Completion, ImagePrompt, Sampling
+from orchestrator.servers.engine import BAD_REPLY, CHECK, ServerError
 from shared.errors import InputError
 from shared.modeling.vision.files import as_data_url
 

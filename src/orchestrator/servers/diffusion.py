@@ -1,33 +1,15 @@
 """The engine for a diffusion model: the embedded server's route for trajectories, beside vLLM's for all else."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from orchestrator.servers.engine import BAD_REPLY, CHECK, Sampling, ServerError
+from orchestrator.rollouts.generation import Sampling, Trajectory
+from orchestrator.servers.engine import BAD_REPLY, CHECK, ServerError
 from orchestrator.servers.vllm import VllmEngine
 from shared.modeling.diffusion.spec import denoising_of
 from shared.rpc import trajectories as wire
-from shared.rpc.samples import Floats
-
-
-@dataclass(frozen=True)
-class Trajectory:
-    """One way from noise to an image, with A stochastic steps. If it has a `failure`, it cannot be trained on."""
-
-    denoising: wire.Denoising
-    conditioning: bytes  # the encoded prompt
-    latents: Floats  # [A + 1, C, H, W]
-    logprobs: Floats  # [A]
-    image: bytes  # a PNG file
-    seed: int
-    failure: str | None
-
-    @property
-    def size(self) -> int:
-        return len(self.logprobs)
 
 
 class DiffusionEngine(VllmEngine):

@@ -1,12 +1,11 @@
 """What the orchestrator asks of an inference engine: vLLM, the embedded server, or the planner's model of one."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from shared.errors import Setback
-from shared.rpc.samples import Floats, Ints
+from orchestrator.rollouts.generation import Completion, Sampling, TokenPrompt
+from shared.errors import TransientError
 
 Part = Literal["weights", "kv_cache"]  # of a sleeping engine
 
@@ -30,7 +29,7 @@ class ServerError(Exception):
         return self.status in (429, 503)
 
 
-class RequestFailed(Setback):
+class RequestFailed(TransientError):
     """A server that still works has failed on this request, or kept turning it away. Only another can show why."""
 
     def __init__(self, message: str, *, is_turned_away: bool = False) -> None:
@@ -43,60 +42,12 @@ class RequestRefused(Exception):
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """The settings of one request, for `n` completions of one prompt. At temperature 0, nothing is left to chance."""
-
-    n: int
-    temperature: float
-    max_tokens: int
-    seed: int
-    stop_token_ids: tuple[int, ...] = ()
-    purpose: str = "rollout"  # for the server's logs
-    top_p: float = 1.0  # these two are for evaluation alone, since the trainer does not apply them
-    top_k: int = 0
-    stop: tuple[str, ...] = ()  # a reply ends with the token that completes one of these, and its text before it
-    priority: int = 0  # a server that cannot run all requests at once starts with the lowest
-
-
-@dataclass(frozen=True)
-class ImagePrompt:
-    """Token ids with images. A server gets one placeholder for each image, and must expand them as we did."""
-
-    token_ids: list[int]
-    with_placeholders: list[int]
-    images: tuple[bytes, ...]  # PNG or JPEG files
-
-
-TokenPrompt = list[int] | ImagePrompt
-
-
-@dataclass(frozen=True)
-class Completion:
-    """One sampled reply. If it has a `failure`, its tokens cannot be trained on."""
-
-    text: str
-    ids: Ints
-    logprobs: Floats
-    finish_reason: str
-    failure: str | None
-
-    @property
-    def size(self) -> int:
-        return len(self.ids)
-
-
-@dataclass(frozen=True)
 class Activity:
     """What a server reports of its own work, for all of its clients."""
 
     unfinished: int  # rollouts that are running or waiting
     waiting: int
     tokens: float  # generated since it started
-
-
-def seed_for(*parts: object) -> int:
-    """A request's n samples use the seeds from this one up, so related requests need seeds that lie far apart."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 2
 
 
 class Generator(Protocol):

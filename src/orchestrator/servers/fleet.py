@@ -7,14 +7,14 @@ from typing import TypeVar
 
 from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.engine import Engine, Part, RequestFailed, ServerError
-from orchestrator.servers.hold import Hold
+from orchestrator.servers.pinning import PinnedServers
 from orchestrator.servers.rate_limit import RateLimiter
 from orchestrator.servers.routing import Lease, Router
 from orchestrator.servers.server import Deliver, Server
 from orchestrator.servers.state import Restart, ServerEvent
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from shared.config import Config
-from shared.errors import InputError, Setback, TandemError
+from shared.errors import InputError, TandemError, TransientError
 from shared.runtime.changes import Changes
 from shared.runtime.clock import now
 from shared.runtime.logs import RECOVERY, log
@@ -43,9 +43,9 @@ class Fleet:
         self.target: WeightsId | None = None  # what every server should hold
         self._deliver: Deliver | None = None
         self._config, self._teardown = config.inference, teardown
-        self.router = Router(self.servers, config, self.changes, lambda server: not server.is_held)
+        self.router = Router(self.servers, config, self.changes, lambda server: not server.is_pinned)
         self._new_target = Changes()
-        self.hold = Hold(self.servers, config, self.changes, self._new_target.announce)
+        self.pinned = PinnedServers(self.servers, config, self.changes, self._new_target.announce)
         self._group_size = config.group_size
         self._outage_start: float | None = None
         self._has_started = self.is_asleep = False
@@ -90,11 +90,11 @@ class Fleet:
     async def settle(self) -> None:
         """Returns when every server that works holds the target, and none is reading other weights.
 
-        At least one must, unless the fleet is asleep: then no server can join. Those of `hold` do not count.
+        At least one must, unless the fleet is asleep: then no server can join. The pinned ones do not count.
         """
 
         def is_settled() -> bool:
-            held = {server.weights for server in self.servers if server not in self.hold.servers} - {None}
+            held = {server.weights for server in self.servers if server not in self.pinned.servers} - {None}
             return self._is_none_loading() and (held == {self.target} or (not held and self.is_asleep))
 
         await self.changes.until(is_settled)
@@ -150,7 +150,7 @@ class Fleet:
             attempts.charge(f"{TIMED_OUT} = {self._config.group_timeout:g} s", is_worth_another=False)
         except RequestFailed as error:
             attempts.note_failed_request(lease.server, error, router.servers)
-        except Setback as error:
+        except TransientError as error:
             attempts.charge(str(error))
         except ServerError as error:
             if lease.server.state.is_in_service:
@@ -214,8 +214,8 @@ class Fleet:
             target = self._target_of(server)
             if target and server.state.is_reachable and (server.weights or not (self.is_asleep or server.restart)):
                 await (self._try_again(server) if server.is_stuck else self._bring_up_to_date(server, target))
-            if server.is_held and server not in self.hold.servers and server.weights in (None, self.target):
-                server.is_held = False
+            if server.is_pinned and server not in self.pinned.servers and server.weights in (None, self.target):
+                server.is_pinned = False
                 self.changes.announce()
             if target == self._target_of(server):
                 with suppress(TimeoutError):
@@ -223,7 +223,7 @@ class Fleet:
                         await self._new_target.next()
 
     def _target_of(self, server: Server) -> WeightsId | None:
-        return server.weights if server in self.hold.servers else self.target
+        return server.weights if server in self.pinned.servers else self.target
 
     async def _try_again(self, server: Server) -> None:
         """Ever more rarely, since a server that passes and then hangs again holds up the groups that it gets."""

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from orchestrator.servers.engine import Activity, Part, Sampling
+from orchestrator.rollouts.generation import Sampling
+from orchestrator.servers.engine import Activity, Part
 from orchestrator.servers.weights import UNTOUCHED_LABEL
 from shared.runtime.clock import now
 

@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from orchestrator.rollouts.generation import Completion, Sampling
 from orchestrator.servers.claim import Claim
-from orchestrator.servers.engine import CHECK, Completion, Engine, RequestRefused, Sampling, ServerError
+from orchestrator.servers.engine import CHECK, Engine, RequestRefused, ServerError
 from orchestrator.servers.weights import INCOMPLETE_LABEL, has_published_weights
 from shared.config import Config
 from shared.errors import InputError

@@ -9,11 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from orchestrator.rollouts.generation import Sampling
 from orchestrator.servers import preflight
 from orchestrator.servers.calls import OpenCalls
 from orchestrator.servers.capacity import Capacity
 from orchestrator.servers.claim import Claim
-from orchestrator.servers.engine import Engine, Part, RequestFailed, Sampling, ServerError
+from orchestrator.servers.engine import Engine, Part, RequestFailed, ServerError
 from orchestrator.servers.progress import ProgressWatch
 from orchestrator.servers.rate_limit import RateLimiter
 from orchestrator.servers.state import Restart, ServerEvent, ServerState, transition
@@ -46,7 +47,7 @@ class Server:
         self.claim = Claim(engine, config.output_dir, config.inference.startup_timeout)
         self.is_stuck = False  # it stopped generating, and must generate something before it rejoins
         self.is_reserved = False  # for one group that runs alone
-        self.is_held = False  # it was kept on its weights for an evaluation, and has not caught up since
+        self.is_pinned = False  # it was kept on its weights for an evaluation, and has not caught up since
         self.num_groups = 0  # that it has finished
         self.num_failures = 0  # times that it left service or hung as it joined, since the last of them
         self.num_handed_on = 0  # groups since then that it failed and another server did not

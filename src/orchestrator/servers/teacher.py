@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from orchestrator.rollouts.generation import Sampling
 from orchestrator.servers.completions import read_scores, request_body
-from orchestrator.servers.engine import Sampling
 from orchestrator.servers.vllm import VllmEngine
 from orchestrator.servers.weights import UNTOUCHED_LABEL
 from shared.config import Config

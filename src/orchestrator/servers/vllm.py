@@ -11,8 +11,9 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from orchestrator.rollouts.generation import Sampling
 from orchestrator.servers.completions import IMAGE_ROUTE, read_reply, request_body
-from orchestrator.servers.engine import CHECK, Activity, Part, RequestRefused, Sampling, ServerError
+from orchestrator.servers.engine import CHECK, Activity, Part, RequestRefused, ServerError
 from orchestrator.servers.http import HttpClient
 from orchestrator.servers.upload import Upload
 from shared.config import Config

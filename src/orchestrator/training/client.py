@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Protocol
 
 from orchestrator.checkpoint.history import Identity
 from orchestrator.servers.weights import WeightsId, WeightsKind
-from orchestrator.training.colocation import Devices
+from orchestrator.training.colocation import DeviceSharing
 from orchestrator.training.connection import TrainerConnection
 from shared.config import Config
 from shared.rpc.samples import Sample
@@ -33,7 +33,9 @@ class Trainer(Protocol):
 class TrainerClient:
     """The real trainer. Each method first gets it the device, if it needs that."""
 
-    def __init__(self, config: Config, identity: Identity, connection: TrainerConnection, devices: Devices) -> None:
+    def __init__(
+        self, config: Config, identity: Identity, connection: TrainerConnection, devices: DeviceSharing
+    ) -> None:
         self.connection = connection
         self._config, self._identity, self._devices = config, identity, devices
         self._last_export: tuple[WeightsId, asyncio.Future[Any]] | None = None

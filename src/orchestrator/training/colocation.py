@@ -8,7 +8,7 @@ from orchestrator.training.connection import TrainerConnection
 from shared.rpc.wire import ForwardBackward
 
 
-class Devices:
+class DeviceSharing:
     """Trainer and servers each have devices of their own, so there is nothing to hand over."""
 
     def __init__(self, trainer: TrainerConnection, fleet: Fleet) -> None:
@@ -41,12 +41,12 @@ class Devices:
         yield
 
 
-class Colocation(Devices):
+class Colocation(DeviceSharing):
     """They take turns, and start with the trainer offloaded. The order of a hand-over keeps peak memory low."""
 
     def __init__(self, trainer: TrainerConnection, fleet: Fleet) -> None:
         super().__init__(trainer, fleet)
-        fleet.hold.is_allowed = False  # the trainer's turn would stop an evaluation all the same
+        fleet.pinned.is_allowed = False  # the trainer's turn would stop an evaluation all the same
         self._batch: list[ForwardBackward] = []  # what waits for the trainer's turn
         self._is_trainers_turn = self._is_ready_to_update = False
 

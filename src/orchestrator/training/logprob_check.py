@@ -7,14 +7,14 @@ import asyncio
 import math
 from statistics import fmean
 
-from orchestrator.rollouts.probes import Probe
 from orchestrator.servers.engine import RequestRefused, ServerError
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.server import Server
-from orchestrator.training.colocation import Devices
+from orchestrator.training.colocation import DeviceSharing
 from orchestrator.training.connection import TrainerConnection
+from orchestrator.training.probes import Probe
 from shared.config import Config
-from shared.errors import InputError, Setback, TandemError
+from shared.errors import InputError, TandemError, TransientError
 from shared.rpc.samples import Sample
 from shared.runtime.clock import now
 from shared.runtime.logs import log
@@ -33,7 +33,7 @@ class LogprobCheck:
     """
 
     def __init__(
-        self, config: Config, trainer: TrainerConnection, fleet: Fleet, devices: Devices, probe: Probe
+        self, config: Config, trainer: TrainerConnection, fleet: Fleet, devices: DeviceSharing, probe: Probe
     ) -> None:
         self._trainer, self._fleet, self._devices = trainer, fleet, devices
         self._probe = probe
@@ -117,7 +117,7 @@ class LogprobCheck:
         try:
             async with asyncio.timeout(patience):
                 return await self._probe.sample(server, self._num_probes, is_exact=is_exact)
-        except (TimeoutError, ServerError, Setback):
+        except (TimeoutError, ServerError, TransientError):
             return []  # the fleet deals with a server that does not work
         except RequestRefused as error:
             raise InputError(f"a server refuses Tandem's requests: {error}") from None

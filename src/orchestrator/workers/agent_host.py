@@ -24,7 +24,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from orchestrator.workers import binary
+from orchestrator.data import binary
 from orchestrator.workers.host import plain, signature_of
 from orchestrator.workers.keeper import (
     adopt_orphans,

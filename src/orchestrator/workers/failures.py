@@ -145,7 +145,7 @@ class Triage:
 
     def _is_usual(self, error: Result) -> bool:
         """Such an error is not looked into, since a tool's calls may have effects that must not be repeated."""
-        if error.is_mishap:
+        if error.was_cut_short:
             return False
         if not self._recent or (is_about_arguments(error) and not self.runs_episodes):
             return True

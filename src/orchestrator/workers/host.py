@@ -11,7 +11,6 @@ from typing import Any
 
 import pydantic
 
-from orchestrator.envs.builtin_rewards import BUILT_IN, MODELS
 from shared.errors import InputError
 from shared.runtime.usercode import load_callable
 
@@ -19,10 +18,17 @@ MAX_RESULT_BYTES = 16 << 20
 METHODS = ("reset", "step")  # of an environment's class
 CREATE, REWARD, CLOSE = "__init__", "reward", "close"  # the methods of a class of tools that are no tools
 EACH = "each"  # in place of a method: several calls of a function
-PUBLIC = {  # code for the public environments, whose libraries take long to import
+_PLAIN_REWARDS = ("exact_match", "regex", "math", "jpeg_compressibility")
+BUILT_IN = {  # by name, so that a worker imports only the one that it runs
+    **{name: f"orchestrator.rewards.builtin:{name}" for name in _PLAIN_REWARDS},
     "reasoning_gym": "orchestrator.envs.public.reasoning:reasoning_gym",
     "textarena": "orchestrator.envs.public.games:TextArenaGame",
     "openenv": "orchestrator.envs.public.remote:OpenEnvSession",
+}
+MODELS = {  # classes that use a model. One worker makes an instance from the reward's `args`, and only it loads torch.
+    "image_scorer": "shared.modeling.image_scorer:ImageScorer",
+    "classifier": "shared.modeling.text_classifier:TextClassifier",
+    "judge": "orchestrator.rewards.judge:Judge",
 }
 
 
@@ -80,7 +86,7 @@ class Host:
 
 
 def _load(spec: str) -> Any:
-    return pkgutil.resolve_name(PUBLIC[spec]) if spec in PUBLIC else BUILT_IN.get(spec) or load_callable(spec)
+    return pkgutil.resolve_name(BUILT_IN[spec]) if spec in BUILT_IN else load_callable(spec)
 
 
 def _environment_methods(spec: str, kind: Any) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class Result:
         return replace(self, failure=f"{subject} {self.failure}") if self.failure else self
 
     @property
-    def is_mishap(self) -> bool:
+    def was_cut_short(self) -> bool:
         """The code was cut short, and did not raise."""
         return self.is_late or self.is_lost
 

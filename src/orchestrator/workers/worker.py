@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, TextIO
 
-from orchestrator.workers import binary
+from orchestrator.data import binary
 from orchestrator.workers.host import Host
 from orchestrator.workers.keeper import exit_if_forked, fork_under_keeper, has_company, outlive_stop_signals
 from orchestrator.workers.results import LATE, describe_error

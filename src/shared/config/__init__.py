@@ -4,9 +4,8 @@ from shared.config.buffer import PoolsConfig
 from shared.config.diffusion import DiffusionConfig
 from shared.config.env import AdvantageConfig, EnvConfig, EvalConfig, RewardConfig
 from shared.config.inference import InferenceConfig
-from shared.config.model import LoraConfig, ModelConfig
+from shared.config.model import LoraConfig, ModelConfig, ServedModelConfig
 from shared.config.root import Config
-from shared.config.teacher import TeacherConfig
 from shared.config.trainer import LossConfig, OptimConfig
 
 __all__ = [
@@ -22,5 +21,5 @@ __all__ = [
     "OptimConfig",
     "PoolsConfig",
     "RewardConfig",
-    "TeacherConfig",
+    "ServedModelConfig",
 ]

@@ -1,4 +1,4 @@
-"""A LoRA adapter as `model.name` or `teacher.name`. It stands for its base model with the adapter merged in."""
+"""A LoRA adapter as a model's `name`. It stands for its base model with the adapter merged in."""
 
 import hashlib
 import subprocess
@@ -24,9 +24,10 @@ __all__ = ["ADAPTER_CONFIG", "ADAPTER_WEIGHTS", "with_adapters_merged"]
 def with_adapters_merged(config: Config) -> Config:
     """In place. Trainer and servers then see an ordinary model, which a new adapter can go on top of."""
     config.model.name = _starting_model(config)
-    if (teacher := config.teacher) and teacher.name and not teacher.urls:
-        merged = ModelConfig(name=_merged(teacher.name, "teacher.name"), dtype=teacher.dtype)
-        teacher.name = _in_compute_type(merged, "teacher.name")
+    for key, model in config.served_models.items():
+        if model.name and not model.urls:
+            merged = ModelConfig(name=_merged(model.name, f"{key}.name"), dtype=model.dtype)
+            model.name = _in_compute_type(merged, f"{key}.name")
     return config
 
 

@@ -88,8 +88,7 @@ def _text_settings(config: "Config") -> Iterator[str]:
     yield from _reward_settings(config, TEXT_REWARDS)
     if config.trainer.loss.function in _TEXT_LOSSES:
         yield f'trainer.loss.function = "{config.trainer.loss.function}"'
-    if config.teacher:
-        yield "teacher"
+    yield from config.served_models
     if config.inference.backend == "vllm":
         yield 'inference.backend = "vllm"'
 

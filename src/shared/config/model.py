@@ -1,6 +1,6 @@
-"""The keys of [model] and [sampling]."""
+"""The keys of [model] and [sampling], and of any further model that only scores."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -9,9 +9,10 @@ from pydantic import (
     PositiveInt,
     PrivateAttr,
     field_validator,
+    model_validator,
 )
 
-from shared.config.section import Section
+from shared.config.section import Section, Url
 from shared.errors import InputError
 
 DEFAULT_SEQ_LEN = 2048
@@ -85,6 +86,29 @@ class ModelConfig(Section):
         if self.dtype == "bfloat16" and capability is not None and not has_bfloat16:
             raise InputError(f'model.dtype: a GPU of capability {capability} has no bfloat16. Use "auto" or "float32".')
         return self.dtype if self.dtype != "auto" else "bfloat16" if has_bfloat16 else "float32"
+
+
+class ServedModelConfig(Section):
+    """A fixed model beside the one that is trained. It has servers, and no trainer."""
+
+    name: str | None = Field(default=None, min_length=1)
+    """A hub id or a folder, with the student's vocabulary. Tandem starts a server for it, unless `urls` is set."""
+    urls: list[Url] = []
+    """Servers that run it already: plain `vllm serve`, or the `inference` command."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """As model.dtype, for the server that Tandem starts."""
+    gpus: PositiveInt = 1
+    """GPUs for that server, from the end of the visible ones. A machine's only GPU is shared."""
+    vllm_args: list[str] = []
+    """More arguments for its `vllm serve`."""
+
+    @model_validator(mode="after")
+    def _check_keys_apply(self) -> Self:
+        if not (self.name or self.urls):
+            raise ValueError("needs the `name` of a model, or the `urls` of servers that run it")
+        if self.urls and (key := self.first_changed("dtype", "gpus", "vllm_args")):
+            raise ValueError(f"{key} has no effect with urls, where Tandem starts no server for this model")
+        return self
 
 
 class SamplingConfig(Section):

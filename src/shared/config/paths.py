@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from shared.config.algorithms import SERVED_MODELS
 from shared.config.env import IMAGE_REWARDS, public_source, reward_tables
 from shared.config.root import Config
 
@@ -25,8 +26,8 @@ def anchor_paths(tree: dict[str, Any], folder: Path) -> None:
             if is_path or name.startswith((".", "~")) or (suffix_is_path and path.suffix and not is_hub_id):
                 table[key] = f"{path.resolve()}{colon}{function}"
 
-    anchor(tree.get("model"), "name", suffix_is_path=False)
-    anchor(tree.get("teacher"), "name", suffix_is_path=False)
+    for key in ("model", *SERVED_MODELS):
+        anchor(tree.get(key), "name", suffix_is_path=False)
     anchor(tree.get("advantage"), "function")
     anchor(_at(tree.get("trainer"), "loss"), "function")
     for env in (*_listed(tree, "env"), *_listed(tree.get("eval"), "env")):
@@ -51,7 +52,7 @@ def missing_files(config: Config) -> list[str]:
     """The model's folder, data and code that a config names, and that are not there."""
     names = [
         config.model.name,
-        config.teacher and config.teacher.name,
+        *(model.name for model in config.served_models.values()),
         config.ckpt.start_from and str(config.ckpt.start_from),
         config.advantage.function,
         config.trainer.loss.function,

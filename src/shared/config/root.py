@@ -11,16 +11,16 @@ from pydantic import (
     model_validator,
 )
 
+from shared.config.algorithms import SERVED_MODELS, TeacherConfig
 from shared.config.buffer import BufferConfig
 from shared.config.diffusion import DiffusionConfig, check_keys_fit_model
 from shared.config.env import BUILT_IN_REWARDS, MAX_GROUP_SIZE, AdvantageConfig, EnvConfig, EvalConfig
 from shared.config.inference import InferenceConfig
-from shared.config.model import ModelConfig, SamplingConfig
+from shared.config.model import ModelConfig, SamplingConfig, ServedModelConfig
 from shared.config.outputs import CheckpointConfig, LogConfig
 from shared.config.plan import PlanConfig
 from shared.config.section import Section
 from shared.config.supervised import make_supervised
-from shared.config.teacher import TeacherConfig
 from shared.config.trainer import TrainerConfig
 from shared.runtime.redaction import redacted, remember
 
@@ -75,6 +75,11 @@ class Config(Section):
         return [(f"{key}.{place}", env) for key, envs in tables.items() for place, env in enumerate(envs)]
 
     @property
+    def served_models(self) -> dict[str, ServedModelConfig]:
+        """Those beside the one that is trained, by the keys of their tables."""
+        return {key: table for key in SERVED_MODELS if (table := getattr(self, key))}
+
+    @property
     def needs_rewards(self) -> bool:
         """Otherwise an environment may do without, and its rollouts then have a reward of 0."""
         return not (self.supervised or self.teacher)
@@ -91,7 +96,7 @@ class Config(Section):
 
     def without_secrets(self) -> dict[str, Any]:
         """As JSON for others to see. Where and how the servers run is left out too."""
-        private = {table: {"urls", "vllm_args"} for table in ("inference", "teacher")}
+        private = {table: {"urls", "vllm_args"} for table in ("inference", *SERVED_MODELS)}
         tables: dict[str, Any] = redacted(self.model_dump(mode="json", exclude=private))
         return tables
 
@@ -149,8 +154,14 @@ class Config(Section):
         }
         if self.deterministic and (reasons := [reason for reason, is_set in by_timing.items() if is_set]):
             raise ValueError(f"deterministic: {', and '.join(reasons)}. Remove that, or deterministic.")
+        self._check_served_models()
         self._check_checkpoints()
         return self
+
+    def _check_served_models(self) -> None:
+        for key, model in self.served_models.items():
+            if both := set(model.urls) & set(self.inference.urls):
+                raise ValueError(f"{key}.urls: {min(both)} is in inference.urls, and would get the student's weights")
 
     def _check_checkpoints(self) -> None:
         ckpt, prefixes = self.ckpt, tuple(f"eval/{env.name}/" for env in self.eval.env)
@@ -177,5 +188,3 @@ class Config(Section):
         by_reward = self.buffer.first_changed("filter_equal_rewards", "reward_band", "pools")
         if by_reward and (key := next((key for key in without if key.startswith("env.")), None)):
             raise ValueError(f"buffer.{by_reward}: chooses groups by their rewards, but {key} has no `reward`")
-        if self.teacher and (both := set(self.teacher.urls) & set(self.inference.urls)):
-            raise ValueError(f"teacher.urls: {min(both)} is in inference.urls too, and would get the student's weights")

@@ -57,21 +57,25 @@ def weakest_gpu() -> Gpu | None:
     return Gpu(min(int(row[2]) << 20 if row[2].isdigit() else host for row in rows), min(float(row[3]) for row in rows))
 
 
-def teacher_gpus(config: Config, gpus: list[str]) -> list[str]:
-    """The last ones. They are the teacher's alone, but for a machine's only GPU."""
-    if not config.teacher or config.teacher.urls:
-        return []
-    if config.teacher.gpus > max(1, len(gpus) - 1):
-        raise InputError(
-            f"teacher.gpus = {config.teacher.gpus} leaves none of the {len(gpus)} visible GPUs for the student. "
-            "Lower it, or run the teacher elsewhere and set teacher.urls."
-        )
-    return gpus[-config.teacher.gpus :]
+def served_gpus(config: Config, gpus: list[str]) -> dict[str, list[str]]:
+    """The last ones, for each further model that Tandem serves. They are its alone, but for a machine's only GPU."""
+    taken, left = {}, gpus
+    for key, model in config.served_models.items():
+        if model.urls:
+            continue
+        if model.gpus > max(1, len(left) - 1):
+            raise InputError(
+                f"{key}.gpus = {model.gpus} leaves none of the {len(gpus)} visible GPUs for the student. "
+                f"Lower it, or run the {key} elsewhere and set {key}.urls."
+            )
+        taken[key], left = left[-model.gpus :], left[: -model.gpus]
+    return taken
 
 
 def place(config: Config, gpus: list[str]) -> Placement:
     inference, ranks, width = config.inference, config.trainer.ranks, config.inference.tensor_parallel
-    gpus = gpus[: len(gpus) - len(teacher_gpus(config, gpus))] or gpus
+    served = served_gpus(config, gpus)
+    gpus = gpus[: len(gpus) - sum(map(len, served.values()))] or gpus
     if inference.urls or config.supervised:
         return Placement(ranks or len(gpus) or 1, [], bool(inference.colocate))
     if not gpus:
@@ -89,7 +93,7 @@ def place(config: Config, gpus: list[str]) -> Placement:
     if (max(ranks, num_serving) if is_colocated else ranks + num_serving) > len(gpus):
         raise InputError(
             f"trainer.ranks = {ranks} and inference.gpus = {num_serving} do not fit on the {len(gpus)} visible GPUs"
-            f"{' that the teacher leaves' * bool(config.teacher and not config.teacher.urls)}. "
+            f"{''.join(f' that the {key} leaves' for key in served)}. "
             "Lower one of them, or set inference.colocate = true."
         )
     if num_serving % width:

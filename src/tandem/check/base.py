@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from orchestrator.envs.environment import Environment, open_environments
-from orchestrator.envs.rewards import Score, Unscored
 from orchestrator.envs.teacher import Teacher
+from orchestrator.rewards.scoring import Score, Unscored
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config
 from shared.config.handover import spawn_with_config

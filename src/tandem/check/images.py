@@ -6,10 +6,9 @@ import numpy as np
 from PIL import Image
 
 from orchestrator.envs.environment import Environment
-from orchestrator.envs.reward_styles import Progress
-from orchestrator.envs.rewards import Score
-from orchestrator.servers.diffusion import Trajectory
-from orchestrator.servers.engine import Sampling
+from orchestrator.rewards.scoring import Score
+from orchestrator.rewards.styles import Progress
+from orchestrator.rollouts.generation import Sampling, Trajectory
 from shared.errors import InputError
 from shared.modeling.diffusion.spec import denoising_of
 from shared.rpc.trajectories import Denoising

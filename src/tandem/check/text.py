@@ -9,15 +9,15 @@ import numpy as np
 
 from orchestrator.data.columns import MISSING, BadRow, Row
 from orchestrator.envs.agents.runner import AgentRunner
-from orchestrator.envs.arguments import answer_of
-from orchestrator.envs.builtin_rewards import is_answer
 from orchestrator.envs.environment import Environment
 from orchestrator.envs.episodes import Episode, EpisodeRunner
-from orchestrator.envs.reward_styles import Progress, ground_truth
-from orchestrator.envs.rewards import Reward, Score, Unscored
 from orchestrator.envs.row_check import with_progress
 from orchestrator.formats.chat_format import ChatFormat
-from orchestrator.servers.engine import Completion, ImagePrompt, Sampling, TokenPrompt
+from orchestrator.rewards.arguments import answer_of
+from orchestrator.rewards.builtin import is_answer
+from orchestrator.rewards.scoring import Reward, Score, Unscored
+from orchestrator.rewards.styles import Progress, ground_truth
+from orchestrator.rollouts.generation import Completion, ImagePrompt, Sampling, TokenPrompt
 from tandem.check.base import Check, describe_score
 
 NUM_MEASURED = 1000  # prompts, evenly spread over the data

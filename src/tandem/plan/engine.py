@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import math
 
-from orchestrator.servers.engine import Activity, Completion, Sampling
+from orchestrator.rollouts.generation import Completion, Sampling
+from orchestrator.servers.engine import Activity
 from orchestrator.servers.null import NullEngine
 from shared.runtime.clock import now
 from tandem.plan.decoding import Decoder

@@ -9,8 +9,8 @@ from orchestrator.buffer.groups import Group
 from orchestrator.buffer.sampler import ProblemSampler
 from orchestrator.loop import Loop, Recorder
 from orchestrator.monitor.throughput import Throughput
-from orchestrator.rollouts.evaluation import Evaluator
-from orchestrator.rollouts.producer import RolloutProducer
+from orchestrator.scheduling.evaluation import Evaluator
+from orchestrator.scheduling.producer import RolloutProducer
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training import token_advantages

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.envs.reward_styles import Progress
+from orchestrator.rewards.styles import Progress
+from orchestrator.rollouts.generation import Completion, Sampling
 from orchestrator.rollouts.rollout import Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
-from orchestrator.servers.engine import Completion, Sampling
 from orchestrator.servers.server import Server
 from shared.rpc.samples import Floats, Sample
 from tandem.plan.decoding import Speed

@@ -49,7 +49,7 @@ class CausalLM(Policy):
         self.can_pack = self.uses_flex = False
         self._transform: LogitTransform | None = None
         self._windows: set[int | None] = set()
-        self._sees = load_architecture(config.model).model_type in FAMILIES
+        self._takes_images = load_architecture(config.model).model_type in FAMILIES
         self._encoder = _encoder_for(
             config.model.model_dump_json(), compute_dtype(config.model, world.device), world.device
         )
@@ -86,7 +86,7 @@ class CausalLM(Policy):
         return {"vocab_size": self._text_config.vocab_size}
 
     def fault_in(self, sample: Sample) -> str | None:
-        if sample.conditioning and not self._sees:
+        if sample.conditioning and not self._takes_images:
             return "has images, which this model cannot see"
         return fault_in_tokens(sample, self._config.model.seq_len, self._text_config.vocab_size)
 

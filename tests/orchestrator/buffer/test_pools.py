@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import State
+from orchestrator.checkpoint import buffer_dataset
 from shared.config import PoolsConfig
 from tests.orchestrator.buffer.test_buffer import make_buffer, make_config, rollouts, simulate
-from tests.orchestrator.buffer.test_dataset import ANSWERS, problems_for
+from tests.orchestrator.checkpoint.test_buffer_dataset import ANSWERS, problems_for
 
 
 def with_pools(**pools):

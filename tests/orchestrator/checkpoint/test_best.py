@@ -4,13 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from orchestrator.checkpoint.best import needed_records, read_record
+from orchestrator.checkpoint.best import needed_records
+from orchestrator.monitor.best_score import read_record
 from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.monitor.metrics_file import read_metrics
 from orchestrator.monitor.report import write_report
 from shared.errors import InputError
 from shared.runtime.layout import steps_in
-from tests.orchestrator.test_supervised import sft
+from tests.orchestrator.algorithms.test_supervised import sft
 from tests.support.threads import urls_flag
 
 BEST = "--ckpt.keep-best eval/letters/reward --eval.interval 1"

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from orchestrator.checkpoint.migrations import FORMAT
+from orchestrator.migrations import FORMAT
 from orchestrator.monitor.report import write_report
 from orchestrator.monitor.rollout_log import read_rollouts
 from shared.config.cli import to_toml

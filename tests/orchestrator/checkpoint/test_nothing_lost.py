@@ -8,8 +8,8 @@ import pytest
 import tomli
 import torch
 
-from orchestrator.buffer import dataset as buffer_dataset
-from orchestrator.checkpoint.best import read_record
+from orchestrator.checkpoint import buffer_dataset
+from orchestrator.monitor.best_score import read_record
 from shared.errors import TandemError, TrainerLost
 from shared.runtime.layout import RunFolder, steps_in
 from tandem.audit import audit

@@ -13,13 +13,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
-from orchestrator.buffer import dataset as buffer_dataset
 from orchestrator.buffer.groups import State
+from orchestrator.checkpoint import buffer_dataset
 from orchestrator.checkpoint.history import claim
 from orchestrator.checkpoint.manifest import read_manifest, write_manifest
 from orchestrator.checkpoint.rollout_settings import hash_code
 from orchestrator.monitor.metrics_file import read_metrics
-from orchestrator.servers.engine import seed_for
+from orchestrator.rollouts.generation import seed_for
 from shared.config.cli import parse
 from shared.errors import InputError, Stopped, TandemError
 from shared.runtime.layout import steps_in

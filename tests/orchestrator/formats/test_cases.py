@@ -10,8 +10,8 @@ import pytest
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
 
 from orchestrator.envs.environment import open_environments
-from orchestrator.envs.reward_styles import Progress
-from orchestrator.servers.engine import Sampling
+from orchestrator.rewards.styles import Progress
+from orchestrator.rollouts.generation import Sampling
 from orchestrator.workers.pool import WorkerPools
 from shared.config.cli import parse
 from shared.errors import InputError

@@ -20,7 +20,7 @@ from orchestrator.envs.agents.protocol import Request
 from orchestrator.envs.agents.session import Session
 from orchestrator.formats import teaching
 from orchestrator.formats.chat_format import ChatFormat
-from orchestrator.servers.engine import Completion, Sampling
+from orchestrator.rollouts.generation import Completion, Sampling
 from shared.config import ModelConfig
 from shared.errors import InputError
 from tests.support.families import ANSWER, CALL, TEMPLATES, THOUGHT, TOOLS, family_of, format_of

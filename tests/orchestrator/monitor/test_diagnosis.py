@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.monitor.closing import write_closing
+from orchestrator.closing import write_closing
 from orchestrator.monitor.diagnosis import LiveDiagnosis, diagnose
 from orchestrator.monitor.metrics_file import read_metrics
 from orchestrator.monitor.trends import Trends

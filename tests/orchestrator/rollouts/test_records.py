@@ -5,7 +5,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.checkpoint.migrations import upgrade_rollout
+from orchestrator.migrations import upgrade_rollout
 from orchestrator.rollouts import records
 from orchestrator.rollouts.rollout import Attachment, Payload, Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload

@@ -6,9 +6,9 @@ from statistics import median
 
 import pytest
 
+from orchestrator.rollouts.generation import Sampling
 from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.capacity import FIRST_LIMIT
-from orchestrator.servers.engine import Sampling
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.null import NullEngine
 from orchestrator.servers.routing import play_episodes

@@ -9,7 +9,7 @@ from aiohttp import web
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import FileSystemReader
 
-from orchestrator.buffer import dataset as buffer_dataset
+from orchestrator.checkpoint import buffer_dataset
 from orchestrator.servers import fleet
 from orchestrator.servers.rate_limit import RateLimiter
 from shared.errors import InputError, TandemError

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from orchestrator.envs.environment import open_environments
-from orchestrator.envs.reward_styles import Progress
-from orchestrator.servers.engine import Sampling
+from orchestrator.rewards.styles import Progress
+from orchestrator.rollouts.generation import Sampling
 from orchestrator.workers.failures import Outage
 from orchestrator.workers.pool import WorkerPools
 from shared.config.sources import load_config

@@ -15,7 +15,7 @@ from shared.config import LoraConfig
 from shared.errors import InputError, TandemError
 from shared.modeling.loading import empty_model
 from tests.support.marks import exhaustive
-from tests.support.models import load_reference, make_model_that_sees
+from tests.support.models import load_reference, make_multimodal_model
 from tests.support.ranks import on_ranks, whole
 from tests.support.threads import single_world
 from tests.trainer.test_gradients import flat, gradient_of, make_learner, plain_gradient
@@ -64,7 +64,7 @@ def test_ranks_write_a_model_an_adapter_and_its_merge_together(model_of, tmp_pat
 
 
 def test_a_model_that_sees_keeps_its_class_and_its_vision_tower(tmp_path):
-    published = make_model_that_sees(tmp_path / "model")
+    published = make_multimodal_model(tmp_path / "model")
     learner = make_learner(single_world(), published)
     update(learner)
     learner.policy.export(tmp_path / "export")()
@@ -79,7 +79,7 @@ def test_a_model_that_sees_keeps_its_class_and_its_vision_tower(tmp_path):
 def test_its_adapter_has_the_published_names_and_the_server_applies_it(project, tmp_path, start_server):
     from tests.support.threads import orchestrate_here, trainer_thread, urls_flag
 
-    published = make_model_that_sees(tmp_path / "model")
+    published = make_multimodal_model(tmp_path / "model")
     flags = f"--model.name {published} --model.lora.rank 2 --buffer.max-staleness 0 --trainer.optim.lr 0.02"
     config = project.config(f"{flags} {urls_flag(start_server(flags=flags))}")
     with trainer_thread(config):

@@ -18,8 +18,8 @@ import numpy as np
 from orchestrator.data.messages import REASONING, Message, Messages
 from orchestrator.data.prompts import Conversation
 from orchestrator.formats.chat_format import ChatFormat
+from orchestrator.rollouts.generation import Completion
 from orchestrator.rollouts.rollout import TokenSequence
-from orchestrator.servers.engine import Completion
 from shared.rpc.samples import Ints
 
 

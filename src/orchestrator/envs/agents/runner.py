@@ -15,18 +15,19 @@ from orchestrator.data.prompts import Conversation, Prompts
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.agents.gateway import Gateway
 from orchestrator.envs.agents.session import Session
-from orchestrator.envs.arguments import arguments_for, require_columns
 from orchestrator.envs.episodes import Episode, episode_triage, play_with_triage
-from orchestrator.envs.reward_styles import text_style_of
 from orchestrator.envs.row_check import checked_batches
 from orchestrator.envs.tools import EpisodeFailed
 from orchestrator.formats.chat_format import ChatFormat
 from orchestrator.formats.parser import ParsedReply
-from orchestrator.rollouts.probes import TokenProbe
+from orchestrator.rewards.arguments import arguments_for, require_columns
+from orchestrator.rewards.styles import text_style_of
+from orchestrator.rollouts.generation import Sampling, seed_for
 from orchestrator.rollouts.rollout import CALLS, TOOL_CALLS, TOOL_ERRORS, Attachment, Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
-from orchestrator.servers.engine import Generator, Sampling, seed_for
+from orchestrator.servers.engine import Generator
 from orchestrator.servers.routing import play_episodes
+from orchestrator.training.probes import TokenProbe
 from orchestrator.workers.agents import START_SECONDS, AgentProcesses
 from orchestrator.workers.failures import FLOOR, Triage
 from orchestrator.workers.pool import WorkerPools

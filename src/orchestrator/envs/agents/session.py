@@ -14,7 +14,8 @@ from orchestrator.envs.agents.call_tree import CallTree, Context
 from orchestrator.envs.agents.protocol import Answer, ApiError, Choice, Request, without_fence
 from orchestrator.envs.tools import EpisodeFailed
 from orchestrator.formats.chat_format import ChatFormat
-from orchestrator.servers.engine import Completion, Generator, RequestRefused, Sampling, seed_for
+from orchestrator.rollouts.generation import Completion, Sampling, seed_for
+from orchestrator.servers.engine import Generator, RequestRefused
 from shared.errors import InputError
 from shared.runtime.changes import Changes
 

@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.envs.agents.gateway import Gateway
 from orchestrator.envs.agents.session import Session
-from orchestrator.servers.engine import Sampling
+from orchestrator.rollouts.generation import Sampling
 from shared.runtime.teardown import Teardown
 from tests.orchestrator.envs.agents.test_call_tree import format_of
 from tests.support import families

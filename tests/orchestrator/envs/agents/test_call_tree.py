@@ -13,7 +13,7 @@ from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.agents.protocol import Request
 from orchestrator.envs.agents.session import Session
 from orchestrator.formats.chat_format import ChatFormat
-from orchestrator.servers.engine import Completion, Sampling
+from orchestrator.rollouts.generation import Completion, Sampling
 from shared.config import ModelConfig
 from tests.support.models import EOS
 from tests.support.scripted import CHAT, save_scripted_model, text_of

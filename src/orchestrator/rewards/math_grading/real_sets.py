@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 
-from orchestrator.envs.math_grading.comparison import are_same
+from orchestrator.rewards.math_grading.comparison import are_same
 
 Parse = Callable[[str], Any]
 

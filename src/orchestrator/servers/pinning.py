@@ -9,14 +9,14 @@ from shared.config import Config
 from shared.runtime.changes import Changes
 
 
-class HoldLost(Exception):
+class PinnedServersLost(Exception):
     """Every server that held the weights has failed."""
 
 
-class Hold:
+class PinnedServers:
     """The servers that take no updates at present, with a router of their own.
 
-    One that is let go keeps `is_held` until the fleet has brought it up to date, so that neither router uses it.
+    One that is let go keeps `is_pinned` until the fleet has brought it up to date, so that neither router uses it.
     """
 
     def __init__(self, fleet: list[Server], config: Config, changes: Changes, on_release: Callable[[], None]) -> None:
@@ -26,16 +26,16 @@ class Hold:
         self._fleet, self._changes, self._on_release = fleet, changes, on_release
 
     def begin(self) -> bool:
-        """Hold half of the servers that are in service. Returns False if that is none."""
-        in_service = [server for server in self._fleet if server.weights and not server.is_held]
+        """Pin half of the servers that are in service. Returns False if that is none."""
+        in_service = [server for server in self._fleet if server.weights and not server.is_pinned]
         in_service.sort(key=lambda server: server.capacity.occupancy)
         self.servers = in_service[: len(in_service) // 2] if self.is_allowed else []
         for server in self.servers:
-            server.is_held = True
+            server.is_pinned = True
         return bool(self.servers)
 
     async def watch(self) -> NoReturn:
-        """Let go of those that are done or have failed, but for one that works. Raises HoldLost if none does."""
+        """Unpin those that are done or have failed, but for one that works. Raises if none does."""
         while any(server.weights for server in self.servers):
             for server in [each for each in self.servers if not self.router.num_leases[each]]:
                 has_other = any(each.weights for each in self.servers if each is not server)
@@ -43,7 +43,7 @@ class Hold:
                     self.servers.remove(server)
                     self._on_release()
             await self._changes.next()
-        raise HoldLost
+        raise PinnedServersLost
 
     def end(self) -> None:
         self.servers = []

@@ -9,11 +9,12 @@ from typing import Any, Protocol
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group, State, Timing
-from orchestrator.envs.reward_styles import Progress
-from orchestrator.rollouts.failure_watch import FailureWatch
+from orchestrator.rewards.styles import Progress
+from orchestrator.rollouts.generation import Sampling, seed_for
 from orchestrator.rollouts.rollout import Rollout
+from orchestrator.scheduling.failure_watch import FailureWatch
 from orchestrator.servers.attempts import Attempts
-from orchestrator.servers.engine import RequestRefused, Sampling, seed_for
+from orchestrator.servers.engine import RequestRefused
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.routing import Lease
 from orchestrator.servers.server import Server

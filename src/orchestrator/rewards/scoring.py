@@ -10,11 +10,12 @@ from typing import Any, Protocol, Self
 from weakref import WeakSet
 
 from orchestrator.data.columns import BadRow, Row, names_in
-from orchestrator.envs.arguments import columns_for, require_columns
-from orchestrator.envs.builtin_rewards import MODELS, is_answer
-from orchestrator.envs.reward_styles import Progress, Style, Subject, ground_truth
+from orchestrator.rewards.arguments import columns_for, require_columns
+from orchestrator.rewards.builtin import is_answer
+from orchestrator.rewards.styles import Progress, Style, Subject, ground_truth
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.workers.failures import FLOOR, Outage, Triage, is_declined, with_floor
+from orchestrator.workers.host import MODELS
 from orchestrator.workers.pool import WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, Signature, as_list, as_number
 from shared.config import EnvConfig, RewardConfig

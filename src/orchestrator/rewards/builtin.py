@@ -5,7 +5,6 @@ Those for text give 1 or 0, and 0 to a reply that was cut off unless `score_trun
 
 import io
 import re
-from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
@@ -42,7 +41,7 @@ def math(
 
     `tolerance` is relative, for answers that are measured and rounded.
     """
-    from orchestrator.envs.math_grading.grade import is_right  # sympy takes a second to import
+    from orchestrator.rewards.math_grading.grade import is_right  # sympy takes a second to import
 
     if finish_reason != "stop" and not score_truncated:
         return 0.0
@@ -70,14 +69,3 @@ def _accepted(answer: Any) -> list[str]:
         if not isinstance(each, str):  # a value has more than one spelling: 7.0 and 7, True and true
             texts.append(texts[-1].removesuffix(".0").lower())
     return texts
-
-
-BUILT_IN: dict[str, Callable[..., float]] = {
-    each.__name__: each for each in (exact_match, regex, math, jpeg_compressibility)
-}
-# Classes that use a model. One worker makes an instance from the reward's `args`, and only that worker loads torch.
-MODELS = {
-    "image_scorer": "shared.modeling.image_scorer:ImageScorer",
-    "classifier": "shared.modeling.text_classifier:TextClassifier",
-    "judge": "orchestrator.envs.judge:Judge",
-}

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from orchestrator.monitor.closing import write_closing
+from orchestrator.closing import write_closing
 from shared.runtime.teardown import Teardown
 
 

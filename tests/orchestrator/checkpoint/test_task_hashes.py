@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.monitor.setups import Setups
+from orchestrator.checkpoint.task_hashes import TaskHashes
 from tests.support.project import ImageProject
 
 
@@ -11,7 +11,7 @@ def setups_of(config):
         {env.name: SimpleNamespace(config=env, problems=SimpleNamespace(fingerprint="data")) for env in tables}
         for tables in (config.env, config.eval.env)
     )
-    return Setups.of(config, envs, eval_envs)
+    return TaskHashes.of(config, envs, eval_envs)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import math
 import re
 
-from orchestrator.envs.math_grading.notation import CHANGES_THE_VALUE, without_markup, without_ordinals
+from orchestrator.rewards.math_grading.notation import CHANGES_THE_VALUE, without_markup, without_ordinals
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = rf"(?P<month>{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b\.?"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from orchestrator.envs.environment import Environment
-from orchestrator.envs.reward_styles import Progress
-from orchestrator.servers.engine import Sampling
+from orchestrator.rewards.styles import Progress
+from orchestrator.rollouts.generation import Sampling
 from orchestrator.training.connection import TrainerConnection, within_message_limit
 from shared.rpc.samples import Sample
 

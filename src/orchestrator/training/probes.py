@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from orchestrator.rollouts.denoising import DenoisingPayload
-from orchestrator.servers.engine import CHECK, Sampling
+from orchestrator.rollouts.generation import Sampling
+from orchestrator.servers.engine import CHECK
 from shared.config import Config
 from shared.rpc.samples import Sample
 

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.envs.builtin_rewards import exact_match, regex
+from orchestrator.rewards.builtin import exact_match, regex
 from shared.errors import InputError
 from tests.support.scripted import play
 

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from orchestrator.buffer import dataset as buffer_dataset
+from orchestrator.checkpoint import buffer_dataset
+from orchestrator.checkpoint.resume import new_sampler
 from orchestrator.data.problems import read_problems
 from orchestrator.rollouts.rollout import Attachment, Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
@@ -75,7 +76,7 @@ def test_a_saved_buffer_is_data_with_the_same_values_and_its_statistics(tmp_path
     buffer_dataset.save(buffer.snapshot(), problems_for(buffer), tmp_path / "buffer")
     problems = read_problems(EnvConfig(name="env1", data=str(tmp_path / "buffer"), reward="math"))
     assert [row["answer"] for row in problems] == ANSWERS
-    sampler, old = problems.new_sampler("env1", 0), buffer.contents.samplers["env1"]
+    sampler, old = new_sampler("env1", problems, 0), buffer.contents.samplers["env1"]
     assert old.num_groups.any() and (sampler.epoch, sampler.cursor) == (0, 0)
     np.testing.assert_equal([sampler.num_groups, sampler.mean_reward], [old.num_groups, old.mean_reward])
 

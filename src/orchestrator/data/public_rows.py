@@ -13,9 +13,9 @@ from shared.errors import InputError, missing_extra
 from shared.runtime.processes import SAME_HASHES, module_command
 
 _SOURCES = {  # the package that each needs, and the module with its `make_rows`
-    "reasoning-gym": ("reasoning_gym", "reasoning"),
-    "textarena": ("textarena", "games"),
-    "openenv": ("aiohttp", "remote"),
+    "reasoning-gym": ("reasoning_gym", "orchestrator.envs.public.reasoning"),
+    "textarena": ("textarena", "orchestrator.envs.public.games"),
+    "openenv": ("aiohttp", "orchestrator.envs.public.remote"),
 }
 _DEFAULTS = {"train": {"size": 2000, "seed": 0}, "test": {"size": 100, "seed": 10**9}}  # seeds count up from there
 MAX_SIZE = 1_000_000
@@ -47,6 +47,6 @@ if __name__ == "__main__":
     results, sys.stdout = sys.stdout, sys.stderr  # some games print
     source, *arguments = json.load(sys.stdin)
     try:
-        json.dump(pkgutil.resolve_name(f"{__package__}.{_SOURCES[source][1]}:make_rows")(*arguments), results)
+        json.dump(pkgutil.resolve_name(f"{_SOURCES[source][1]}:make_rows")(*arguments), results)
     except Exception as error:
         sys.exit(" ".join(f"{error}".split()) or repr(error))

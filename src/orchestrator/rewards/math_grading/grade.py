@@ -13,10 +13,10 @@ import math_verify
 import sympy
 from math_verify import LatexExtractionConfig
 
-from orchestrator.envs.math_grading.comparison import are_same, num_values
-from orchestrator.envs.math_grading.extraction import denies_its_last_value, final_answer, last_statement
-from orchestrator.envs.math_grading.literals import are_same_literals
-from orchestrator.envs.math_grading.notation import (
+from orchestrator.rewards.math_grading.comparison import are_same, num_values
+from orchestrator.rewards.math_grading.extraction import denies_its_last_value, final_answer, last_statement
+from orchestrator.rewards.math_grading.literals import are_same_literals
+from orchestrator.rewards.math_grading.notation import (
     NUMBER_WORDS,
     WORD,
     as_latex,
@@ -25,8 +25,8 @@ from orchestrator.envs.math_grading.notation import (
     with_cases_apart,
     without_markup,
 )
-from orchestrator.envs.math_grading.real_sets import are_same_sets
-from orchestrator.envs.math_grading.units import are_different_units, without_unit
+from orchestrator.rewards.math_grading.real_sets import are_same_sets
+from orchestrator.rewards.math_grading.units import are_different_units, without_unit
 
 SECONDS = 5  # an answer that takes longer to evaluate, such as a tower of powers, is wrong
 # math-verify's own list of units would make 2ab the same as 2.

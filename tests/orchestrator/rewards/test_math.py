@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.envs.builtin_rewards import math
-from orchestrator.envs.math_grading import grade
+from orchestrator.rewards.builtin import math
+from orchestrator.rewards.math_grading import grade
 
 SOLUTIONS = Path(__file__).parents[4] / "shared" / "gsm8k" / "solutions-300.jsonl"
 SAMPLES = (Path(__file__).parents[2] / "fixtures" / "maths.jsonl").read_text().splitlines()

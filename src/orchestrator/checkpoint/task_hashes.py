@@ -22,14 +22,14 @@ _PICTURE_KEYS = {"guidance", "height", "width"}
 
 
 @dataclass(frozen=True)
-class Setups:
+class TaskHashes:
     """The hashes for this start of the run, as metrics."""
 
     step: dict[str, int]
     evaluation: dict[str, int]
 
     @classmethod
-    def of(cls, config: Config, envs: Mapping[str, Environment], eval_envs: Mapping[str, Environment]) -> "Setups":
+    def of(cls, config: Config, envs: Mapping[str, Environment], eval_envs: Mapping[str, Environment]) -> "TaskHashes":
         def setup(envs: list[Environment], keys: dict[str, Any]) -> int:
             settings = flatten(config.model_dump(mode="json", include=_COMMON_KEYS | keys, exclude_defaults=True))
             # The default weight is an int until the config has been handed to a child.

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from orchestrator.envs.math_grading.notation import CHANGES_THE_VALUE
+from orchestrator.rewards.math_grading.notation import CHANGES_THE_VALUE
 
 _SPELLINGS = [
     *("m meter metre", "cm centimeter centimetre", "mm millimeter millimetre", "km kilometer kilometre"),

@@ -10,7 +10,7 @@ from orchestrator.checkpoint.rollout_settings import changed_settings
 from orchestrator.rollouts.records import from_record
 from orchestrator.training import token_advantages
 from shared.errors import InputError
-from shared.runtime.placement import place, teacher_gpus
+from shared.runtime.placement import place, served_gpus
 from tandem.audit import audit
 from tests.support.models import EOS, SECOND_EOS, VOCAB, load_reference, make_model, make_tokenizer, reference_logprobs
 from tests.support.threads import ServerThread, orchestrate_here, trainer_thread, urls_flag
@@ -170,8 +170,11 @@ def test_settings_that_cannot_work_are_refused(project, flags, said):
 
 def test_the_teacher_gets_the_last_gpus_or_shares_the_only_one(project):
     config = project.config("--teacher.name x")
-    assert (teacher_gpus(config, list("0123")), place(config, list("0123")).server_gpus) == (["3"], [["1"], ["2"]])
-    assert (teacher_gpus(config, ["0"]), place(config, ["0"]).server_gpus) == (["0"], [["0"]])
+    assert (served_gpus(config, list("0123"))["teacher"], place(config, list("0123")).server_gpus) == (
+        ["3"],
+        [["1"], ["2"]],
+    )
+    assert (served_gpus(config, ["0"])["teacher"], place(config, ["0"]).server_gpus) == (["0"], [["0"]])
     with pytest.raises(InputError, match="leaves none"):
         place(project.config("--teacher.name x --teacher.gpus 2"), list("01"))
 

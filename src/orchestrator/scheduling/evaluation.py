@@ -8,16 +8,17 @@ from functools import partial
 from statistics import fmean, stdev
 
 from orchestrator.envs.environment import Environment
-from orchestrator.envs.reward_styles import Progress
-from orchestrator.envs.rewards import Unscored
 from orchestrator.monitor.failure_counts import by_kind
 from orchestrator.monitor.metrics import rollout_metrics
 from orchestrator.monitor.metrics_file import DECLINED, INCOMPLETE
-from orchestrator.rollouts.passing import pass_at, pass_rule
+from orchestrator.rewards.passing import pass_at, pass_rule
+from orchestrator.rewards.scoring import Unscored
+from orchestrator.rewards.styles import Progress
+from orchestrator.rollouts.generation import Sampling, seed_for
 from orchestrator.rollouts.rollout import TEACHER_KL, Rollout
 from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.attempts import Attempts
-from orchestrator.servers.engine import RequestRefused, Sampling, seed_for
+from orchestrator.servers.engine import RequestRefused
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.routing import Lease
 from orchestrator.workers.failures import Outage, floor_of, is_declined
@@ -88,7 +89,7 @@ class Evaluator:
 
     async def _attempt_all(self, problems: list[_Problem], progress: Progress) -> list[_Problem]:
         """Returns those that met an outage."""
-        router = self._fleet.hold.router if self._fleet.hold.servers else self._fleet.router
+        router = self._fleet.pinned.router if self._fleet.pinned.servers else self._fleet.router
         async with asyncio.TaskGroup() as tasks:
             for problem in problems:
                 lease = None if problem.episodes else await router.lease(self._config.eval.group_size)

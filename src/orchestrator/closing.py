@@ -1,7 +1,7 @@
 """The report, and the last lines of a run: what went wrong, where the model is, and how to go on."""
 
-from orchestrator.checkpoint.best import read_record
 from orchestrator.checkpoint.history import newest_attempt
+from orchestrator.monitor.best_score import read_record
 from orchestrator.monitor.diagnosis import BROKEN, FALLEN, diagnose
 from orchestrator.monitor.failure_counts import failure_summary
 from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics

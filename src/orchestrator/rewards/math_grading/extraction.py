@@ -2,7 +2,7 @@
 
 import re
 
-from orchestrator.envs.math_grading.notation import DELIMITED, WORD, group_end
+from orchestrator.rewards.math_grading.notation import DELIMITED, WORD, group_end
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 _BETWEEN_BOXES = re.compile(r"(?:[\s,;$&]|\\[ ,;()\[\]]|\\q?quad|\\text\{|\}|and|or|[a-z](?:_\{?\d\}?)?\s*=)*")

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from orchestrator.data.binary import pack_image
 from orchestrator.data.columns import MISSING, BadRow, Row, names_in, unquoted, value_of
-from orchestrator.envs.arguments import VERL_ANSWER, answer_of
-from orchestrator.workers.binary import pack_image
+from orchestrator.rewards.arguments import VERL_ANSWER, answer_of
 from orchestrator.workers.results import Signature
 from shared.config import EnvConfig
 from shared.errors import InputError

@@ -7,13 +7,12 @@ from typing import Any, Self
 from orchestrator.data.columns import BadRow, Row
 from orchestrator.data.problems import Problems
 from orchestrator.data.prompts import Prompts
-from orchestrator.envs.reward_styles import image_style_of
 from orchestrator.envs.row_check import checked_batches
+from orchestrator.rewards.styles import image_style_of
 from orchestrator.rollouts.denoising import DenoisingPayload
-from orchestrator.rollouts.probes import DenoisingProbe
+from orchestrator.rollouts.generation import Sampling, Trajectory
 from orchestrator.rollouts.rollout import Rollout
-from orchestrator.servers.diffusion import Trajectory
-from orchestrator.servers.engine import Sampling
+from orchestrator.training.probes import DenoisingProbe
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config, EnvConfig
 from shared.modeling.diffusion.spec import check_pipeline, read_spec

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from orchestrator.buffer.buffer import BufferState
 from orchestrator.buffer.groups import Draw, Group, State
 from orchestrator.buffer.sampler import POOLS, ProblemSampler
-from orchestrator.checkpoint.migrations import FORMAT, upgrade_rollout
+from orchestrator.migrations import FORMAT, upgrade_rollout
 from orchestrator.rollouts.records import (
     PAYLOAD_FIELDS,
     ROLLOUT_FIELDS,

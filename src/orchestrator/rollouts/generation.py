@@ -1,0 +1,72 @@
+"""What a server is asked to generate, and what it sends back."""
+
+import hashlib
+from dataclasses import dataclass
+
+from shared.rpc.samples import Floats, Ints
+from shared.rpc.trajectories import Denoising
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The settings of one request, for `n` completions of one prompt. At temperature 0, nothing is left to chance."""
+
+    n: int
+    temperature: float
+    max_tokens: int
+    seed: int
+    stop_token_ids: tuple[int, ...] = ()
+    purpose: str = "rollout"  # for the server's logs
+    top_p: float = 1.0  # these two are for evaluation alone, since the trainer does not apply them
+    top_k: int = 0
+    stop: tuple[str, ...] = ()  # a reply ends with the token that completes one of these, and its text before it
+    priority: int = 0  # a server that cannot run all requests at once starts with the lowest
+
+
+@dataclass(frozen=True)
+class ImagePrompt:
+    """Token ids with images. A server gets one placeholder for each image, and must expand them as we did."""
+
+    token_ids: list[int]
+    with_placeholders: list[int]
+    images: tuple[bytes, ...]  # PNG or JPEG files
+
+
+TokenPrompt = list[int] | ImagePrompt
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One sampled reply. If it has a `failure`, its tokens cannot be trained on."""
+
+    text: str
+    ids: Ints
+    logprobs: Floats
+    finish_reason: str
+    failure: str | None
+
+    @property
+    def size(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One way from noise to an image, with A stochastic steps. If it has a `failure`, it cannot be trained on."""
+
+    denoising: Denoising
+    conditioning: bytes  # the encoded prompt
+    latents: Floats  # [A + 1, C, H, W]
+    logprobs: Floats  # [A]
+    image: bytes  # a PNG file
+    seed: int
+    failure: str | None
+
+    @property
+    def size(self) -> int:
+        return len(self.logprobs)
+
+
+def seed_for(*parts: object) -> int:
+    """A request's n samples use the seeds from this one up, so related requests need seeds that lie far apart."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 2

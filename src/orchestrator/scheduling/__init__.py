@@ -1,0 +1,1 @@
+"""What happens when: producing groups, evaluating, and replacing a trainer that died."""
