@@ -30,9 +30,7 @@ NO_CLIP = "--trainer.optim.max-grad-norm 1e9 --trainer.loss.clip-low 0.9 --train
 def generate(server, config, sampling, prompts=PROMPTS):
     async def main():
         engine = DiffusionEngine(server.url, config)
-        groups = await asyncio.gather(
-            *(engine.generate(each, sampling, cache_salt="", adapter=None) for each in prompts)
-        )
+        groups = await asyncio.gather(*(engine.generate_images(each, sampling, adapter=None) for each in prompts))
         await engine.close()
         return [each for group in groups for each in group]
 

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 import numpy as np
+import pytest
 
 from orchestrator.rollouts.generation import Completion
 from orchestrator.servers.calls import OpenCalls
@@ -161,6 +162,7 @@ class Connection:
         self.read_label = partial(self._read, "read_label", lambda: machine.label)
         self.is_paused = partial(self._read, "is_paused", lambda: machine.is_paused)
         self.is_sleeping = partial(self._read, "is_sleeping", lambda: False)
+        self.sleep = self.wake = lambda *_: pytest.fail("no simulated run is colocated")
         self.check_health = partial(self._read, "check_health", lambda: None)
 
     async def read_progress(self, timeout):

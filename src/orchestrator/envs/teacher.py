@@ -10,31 +10,22 @@ from typing import Self
 import numpy as np
 
 from orchestrator.data.tokenizer import Tokenizer
-from orchestrator.rollouts.generation import Sampling
 from orchestrator.rollouts.rollout import TEACHER_KL, TEACHER_LOGPROBS, Rollout, TokenSequence
 from orchestrator.rollouts.tokens import images_in, sampler_logprobs
 from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.engine import RequestRefused
 from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.scoring import served_model, start_scoring_fleet
 from orchestrator.servers.server import Server
-from orchestrator.servers.supervisor import ServerSupervisor
-from orchestrator.servers.teacher import TeacherEngine
-from orchestrator.servers.weights import WeightsId, WeightsKind
-from orchestrator.training.weight_files import SavedWeights
-from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config, ModelConfig
 from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
 from shared.modeling.stop_tokens import usual_stop_id
 from shared.modeling.tokenizer import load_tokenizer
 from shared.rpc.samples import Floats, Ints
-from shared.runtime.logs import log
-from shared.runtime.placement import Placement, served_gpus, visible_gpus
-from shared.runtime.tasks import together
 from shared.runtime.teardown import Teardown
 
 MIN_LOGPROB = -100.0  # vLLM sends -9999 for a token that the teacher rules out, which would swamp a whole step
-_SCORING = Sampling(n=1, temperature=0, max_tokens=1, seed=0, purpose="teacher")  # a request must generate something
 
 
 class Teacher:
@@ -50,7 +41,7 @@ class Teacher:
         if self._own.name:
             self._check_tokens(self._own.name)
         if not self._own.urls:
-            load_architecture(self._model())  # for its checks
+            load_architecture(served_model("teacher", config))  # for its checks
 
     @classmethod
     async def open(cls, config: Config, teardown: Teardown) -> Self | None:
@@ -58,20 +49,7 @@ class Teacher:
         return await asyncio.to_thread(cls, config, teardown) if config.teacher else None
 
     async def start(self) -> None:
-        gpus = visible_gpus()
-        config = self._server_config(is_sharing=len(gpus) == 1)
-        placement = Placement(
-            1, [] if self._own.urls else [served_gpus(self._config, gpus)["teacher"]], is_colocated=False
-        )
-        supervisor = ServerSupervisor(config, placement, self._teardown, "teacher")
-        await supervisor.start()
-        urls = self._own.urls or supervisor.urls
-        engines = [TeacherEngine(url, config, self._check_tokens, supervisor.key) for url in urls]
-        self._fleet = Fleet(engines, config, self._teardown)
-        log.info(f"Waiting for the teacher at {', '.join(each.url for each in engines)}")
-        await self._fleet.start(wait_for_all=not self._own.urls)
-        supervisor.keep_running(self._fleet)
-        await WeightSync(self._fleet, SavedWeights()).sync(WeightsId("teacher", 0, 0, kind=WeightsKind.SIMULATED))
+        self._fleet = await start_scoring_fleet("teacher", self._config, self._check_tokens, self._teardown)
 
     async def score(self, rollouts: list[Rollout], name: str) -> list[Rollout]:
         """A group's rollouts, with the teacher's log-probabilities. `name` is that of their problem."""
@@ -93,9 +71,8 @@ class Teacher:
         room = self._config.model.seq_len - 1
         keys = [self._as_read(each)[: min(room, each.positions.max(initial=1) + 1)].tobytes() for each in sequences]
         prompts = {key: np.frombuffer(key, np.int32).tolist() for key in keys}
-        requests = [self.tokenizer.for_server(ids, images) for ids in prompts.values() if images]
-        replies = await together(server.generate(each, _SCORING) for each in requests or [list(prompts.values())])
-        scores = dict(zip(prompts, (each.logprobs for reply in replies for each in reply), strict=True))
+        requests = [self.tokenizer.for_server(ids, images) for ids in prompts.values()]
+        scores = dict(zip(prompts, await server.score(requests), strict=True))
         found = []
         for sequence, key in zip(sequences, keys, strict=True):
             own, is_scored = (
@@ -112,21 +89,6 @@ class Teacher:
         for own, teachers in self._teachers_stop_for.items():
             ids[sequence.positions[sequence.token_ids[sequence.positions] == own]] = teachers
         return ids
-
-    def _model(self) -> ModelConfig:
-        student = self._config.model
-        name = self._own.name or student.name
-        return ModelConfig(name=name, seq_len=student.seq_len, dtype=self._own.dtype, image_args=student.image_args)
-
-    def _server_config(self, *, is_sharing: bool) -> Config:
-        """On a shared GPU the teacher runs in the embedded server, which takes only the memory that it needs."""
-        config = self._config.model_copy(deep=True)
-        config.model = self._model()
-        own = {"urls": [], "tensor_parallel": self._own.gpus, "vllm_args": self._own.vllm_args, "max_inflight": None}
-        own |= {"weight_transport": "files", "max_requests_per_second": None}
-        own |= {"backend": "embedded"} if is_sharing and not self._own.vllm_args else {}
-        config.inference = config.inference.model_copy(update=own)
-        return config
 
     def _check_tokens(self, name: str) -> None:
         try:

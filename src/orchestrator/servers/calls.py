@@ -1,10 +1,13 @@
-"""Ending the calls that wait on a server which will never answer."""
+"""Calls to a server: ending those that it will never answer, and repeating a check that failed."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from orchestrator.servers.engine import ServerError
+from shared.runtime.clock import now
+
+RETRY_SECONDS = (0.1, 0.4, 1.6, 5.0)  # the last repeats for as long as a server says that it is busy
 
 
 class OpenCalls:
@@ -28,6 +31,19 @@ class OpenCalls:
             raise
         finally:
             self._calls.pop(call, None)
+
+    async def check(self, ask: Callable[[], Awaitable[None]], timeout: float, may_retry: Callable[[], bool]) -> None:
+        """Ask up to three times if it fails quickly, so that one broken connection does not cost a server its work."""
+        async with self.open():
+            for delay in RETRY_SECONDS[:2]:
+                start = now()
+                try:
+                    return await ask()
+                except ServerError:
+                    if not may_retry() or now() - start > timeout / 2:
+                        raise
+                await asyncio.sleep(delay)
+            await ask()
 
     def drop_all(self, why: str) -> None:
         self._why_dropped = why

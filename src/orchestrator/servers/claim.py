@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.servers.engine import Engine, ServerError
+from orchestrator.servers.engine import Reloading, ServerError
 from shared.errors import InputError
 from shared.runtime.clock import now
 from shared.runtime.logs import log
@@ -46,7 +46,7 @@ class Label(NamedTuple):
 class Claim:
     """All reading and writing of one server's label."""
 
-    def __init__(self, engine: Engine, run_folder: Path, timeout: float) -> None:
+    def __init__(self, engine: Reloading, run_folder: Path, timeout: float) -> None:
         self._engine, self._timeout = engine, timeout
         self._folder, self._start = _name_of(run_folder), secrets.token_hex(4)
         self._is_held = self._was_held = False

@@ -7,10 +7,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from orchestrator.rollouts.generation import Completion, ImagePrompt, Sampling
+from orchestrator.rollouts.generation import Completion, ImagePrompt, Sampling, TokenPrompt
 from orchestrator.servers.engine import BAD_REPLY, CHECK, ServerError
 from shared.errors import InputError
 from shared.modeling.vision.files import as_data_url
+from shared.rpc.samples import Floats
+
+Prompts = TokenPrompt | list[list[int]]  # of one request
 
 IMAGE_ROUTE = "/inference/v1/generate"  # the one route of vLLM that takes token ids and images
 _NOT_SAMPLED = -9999  # vLLM's stand-in for minus infinity
@@ -53,7 +56,7 @@ def _decode_reply(raw: bytes) -> _Reply:
         return msgspec.convert(json.loads(raw), _Reply, str_keys=True)
 
 
-def request_body(model: str, prompt: Any, sampling: Sampling, salt: str, **more: Any) -> dict[str, Any]:
+def request_body(model: str, prompt: Prompts, sampling: Sampling, salt: str, **more: int) -> dict[str, Any]:
     """For an ImagePrompt it goes to IMAGE_ROUTE, and for token ids or a list of them to /v1/completions."""
     settings = _sampling_params(sampling) | more
     common = {
@@ -90,25 +93,24 @@ def _sampling_params(sampling: Sampling) -> dict[str, Any]:
     }
 
 
-def read_reply(raw: bytes, prompt: Any, sampling: Sampling, url: str) -> list[Completion]:
+def read_reply(raw: bytes, prompt: TokenPrompt, sampling: Sampling, url: str) -> list[Completion]:
     return [_completion(choice, sampling.max_tokens) for choice in _whole_reply(raw, prompt, sampling.n, url).choices]
 
 
-def read_scores(raw: bytes, prompt: ImagePrompt | list[list[int]], url: str) -> list[Completion]:
-    """For each prompt of a request with `prompt_logprobs`: its tokens from the second on, with those."""
+def read_scores(raw: bytes, prompt: ImagePrompt | list[list[int]], url: str) -> list[Floats]:
+    """For each prompt of a request with `prompt_logprobs`, those of its tokens from the second on."""
     prompts = [prompt.token_ids] if isinstance(prompt, ImagePrompt) else prompt
     reply, scores = _whole_reply(raw, prompt, len(prompts), url), []
     for ids, choice in zip(prompts, reply.choices, strict=True):
         listed = choice.prompt_logprobs or reply.prompt_logprobs or []
         if len(listed) != len(ids):
-            raise InputError(f"{url} does not answer with prompt_logprobs, so it cannot be a teacher")
+            raise InputError(f"{url} does not answer with prompt_logprobs, so it cannot score tokens")
         entries = ((each or {}).get(token) for each, token in zip(listed[1:], ids[1:], strict=True))
-        logprobs = np.array([each and each.logprob for each in entries], np.float32)  # None becomes NaN
-        scores.append(Completion("", np.array(ids[1:], np.int32), logprobs, "stop", None))
+        scores.append(np.array([each and each.logprob for each in entries], np.float32))  # None becomes NaN
     return scores
 
 
-def _whole_reply(raw: bytes, prompt: Any, num_choices: int, url: str) -> _Reply:
+def _whole_reply(raw: bytes, prompt: Prompts, num_choices: int, url: str) -> _Reply:
     try:
         reply = _decode_reply(raw)
     except (msgspec.DecodeError, ValueError) as error:

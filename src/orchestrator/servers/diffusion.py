@@ -1,23 +1,23 @@
 """The engine for a diffusion model: the embedded server's route for trajectories, beside vLLM's for all else."""
 
-from typing import Any
-
 import msgspec
 import numpy as np
 
 from orchestrator.rollouts.generation import Sampling, Trajectory
-from orchestrator.servers.engine import BAD_REPLY, CHECK, ServerError
-from orchestrator.servers.vllm import VllmEngine
+from orchestrator.servers.engine import BAD_REPLY, CHECK, ONE_TOKEN, GeneratingImages, ServerError
+from orchestrator.servers.vllm import PolicyEngine
 from shared.modeling.diffusion.spec import denoising_of
 from shared.rpc import trajectories as wire
 
 
-class DiffusionEngine(VllmEngine):
+class DiffusionEngine(PolicyEngine, GeneratingImages):
     """Its prompts are text. At temperature 0 no step is stochastic, and each image has its own starting noise."""
 
-    _any_prompt = ""
+    async def generate_anything(self) -> None:
+        await self.generate_images("", ONE_TOKEN, adapter=None)
 
-    async def _request(self, model: str, prompt: Any, sampling: Sampling, cache_salt: str) -> list[Any]:
+    async def generate_images(self, prompt: str, sampling: Sampling, *, adapter: str | None) -> list[Trajectory]:
+        model = adapter or self._served_name
         denoising = denoising_of(self._config, for_evaluation=not sampling.temperature)
         request = wire.TrajectoryRequest(model, prompt, denoising, sampling.n, sampling.seed, sampling.purpose == CHECK)
         raw = await self._http.control("POST", wire.ROUTE, request)

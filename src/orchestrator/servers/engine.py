@@ -1,15 +1,20 @@
-"""What the orchestrator asks of an inference engine: vLLM, the embedded server, or the planner's model of one."""
+"""What an inference engine can do: vLLM, the embedded server, or the planner's model of one.
+
+Each is an `Engine`, and has those of the other protocols that apply to it. Any of their methods can raise ServerError.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
-from orchestrator.rollouts.generation import Completion, Sampling, TokenPrompt
+from orchestrator.rollouts.generation import Completion, ImagePrompt, Sampling, TokenPrompt, Trajectory
 from shared.errors import TransientError
+from shared.rpc.samples import Floats
 
 Part = Literal["weights", "kv_cache"]  # of a sleeping engine
 
 CHECK = "check"  # the purpose of requests that are no rollouts
+ONE_TOKEN = Sampling(n=1, temperature=1, max_tokens=1, seed=0, purpose=CHECK)
 BAD_REPLY = "the server sent missing or invalid log-probabilities"
 
 
@@ -57,18 +62,17 @@ class Generator(Protocol):
 
 
 class Engine(Protocol):
-    """One engine's operations, with no memory of them: `Server` keeps that. Each can raise ServerError."""
+    """What every engine tells of its health. It keeps no record of its calls: `Server` does."""
 
     url: str
 
-    async def generate(self, prompt: Any, sampling: Sampling, *, cache_salt: str, adapter: str | None) -> list[Any]:
-        """Completions of token ids, a teacher's scores for them, or a text's trajectories. Each has a `size`.
+    async def check_health(self, timeout: float) -> None: ...
 
-        Only requests with the same salt share a cached prefix. Raises RequestRefused for a bad request.
-        """
+    async def check_settings(self, *, will_reload: bool) -> None:
+        """Raises InputError, with the fix, if it was not started as this run needs."""
 
     async def generate_anything(self) -> None:
-        """The smallest request that any working engine answers."""
+        """Make the smallest request that it answers whenever it works."""
 
     async def read_progress(self, timeout: float) -> float | None:
         """A number that changes for as long as it computes, if it has one."""
@@ -76,38 +80,60 @@ class Engine(Protocol):
     async def read_activity(self, timeout: float) -> Activity | None:
         """None if it does not report that, or does not answer."""
 
-    async def check_health(self, timeout: float) -> None: ...
+    async def close(self) -> None: ...
 
-    async def check_settings(self, *, will_reload: bool) -> None:
-        """Raises InputError, with the fix, if it was not started as this run needs."""
+
+@runtime_checkable
+class Generating(Protocol):
+    """It continues token ids."""
+
+    async def generate(
+        self, prompt: TokenPrompt, sampling: Sampling, *, cache_salt: str, adapter: str | None
+    ) -> list[Completion]:
+        """Only requests with the same salt share a cached prefix."""
+
+
+@runtime_checkable
+class GeneratingImages(Protocol):
+    """It runs a diffusion model."""
+
+    async def generate_images(self, prompt: str, sampling: Sampling, *, adapter: str | None) -> list[Trajectory]: ...
+
+
+@runtime_checkable
+class Scoring(Protocol):
+    """It tells how likely given tokens are."""
+
+    async def score(self, prompts: list[list[int]] | ImagePrompt, *, cache_salt: str) -> list[Floats]:
+        """For each prompt, the log-probabilities of its tokens from the second on. One that is missing is NaN."""
+
+
+@runtime_checkable
+class Reloading(Engine, Protocol):
+    """Its weights can be replaced while it runs."""
 
     async def read_label(self, timeout: float) -> str:
         """The label is text that the engine keeps for us, to name its weights and the run that has claimed it."""
 
-    async def write_label(self, label: str) -> None: ...
-
     async def pause(self) -> None:
         """Running requests freeze, and after `resume` they go on with whatever weights it holds by then."""
 
-    async def resume(self) -> None: ...
-
-    async def is_paused(self) -> bool: ...
-
-    async def send_weights(self, upload: Any, *, may_patch: bool) -> tuple[Path, int]:
-        """Put an `Upload` on its machine. Returns where it lies there, and the bytes that were sent."""
-
-    async def load_weights(self, path: Path) -> None: ...
-
-    async def load_adapter(self, name: str, path: Path) -> None: ...
-
     async def unload_adapter(self, name: str) -> None:
         """Does nothing if it has no such adapter."""
+
+    async def write_label(self, label: str) -> None: ...
+    async def resume(self) -> None: ...
+    async def is_paused(self) -> bool: ...
+    async def load_weights(self, path: Path) -> None: ...
+    async def load_adapter(self, name: str, path: Path) -> None: ...
+
+
+@runtime_checkable
+class Sleeping(Protocol):
+    """It can lend its device to the trainer."""
 
     async def sleep(self) -> None:
         """Free the device. Requests are held until both parts are awake."""
 
     async def wake(self, part: Part | None = None) -> None: ...
-
     async def is_sleeping(self) -> bool: ...
-
-    async def close(self) -> None: ...

@@ -7,12 +7,13 @@ from typing import TypeVar
 
 from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.engine import Engine, Part, RequestFailed, ServerError
+from orchestrator.servers.loader import Loader, WeightUpdate
 from orchestrator.servers.pinning import PinnedServers
 from orchestrator.servers.rate_limit import RateLimiter
 from orchestrator.servers.routing import Lease, Router
-from orchestrator.servers.server import Deliver, Server
+from orchestrator.servers.server import Server
 from orchestrator.servers.state import Restart, ServerEvent
-from orchestrator.servers.weights import WeightsId, WeightsKind
+from orchestrator.servers.weights import WeightsId
 from shared.config import Config
 from shared.errors import InputError, TandemError, TransientError
 from shared.runtime.changes import Changes
@@ -41,7 +42,7 @@ class Fleet:
         self.changes = Changes()
         self.check_seconds = CHECK_SECONDS
         self.target: WeightsId | None = None  # what every server should hold
-        self._deliver: Deliver | None = None
+        self._update: WeightUpdate | None = None  # how it gets them
         self._config, self._teardown = config.inference, teardown
         self.router = Router(self.servers, config, self.changes, lambda server: not server.is_pinned)
         self._new_target = Changes()
@@ -70,13 +71,13 @@ class Fleet:
         await self._wait(  # or the quickest to answer would get all the first groups
             FIRST_ANSWER_SECONDS, unless=lambda: all(each.state.is_reachable or each.error for each in self.servers)
         )
-        reachable = [each for each in self.servers if each.state.is_reachable]
-        await together(each.claim.wait_until_free(self._config.outage_timeout / 2) for each in reachable)
+        claims = [each.loader.claim for each in self.servers if each.loader and each.state.is_reachable]
+        await together(claim.wait_until_free(self._config.outage_timeout / 2) for claim in claims)
         self._has_started = True
 
-    async def update(self, weights: WeightsId, deliver: Deliver) -> None:
-        """Run `deliver` on every server, and on each that joins until the next call."""
-        self.target, self._deliver = weights, deliver
+    async def update(self, weights: WeightsId, update: WeightUpdate | None = None) -> None:
+        """Put these weights on every server, and on each that joins later. With no `update`, they hold them already."""
+        self.target, self._update = weights, update
         self._num_targets += 1
         self._new_target.announce()
         self.changes.announce()
@@ -111,28 +112,25 @@ class Fleet:
         await self.changes.until(
             lambda: self._is_none_loading() and all(each.restart is not Restart.STARTING for each in self.servers)
         )
-        await self._on_all(Server.sleep)
+        await self._on_all(lambda server, loader: loader.sleep(server.error))
 
     async def wake(self, part: Part) -> None:
-        await self._on_all(lambda server: server.wake(part))
+        await self._on_all(lambda _, loader: loader.wake(part))
         if part == "kv_cache":
             self.is_asleep = False
             self.changes.announce()
             self._new_target.announce()
 
-    async def _on_all(self, call: Callable[[Server], Awaitable[None]]) -> None:
-        async def on_one(server: Server) -> None:
+    async def _on_all(self, call: Callable[[Server, Loader], Awaitable[None]]) -> None:
+        async def on_one(server: Server, loader: Loader) -> None:
             try:
-                await call(server)
+                await call(server, loader)
             except (ServerError, InputError) as error:
                 self._set_aside(server, error)
 
+        working = [each for each in self.servers if each.state.is_reachable and not each.is_stuck]
         await asyncio.gather(
-            *(
-                on_one(server)
-                for server in self.servers
-                if server.state.is_reachable and not (server.has_incomplete_weights or server.is_stuck)
-            )
+            *(on_one(each, each.loader) for each in working if each.loader and not each.loader.has_incomplete_weights)
         )
 
     async def use(self, lease: Lease, work: Callable[[Server], Awaitable[T]], attempts: Attempts) -> T | None:
@@ -201,10 +199,10 @@ class Fleet:
                 self.lose(server, error)
 
     async def _renew(self, server: Server) -> None:
-        while True:
+        while server.loader:
             await asyncio.sleep(self.check_seconds)
             with suppress(ServerError):  # `_supply` and the requests find the same fault
-                await server.claim.renew()
+                await server.loader.claim.renew()
 
     async def _measure(self, server: Server) -> None:
         await server.capacity.track(lambda: not self.router.has_room(server, self._group_size), self.changes.announce)
@@ -246,10 +244,9 @@ class Fleet:
                 await self.changes.until(unless)
 
     async def _bring_up_to_date(self, server: Server, target: WeightsId) -> None:
-        assert self._deliver
         cause = server.error if not server.state.is_in_service and server.joined_at is not None else None
         try:
-            await (server.check_label() if server.weights == target else server.update(target, self._deliver))
+            await (server.check_label() if server.weights == target else server.update(target, self._update))
         except (ServerError, InputError) as error:
             self._set_aside(server, error)
         else:
@@ -294,10 +291,10 @@ class Fleet:
         return "; ".join(str(server.error or f"{server.url} did not answer") for server in self.servers)
 
     async def _stop(self, tasks: list[asyncio.Task[None]]) -> None:
-        is_simulated = self.target and self.target.kind is WeightsKind.SIMULATED
+        may_be_reloading = not self.target or self.target.kind.is_loaded
         self.target = None
         self._has_started = False
-        if not is_simulated:  # a reload that is cut short leaves a server with half of its weights
+        if may_be_reloading:  # a reload that is cut short leaves a server with half of its weights
             await self.withdraw()
         for task in tasks:
             task.cancel()

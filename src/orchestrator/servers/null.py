@@ -1,9 +1,8 @@
 """An engine with no model behind it."""
 
 from pathlib import Path
-from typing import Any
 
-from orchestrator.rollouts.generation import Sampling
+from orchestrator.rollouts.generation import Completion, Sampling, TokenPrompt
 from orchestrator.servers.engine import Activity, Part
 from orchestrator.servers.weights import UNTOUCHED_LABEL
 from shared.runtime.clock import now
@@ -16,7 +15,9 @@ class NullEngine:
         self.url = url
         self.label = UNTOUCHED_LABEL
 
-    async def generate(self, prompt: Any, sampling: Sampling, *, cache_salt: str, adapter: str | None) -> list[Any]:
+    async def generate(
+        self, prompt: TokenPrompt, sampling: Sampling, *, cache_salt: str, adapter: str | None
+    ) -> list[Completion]:
         return []
 
     async def read_label(self, timeout: float) -> str:

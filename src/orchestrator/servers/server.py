@@ -3,32 +3,31 @@
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, overload
 
-from orchestrator.rollouts.generation import Sampling
-from orchestrator.servers import preflight
-from orchestrator.servers.calls import OpenCalls
+from orchestrator.rollouts.generation import Completion, ImagePrompt, Sampling, TokenPrompt, Trajectory
+from orchestrator.servers import engine as engines
+from orchestrator.servers.calls import RETRY_SECONDS, OpenCalls
 from orchestrator.servers.capacity import Capacity
-from orchestrator.servers.claim import Claim
-from orchestrator.servers.engine import Engine, Part, RequestFailed, ServerError
+from orchestrator.servers.engine import CHECK, ONE_TOKEN, Engine, RequestFailed, RequestRefused, ServerError
+from orchestrator.servers.loader import Loader, WeightUpdate
 from orchestrator.servers.progress import ProgressWatch
 from orchestrator.servers.rate_limit import RateLimiter
 from orchestrator.servers.state import Restart, ServerEvent, ServerState, transition
 from orchestrator.servers.usage import Usage
-from orchestrator.servers.weights import INCOMPLETE_LABEL, WeightsId, WeightsKind
+from orchestrator.servers.weights import WeightsId
 from shared.config import Config
+from shared.errors import InputError
+from shared.rpc.samples import Floats
 from shared.runtime.clock import now
+from shared.runtime.tasks import together
 
 T = TypeVar("T")
+Request = Callable[[WeightsId], Awaitable[T]]  # one call to the engine, while it holds these weights
 
-RETRY_SECONDS = (0.1, 0.4, 1.6, 5.0)  # the last repeats for as long as a server says that it is busy
 MAX_TRIES = 4
-
-Deliver = Callable[["Server"], Awaitable[None]]  # the weight sync's steps for one server
 
 
 class Server:
@@ -44,7 +43,6 @@ class Server:
         self.usage = Usage()
         self.capacity = Capacity(engine, self.usage, config.group_size)
         self.progress = ProgressWatch(engine, self.usage, config.inference.stall_timeout)
-        self.claim = Claim(engine, config.output_dir, config.inference.startup_timeout)
         self.is_stuck = False  # it stopped generating, and must generate something before it rejoins
         self.is_reserved = False  # for one group that runs alone
         self.is_pinned = False  # it was kept on its weights for an evaluation, and has not caught up since
@@ -57,11 +55,9 @@ class Server:
         self._config, self._rate_limiter = config, rate_limiter
         self._calls = OpenCalls()
         self._requests: Counter[WeightsId] = Counter()
-        self._needs_claim = True  # unless its weights stay as they are, as a teacher's do
-        # What we did to the engine, and have to undo whatever its state:
-        self.adapters: list[WeightsId] = []
-        self.has_incomplete_weights = False  # a reload began, and is not known to have ended well
-        self._is_paused = self._is_asleep = False
+        self.loader: Loader | None = None  # None if its weights are fixed
+        if isinstance(engine, engines.Reloading):
+            self.loader = Loader(engine, self.usage, self.progress, self._calls, config)
 
     @property
     def needs_restart(self) -> bool:
@@ -73,12 +69,57 @@ class Server:
 
     # Requests and routine checks
 
-    async def generate(self, prompt: Any, sampling: Sampling) -> list[Any]:
-        """Raises RequestFailed if the fault may be the request's, and ServerError if it is the server's."""
+    @overload
+    async def generate(self, prompt: TokenPrompt, sampling: Sampling) -> list[Completion]: ...
+    @overload
+    async def generate(self, prompt: str, sampling: Sampling) -> list[Trajectory]: ...
+    async def generate(self, prompt: TokenPrompt | str, sampling: Sampling) -> Sequence[Completion | Trajectory]:
+        """Completions of token ids, or a diffusion model's images for a text.
+
+        Raises ServerError if the server is at fault, RequestRefused if the request is, and RequestFailed if it may be.
+        """
+
+        async def request(weights: WeightsId) -> Sequence[Completion | Trajectory]:
+            if not isinstance(prompt, str):
+                return await self._complete(prompt, sampling, weights)
+            assert isinstance(self.engine, engines.GeneratingImages)
+            return await self.engine.generate_images(prompt, sampling, adapter=self._adapter_for(weights))
+
+        replies = await self._with_retries(request, sampling)
+        self.usage.add_tokens(sum(reply.size for reply in replies))
+        if self._config.deterministic and (failure := next(filter(None, (each.failure for each in replies)), None)):
+            raise RequestFailed(failure)
+        return replies
+
+    async def score(self, prompts: list[TokenPrompt]) -> list[Floats]:
+        """For each prompt, the log-probabilities of its tokens from the second on. It raises as `generate` does."""
+
+        async def request(batch: list[list[int]] | ImagePrompt, weights: WeightsId) -> list[Floats]:
+            assert isinstance(self.engine, engines.Scoring)
+            return await self.engine.score(batch, cache_salt=weights.label)
+
+        plain = [each for each in prompts if isinstance(each, list)]  # these share a request, and the others cannot
+        batches = [each for each in prompts if isinstance(each, ImagePrompt)] + ([plain] if plain else [])
+        replies = await together(self._with_retries(partial(request, each), ONE_TOKEN) for each in batches)
+        of_images, of_plain = iter(replies), iter(replies[-1] if plain else [])
+        scores = [next(of_plain) if isinstance(each, list) else next(of_images)[0] for each in prompts]
+        self.usage.add_tokens(sum(map(len, scores)))
+        return scores
+
+    async def _complete(self, prompt: TokenPrompt, sampling: Sampling, weights: WeightsId) -> list[Completion]:
+        assert isinstance(self.engine, engines.Generating)
+        return await self.engine.generate(
+            prompt, sampling, cache_salt=weights.label, adapter=self._adapter_for(weights)
+        )
+
+    def _adapter_for(self, weights: WeightsId) -> str | None:
+        return weights.label if self.loader and weights in self.loader.adapters else None
+
+    async def _with_retries(self, request: Request[T], sampling: Sampling) -> T:
         num_failures, start = 0, self.usage.clock()
         for delay in itertools.chain(RETRY_SECONDS, itertools.repeat(RETRY_SECONDS[-1])):
             try:
-                return await self._generate_once(prompt, sampling)
+                return await self._try_once(request, sampling)
             except ServerError as error:
                 if error.status in (401, 403, 404) or not self.state.is_in_service:
                     raise
@@ -109,85 +150,89 @@ class Server:
     async def prove(self) -> None:
         """Have a stuck server generate something, while nothing waits for it."""
         # Otherwise it must load first, since this run or one that was killed may have left half of a reload.
-        if self.joined_at is not None and not self.has_incomplete_weights:
+        if self.joined_at is not None and not (self.loader and self.loader.has_incomplete_weights):
             try:
                 async with self._calls.open(), asyncio.timeout(self._config.inference.stall_timeout):
-                    await self._take()
-                    await self._wake_up()
-                    await self.resume()
+                    if self.loader:
+                        await self.loader.take_over()
+                        await self.loader.resume()
                     await self.engine.generate_anything()
             except TimeoutError:
                 raise ServerError(f"{self.url} still generates nothing", is_stuck=True) from None
         self.is_stuck = False
 
     async def check_health(self) -> None:
-        await self._check(self.engine.check_health, self._config.inference.outage_timeout / 2)
+        timeout = self._config.inference.outage_timeout / 2
+        await self._calls.check(partial(self.engine.check_health, timeout), timeout, lambda: self.state.is_in_service)
         self._on(ServerEvent.ANSWERED)
 
     async def check_label(self) -> None:
         """Raises ServerError if the server has restarted, or another run has had it, since it joined."""
-        await self._confirm_claim()
+        if self.loader:
+            await self.loader.confirm_claim()
         if not self.weights:
             raise ServerError(str(self.error))
 
-    async def _confirm_claim(self) -> None:
-        if self._needs_claim:
-            await self._check(lambda _: self.claim.confirm(), self._config.inference.startup_timeout)
-
-    async def _generate_once(self, prompt: Any, sampling: Sampling) -> list[Any]:
+    async def _try_once(self, request: Request[T], sampling: Sampling) -> T:
         await self._rate_limiter.wait()
         if (weights := self.weights) is None:
             raise ServerError(str(self.error))
         self._requests[weights] += 1
         try:
             async with self._calls.open():
-                replies = await self._generate_with(weights, prompt, sampling)
+                return await self._send(request, sampling, weights)
         finally:
             self._requests[weights] -= 1
             if not self._requests[weights]:
                 del self._requests[weights]
-        self.usage.add_tokens(sum(reply.size for reply in replies))
-        if self._config.deterministic and (failure := next(filter(None, (each.failure for each in replies)), None)):
-            raise RequestFailed(failure)
-        return replies
 
-    async def _generate_with(self, weights: WeightsId, prompt: Any, sampling: Sampling) -> list[Any]:
-        adapter = weights.label if weights in self.adapters else None
+    async def _send(self, request: Request[T], sampling: Sampling, weights: WeightsId) -> T:
         with self.progress.request():
-            with self.capacity.request(sampling):
-                replies = await self.engine.generate(prompt, sampling, cache_salt=weights.label, adapter=adapter)
-            await self._confirm_claim()  # or they may be of another run's weights
+            try:
+                with self.capacity.request(sampling):
+                    replies = await request(weights)
+            except ServerError as error:
+                raise RequestRefused(str(error)) if error.status in (400, 413, 422) else error from None
+            if self.loader:
+                await self.loader.confirm_claim()  # or the replies may be of another run's weights
         self.progress.note_reply()
         return replies
 
-    async def _check(self, ask: Callable[[float], Awaitable[T]], timeout: float) -> T:
-        """One broken connection is no reason to give up all that the server is generating."""
-        async with self._calls.open():
-            for delay in RETRY_SECONDS[:2]:
-                start = now()
-                try:
-                    return await ask(timeout)
-                except ServerError:
-                    if not self.state.is_in_service or now() - start > timeout / 2:
-                        raise
-                await asyncio.sleep(delay)
-            return await ask(timeout)
+    async def _check_logprobs(self, weights: WeightsId) -> None:
+        """Near temperature 0 the likeliest token has a log-probability of 0, unless the server reports raw ones."""
+        sampling = Sampling(1, 0.01, 1, 0, purpose=CHECK)
+        for token in range(3, 11):  # a prompt can have two tokens in a tie
+            try:
+                async with asyncio.timeout(self._config.inference.group_timeout):
+                    [reply] = await self._send(partial(self._complete, [token], sampling), sampling, weights)
+            except (TimeoutError, RequestRefused) as error:
+                raise ServerError(f"{self.url} does not generate: {error!r}") from None
+            if reply.failure or reply.logprobs[0] > -1e-3:
+                return
+        raise InputError(
+            f"{self.url} reports log-probabilities without the temperature: start it with "
+            "--logprobs-mode processed_logprobs, or set sampling.temperature = 1."
+        )
 
     # Changes of state
 
-    async def update(self, weights: WeightsId, deliver: Deliver) -> None:
+    async def update(self, weights: WeightsId, update: WeightUpdate | None) -> None:
         """Raises InputError if the server is joining and its settings do not fit the run."""
         self._on(ServerEvent.UPDATE_BEGAN)
         is_joining = self.state is ServerState.JOINING
         async with self._calls.open():
-            if is_joining:
-                await self._prepare_to_join(weights)
-            await deliver(self)
-            if is_joining and weights.kind is not WeightsKind.SIMULATED:
-                await preflight.check_logprobs(self.url, partial(self._generate_with, weights), self._config)
+            if self.loader:
+                if is_joining:
+                    await self.loader.prepare_to_join(weights, self.error)
+                await self.loader.install(weights, update)
+            else:
+                await self.engine.check_settings(will_reload=False)
+            if is_joining and weights.kind.is_loaded and self._config.sampling.temperature != 1:
+                await self._check_logprobs(weights)
             if self.state.is_loading:
                 self.weights = weights
-                await self._unload([each for each in self.adapters if each != weights and not self._requests[each]])
+                if self.loader:
+                    await self.loader.unload_adapters(keep={weights, *self._requests})
         if not self.state.is_loading:  # it was marked down just as its last call came back
             raise ServerError(str(self.error))
         self.error = None
@@ -209,107 +254,16 @@ class Server:
         """Before a new one starts. What was done to the old one is gone with it, and so are its late answers."""
         self.error = None
         self.mark_down(ServerError(str(cause)), ServerEvent.WENT_SILENT)
-        self.is_stuck = self.has_incomplete_weights = False
+        self.is_stuck = False
+        if self.loader:
+            self.loader.forget_process()
 
     async def close(self) -> None:
         self.progress.stop()
-        with suppress(ServerError, TimeoutError):
-            async with asyncio.timeout(self._config.inference.outage_timeout / 2 if self.weights else 2):
-                await self.resume()
-                await self._unload(list(self.adapters))
-        with suppress(ServerError, TimeoutError):  # otherwise the claim lapses
-            async with asyncio.timeout(2):
-                await self.claim.release()
+        if self.loader:
+            await self.loader.close()
         await self.engine.close()
 
     def _on(self, event: ServerEvent) -> None:
         self.state = transition(self.state, event)
         self.usage.set_in_service(self.state.is_in_service)
-
-    async def _prepare_to_join(self, weights: WeightsId) -> None:
-        """Nothing is assumed of a server that joins: it may have restarted, or have served another run."""
-        self._needs_claim = weights.kind is not WeightsKind.SIMULATED
-        await self._check_settings(needs_published=weights.kind is WeightsKind.ADAPTER)
-        with self.progress.command():
-            await self._take()
-            await self._wake_up()
-        await self._unload(list(self.adapters))
-        await self.write_label(weights, suffix="+")  # should we die in the load, it is not taken for untouched
-
-    async def _take(self) -> None:
-        await (self.claim.take() if self._needs_claim else self.claim.require_free())
-
-    async def _wake_up(self) -> None:
-        self._is_asleep = False
-        if await self.engine.is_sleeping():
-            await self.engine.wake()
-        self._is_paused = True  # a run that was killed may have left it so
-
-    async def _check_settings(self, *, needs_published: bool) -> None:
-        if self.has_incomplete_weights and self.needs_restart and await self.engine.is_paused():
-            raise ServerError(str(self.error), needs_restart=True)
-        await preflight.check_settings(self.engine, self.claim, self._config, needs_published=needs_published)
-
-    # The steps of a weight sync
-
-    async def pause(self) -> None:
-        with self.progress.command():
-            await self._confirm_claim()
-        if not self._is_asleep:  # then it is paused already, and resumes only when its KV cache is back
-            self._is_paused = True
-            with self.progress.command():
-                self.usage.set_paused(True)
-                await self.engine.pause()
-
-    async def load_weights(self, path: Path) -> None:
-        self.has_incomplete_weights = True
-        try:
-            await self.progress.in_usual_time("loads weights", self.engine.load_weights(path))
-        except ServerError as error:
-            if error.needs_restart:
-                with suppress(ServerError):
-                    await self.claim.name_weights(INCOMPLETE_LABEL)
-            raise
-        self.has_incomplete_weights = False
-
-    async def load_adapter(self, weights: WeightsId, path: Path) -> None:
-        self.adapters.append(weights)
-        await self.progress.in_usual_time("loads an adapter", self.engine.load_adapter(weights.label, path))
-
-    async def write_label(self, weights: WeightsId, suffix: str = "") -> None:
-        if weights.kind is not WeightsKind.SIMULATED:
-            with self.progress.command():
-                await self.claim.name_weights(weights.label + suffix)
-
-    async def resume(self) -> None:
-        """Never with half of a reload, ours or another run's, which would kill the engine."""
-        if self._is_paused and not (self.has_incomplete_weights or self.claim.is_lost):
-            with self.progress.command():
-                await self.engine.resume()
-            self._is_paused = False
-            self.usage.set_paused(self._is_asleep)
-
-    async def _unload(self, adapters: list[WeightsId]) -> None:
-        for adapter in adapters:
-            with self.progress.command():
-                await self.engine.unload_adapter(adapter.label)
-            self.adapters.remove(adapter)
-
-    # Colocation
-
-    async def sleep(self) -> None:
-        async with self._calls.open():
-            if not self.state.is_in_service:  # it has not joined, but it takes up the device all the same
-                await self._check_settings(needs_published=bool(self._config.model.lora))
-                await self._take()
-            await self._confirm_claim()
-            self._is_asleep = True
-            self.usage.set_paused(True)
-            await self.progress.in_usual_time("goes to sleep", self.engine.sleep())
-
-    async def wake(self, part: Part) -> None:
-        if self._is_asleep:
-            async with self._calls.open():
-                await self.progress.in_usual_time(f"wakes its {part}", self.engine.wake(part))
-            self._is_asleep = part != "kv_cache"
-            self.usage.set_paused(self._is_asleep)

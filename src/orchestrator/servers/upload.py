@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import msgspec
 
@@ -18,6 +19,14 @@ from shared.runtime.cores import num_cores
 from shared.runtime.logs import log
 
 MAX_THREADS = 16
+
+
+@runtime_checkable
+class Receiving(Protocol):
+    """An engine that takes weights over the network."""
+
+    async def send_weights(self, upload: "Upload", *, may_patch: bool) -> tuple[Path, int]:
+        """Returns where they lie on its machine, and the bytes that were sent."""
 
 
 class Upload:
@@ -52,7 +61,6 @@ class Upload:
             self._patch.close()
 
     async def send(self, http: HttpClient, *, may_patch: bool) -> tuple[Path, int]:
-        """Returns where the folder lies on the server, and the bytes that were sent."""
         num_bytes = 0
 
         async def put(base: str | None) -> Path:

@@ -12,7 +12,7 @@ class Usage:
 
     def __init__(self) -> None:
         self.load = 0  # rollouts being generated
-        self.is_paused = self._is_in_service = False
+        self.is_paused = self.is_in_service = False
         self._totals = dict.fromkeys(("tokens", "sync_bytes", "seconds", "in_service", "idle", "paused", "load"), 0.0)
         self._time = now()
 
@@ -32,7 +32,7 @@ class Usage:
 
     def set_in_service(self, is_in_service: bool) -> None:
         self._tick()
-        self._is_in_service = is_in_service
+        self.is_in_service = is_in_service
 
     def totals(self) -> dict[str, float]:
         """`tokens`, `sync_bytes`; `seconds`, those `in_service`, `idle` and `paused`; `load` in rollout-seconds."""
@@ -70,6 +70,6 @@ class Usage:
         self._time += elapsed
         self._totals["seconds"] += elapsed
         self._totals["load"] += elapsed * self.load
-        self._totals["in_service"] += elapsed * self._is_in_service
-        if self._is_in_service and (self.is_paused or not self.load):
+        self._totals["in_service"] += elapsed * self.is_in_service
+        if self.is_in_service and (self.is_paused or not self.load):
             self._totals["paused" if self.is_paused else "idle"] += elapsed

@@ -1,4 +1,4 @@
-"""The engine behind vLLM's routes, which the embedded server has too."""
+"""The engines behind vLLM's routes, which the embedded server has too."""
 
 import asyncio
 import math
@@ -7,15 +7,25 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
 
-from orchestrator.rollouts.generation import Sampling
+from orchestrator.rollouts.generation import Completion, Sampling, TokenPrompt
 from orchestrator.servers.completions import IMAGE_ROUTE, read_reply, request_body
-from orchestrator.servers.engine import CHECK, Activity, Part, RequestRefused, ServerError
+from orchestrator.servers.engine import (
+    CHECK,
+    ONE_TOKEN,
+    Activity,
+    Engine,
+    Generating,
+    Part,
+    Reloading,
+    ServerError,
+    Sleeping,
+)
 from orchestrator.servers.http import HttpClient
-from orchestrator.servers.upload import Upload
+from orchestrator.servers.upload import Receiving, Upload
 from shared.config import Config
 from shared.config.cli import API_KEY_VARIABLE
 from shared.errors import InputError
@@ -30,39 +40,13 @@ _SEE_THE_FOLDER = 'see that it has the run folder at the same path, or set infer
 _FIT_THE_ADAPTER = "see that it has the LoRA flags which the `inference` command gives vLLM"
 
 
-class VllmEngine:
-    """An `Engine` over HTTP."""
-
-    _any_prompt: ClassVar[Any] = [3]
+class HttpEngine(Engine):
+    """The routes that a plain `vllm serve` has."""
 
     def __init__(self, url: str, config: Config, key: str | None = None) -> None:
         self._http, self._config = HttpClient(url, key), config
         self.url = self._http.url
         self._served_name = config.model.name
-        self._has_loaded = False
-
-    async def generate(self, prompt: Any, sampling: Sampling, *, cache_salt: str, adapter: str | None) -> list[Any]:
-        try:
-            return await self._request(adapter or self._served_name, prompt, sampling, cache_salt)
-        except ServerError as error:
-            raise RequestRefused(str(error)) if error.status in (400, 413, 422) else error from None
-
-    async def _request(self, model: str, prompt: Any, sampling: Sampling, cache_salt: str) -> list[Any]:
-        raw = await self._post(request_body(model, prompt, sampling, cache_salt))
-        return read_reply(raw, prompt, sampling, self.url)
-
-    async def _post(self, body: dict[str, Any]) -> bytes:
-        if "content_parts" not in body:
-            return await self._http.openai("/completions", body)
-        try:
-            return await self._http.control("POST", IMAGE_ROUTE, body)
-        except ServerError as error:
-            if error.status == 403:
-                raise InputError(f"{self.url} takes no images: start vLLM with --enable-scale-out.") from None
-            raise
-
-    async def generate_anything(self) -> None:
-        await self._request(self._served_name, self._any_prompt, Sampling(1, 1, 1, 0, purpose=CHECK), CHECK)
 
     async def read_progress(self, timeout: float) -> float | None:
         counters = await self._read_metrics(_PROGRESS, timeout)
@@ -86,20 +70,18 @@ class VllmEngine:
     async def check_health(self, timeout: float) -> None:
         await self._call("GET", "/health", timeout=timeout)
 
-    async def check_settings(self, *, will_reload: bool) -> None:
-        model = self._config.model
-        card = await self._find_model(model.name, "inference.urls")
-        if will_reload and card.get("owned_by") == "vllm" and load_architecture(model).model_type == "gpt_oss":
-            raise InputError(
-                f"{self.url} is vLLM, which accepts new weights for gpt-oss but keeps its old experts. "
-                'Train an adapter, with [model.lora], or set inference.backend = "embedded".'
-            )
-        await self._require("GET", "/weight_info", "start vLLM with VLLM_SERVER_DEV_MODE=1")
-        if model.lora:
-            fix = "start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
-            await self._require("POST", "/v1/load_lora_adapter", fix, {})
-        if self._config.deterministic:
-            await self._require_batch_invariance()
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def _post(self, body: dict[str, Any]) -> bytes:
+        if "content_parts" not in body:
+            return await self._http.openai("/completions", body)
+        try:
+            return await self._http.control("POST", IMAGE_ROUTE, body)
+        except ServerError as error:
+            if error.status == 403:
+                raise InputError(f"{self.url} takes no images: start vLLM with --enable-scale-out.") from None
+            raise
 
     async def _find_model(self, name: str | None, key: str) -> dict[str, Any]:
         """The card of the model with this name, or of the first. Requests then go to that model."""
@@ -126,6 +108,54 @@ class VllmEngine:
         info = await self._require("GET", "/server_info", fix)
         if not info.get("vllm_env", {}).get("VLLM_BATCH_INVARIANT") or "device_config=cpu" in info["vllm_config"]:
             raise InputError(f"deterministic: the results of {self.url} depend on what else is in its batch: {fix}.")
+
+    async def _require(self, method: str, route: str, fix: str, body: Any = None) -> Any:
+        """A call that turns a missing route or a wrong key into one sentence with its fix."""
+        try:
+            return await self._call(method, route, body, timeout=self._config.inference.outage_timeout)
+        except ServerError as error:
+            if error.status in (401, 403):
+                raise InputError(f"{self.url} refuses the API key: set {API_KEY_VARIABLE} to its key.") from None
+            if error.status == 404:
+                raise InputError(f"{self.url} has no route {route}: {fix}.") from None
+            if error.status not in (400, 422):  # then the route is there
+                raise
+        return {}
+
+    async def _call(self, method: str, route: str, body: Any = None, *, timeout: float | None = None) -> Any:
+        timeout = timeout or self._config.inference.startup_timeout
+        try:
+            async with asyncio.timeout(timeout):
+                raw = await (
+                    self._http.openai("/models") if route == _MODELS else self._http.control(method, route, body)
+                )
+            return msgspec.json.decode(raw)
+        except TimeoutError:
+            message = f"{self.url} cannot be reached: no answer to {route} within {timeout:g} s"
+            raise ServerError(message, is_stuck=True) from None
+        except (msgspec.DecodeError, UnicodeDecodeError):  # some routes answer in plain text
+            return {}
+
+
+class PolicyEngine(HttpEngine, Reloading, Receiving, Sleeping):
+    """For the model that is trained, with vLLM's development routes."""
+
+    _has_loaded = False
+
+    async def check_settings(self, *, will_reload: bool) -> None:
+        model = self._config.model
+        card = await self._find_model(model.name, "inference.urls")
+        if will_reload and card.get("owned_by") == "vllm" and load_architecture(model).model_type == "gpt_oss":
+            raise InputError(
+                f"{self.url} is vLLM, which accepts new weights for gpt-oss but keeps its old experts. "
+                'Train an adapter, with [model.lora], or set inference.backend = "embedded".'
+            )
+        await self._require("GET", "/weight_info", "start vLLM with VLLM_SERVER_DEV_MODE=1")
+        if model.lora:
+            fix = "start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+            await self._require("POST", "/v1/load_lora_adapter", fix, {})
+        if self._config.deterministic:
+            await self._require_batch_invariance()
 
     async def read_label(self, timeout: float) -> str:
         return str((await self._call("GET", "/weight_info", timeout=timeout)).get("weight_version"))
@@ -174,9 +204,6 @@ class VllmEngine:
     async def is_sleeping(self) -> bool:
         return bool((await self._call("GET", "/is_sleeping")).get("is_sleeping"))
 
-    async def close(self) -> None:
-        await self._http.close()
-
     async def _load(self, path: Path, route: str, body: Any, undo: Callable[[], Awaitable[None]] | None = None) -> None:
         for delay in (*_BUSY_SECONDS, None):
             try:
@@ -201,32 +228,18 @@ class VllmEngine:
         message = f"a server cannot load {path}: {'; then '.join([*fixes, 'restart it'])} ({error})"
         return ServerError(message, error.status, needs_restart=True)
 
-    async def _require(self, method: str, route: str, fix: str, body: Any = None) -> Any:
-        """A call that turns a missing route or a wrong key into one sentence with its fix."""
-        try:
-            return await self._call(method, route, body, timeout=self._config.inference.outage_timeout)
-        except ServerError as error:
-            if error.status in (401, 403):
-                raise InputError(f"{self.url} refuses the API key: set {API_KEY_VARIABLE} to its key.") from None
-            if error.status == 404:
-                raise InputError(f"{self.url} has no route {route}: {fix}.") from None
-            if error.status not in (400, 422):  # then the route is there
-                raise
-        return {}
 
-    async def _call(self, method: str, route: str, body: Any = None, *, timeout: float | None = None) -> Any:
-        timeout = timeout or self._config.inference.startup_timeout
-        try:
-            async with asyncio.timeout(timeout):
-                raw = await (
-                    self._http.openai("/models") if route == _MODELS else self._http.control(method, route, body)
-                )
-            return msgspec.json.decode(raw)
-        except TimeoutError:
-            message = f"{self.url} cannot be reached: no answer to {route} within {timeout:g} s"
-            raise ServerError(message, is_stuck=True) from None
-        except (msgspec.DecodeError, UnicodeDecodeError):  # some routes answer in plain text
-            return {}
+class VllmEngine(PolicyEngine, Generating):
+    """For a language model that is trained."""
+
+    async def generate(
+        self, prompt: TokenPrompt, sampling: Sampling, *, cache_salt: str, adapter: str | None
+    ) -> list[Completion]:
+        raw = await self._post(request_body(adapter or self._served_name, prompt, sampling, cache_salt))
+        return read_reply(raw, prompt, sampling, self.url)
+
+    async def generate_anything(self) -> None:
+        await self.generate([3], ONE_TOKEN, cache_salt=CHECK, adapter=None)
 
 
 def _serves(card: dict[str, Any], name: str) -> bool:

@@ -14,6 +14,11 @@ class WeightsKind(Enum):
     FULL = ""  # they may replace the published ones
     ADAPTER = "lora-"  # the published ones stay in place, under an adapter if there is one
     SIMULATED = "simulated-"  # nothing is loaded, and the server keeps its own label
+    FIXED = "fixed-"  # those that it was started with, which no run changes
+
+    @property
+    def is_loaded(self) -> bool:
+        return self in (WeightsKind.FULL, WeightsKind.ADAPTER)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.servers.server import Server
+from orchestrator.servers.loader import Loader, WeightUpdate
 from orchestrator.servers.weights import WeightsId
-from orchestrator.training.weight_sync import WeightUpdate
 from shared.config import Config
 from shared.rpc.samples import Sample
 from shared.rpc.wire import Metrics
@@ -69,9 +68,12 @@ class SimulatedTransport(WeightUpdate):
     async def prune(self, in_use: set[WeightsId]) -> None:
         pass
 
-    def needs_pause(self, server: Server) -> bool:
-        return server.state.is_in_service
+    def needs_pause(self, loader: Loader) -> bool:
+        return loader.usage.is_in_service
 
-    async def load(self, server: Server) -> None:
-        if self.needs_pause(server):
+    async def transfer(self, loader: Loader) -> None:
+        pass
+
+    async def load(self, loader: Loader) -> None:
+        if self.needs_pause(loader):
             await asyncio.sleep(self.pause_seconds)

@@ -4,10 +4,9 @@ import asyncio
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.servers.server import Server
+from orchestrator.servers.loader import Loader, WeightUpdate
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.client import TrainerClient
-from orchestrator.training.weight_sync import WeightUpdate
 from shared.config import Config
 from shared.rpc.weight_patches import files_in
 from shared.runtime.files import discard, remove
@@ -22,18 +21,18 @@ class FolderUpdate(WeightUpdate):
     weights: WeightsId
     num_bytes: int = 0  # that a server reads
 
-    def needs_pause(self, server: Server) -> bool:
+    def needs_pause(self, loader: Loader) -> bool:
         """An adapter is loaded under a new name, so running requests finish on their own."""
         return self.weights.kind is not WeightsKind.ADAPTER
 
-    async def transfer(self, server: Server) -> None:
-        server.usage.add_sync_bytes(self.num_bytes)
+    async def transfer(self, loader: Loader) -> None:
+        loader.usage.add_sync_bytes(self.num_bytes)
 
-    async def load(self, server: Server) -> None:
-        await self.load_from(self.path, server)
+    async def load(self, loader: Loader) -> None:
+        await self.load_from(self.path, loader)
 
-    async def load_from(self, path: Path, server: Server) -> None:
-        await (server.load_weights(path) if self.needs_pause(server) else server.load_adapter(self.weights, path))
+    async def load_from(self, path: Path, loader: Loader) -> None:
+        await (loader.load_weights(path) if self.needs_pause(loader) else loader.load_adapter(self.weights, path))
 
 
 @dataclass
@@ -47,12 +46,12 @@ class FileTransport:
     def queue_export(self, weights: WeightsId) -> None:
         self.trainer.queue_export()
 
-    async def export(self, weights: WeightsId) -> WeightUpdate:
+    async def export(self, weights: WeightsId) -> WeightUpdate | None:
         inference = self.config.inference
         is_held = not inference.urls and weights.version == weights.num_loads == 0  # our servers start with these
         # A patch needs a base. And a model's last digits can depend on how its file lies in memory.
         if is_held and inference.weight_transport == "files" and not self.config.deterministic:
-            return WeightUpdate()
+            return None
         path = await self.trainer.export()
         return FolderUpdate(path, weights, sum(files_in(path).values()))
 
@@ -81,8 +80,8 @@ class SavedWeights:
     def queue_export(self, weights: WeightsId) -> None:
         pass
 
-    async def export(self, weights: WeightsId) -> WeightUpdate:
-        return FolderUpdate(self.path, weights) if self.path else WeightUpdate()
+    async def export(self, weights: WeightsId) -> WeightUpdate | None:
+        return FolderUpdate(self.path, weights) if self.path else None
 
     async def prune(self, in_use: set[WeightsId]) -> None:
         pass

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from orchestrator.servers.server import Server
+from orchestrator.servers.loader import Loader, WeightUpdate
 from orchestrator.servers.upload import Upload
 from orchestrator.servers.weights import WeightsId
 from orchestrator.training.weight_files import FolderUpdate
-from orchestrator.training.weight_sync import WeightTransport, WeightUpdate
+from orchestrator.training.weight_sync import WeightTransport
 from shared.config import Config
 from shared.errors import TandemError
 from shared.rpc.weight_patches import Signer, require_secret_beyond_loopback
@@ -19,20 +19,16 @@ from shared.rpc.weight_patches import Signer, require_secret_beyond_loopback
 class _NetworkUpdate(WeightUpdate):
     local: FolderUpdate
     upload: Upload
-    paths: dict[Server, Path] = field(default_factory=dict)
+    paths: dict[Loader, Path] = field(default_factory=dict)
 
-    def needs_pause(self, server: Server) -> bool:
-        return self.local.needs_pause(server)
+    def needs_pause(self, loader: Loader) -> bool:
+        return self.local.needs_pause(loader)
 
-    async def transfer(self, server: Server) -> None:
-        """Nothing is assumed of a server that joins: it is new, has restarted, or was found on other weights."""
-        self.paths[server], num_bytes = await server.engine.send_weights(
-            self.upload, may_patch=server.state.is_in_service
-        )
-        server.usage.add_sync_bytes(num_bytes)
+    async def transfer(self, loader: Loader) -> None:
+        self.paths[loader] = await loader.send(self.upload)
 
-    async def load(self, server: Server) -> None:
-        await self.local.load_from(self.paths[server], server)
+    async def load(self, loader: Loader) -> None:
+        await self.local.load_from(self.paths[loader], loader)
 
 
 class NetworkTransport:
@@ -45,7 +41,7 @@ class NetworkTransport:
     def queue_export(self, weights: WeightsId) -> None:
         self._files.queue_export(weights)
 
-    async def export(self, weights: WeightsId) -> WeightUpdate:
+    async def export(self, weights: WeightsId) -> WeightUpdate | None:
         if not isinstance(local := await self._files.export(weights), FolderUpdate):
             return local
         base, keep = next(reversed(self._uploads.values()), None), [each.digest for each in self._uploads.values()]

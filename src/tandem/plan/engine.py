@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 
-from orchestrator.rollouts.generation import Completion, Sampling
+from orchestrator.rollouts.generation import Completion, Sampling, TokenPrompt
 from orchestrator.servers.engine import Activity
 from orchestrator.servers.null import NullEngine
 from shared.runtime.clock import now
@@ -27,8 +27,9 @@ class ModelledEngine(NullEngine):
         self._timer: asyncio.TimerHandle | None = None
 
     async def generate(
-        self, prompt: list[int], sampling: Sampling, *, cache_salt: str, adapter: str | None
+        self, prompt: TokenPrompt, sampling: Sampling, *, cache_salt: str, adapter: str | None
     ) -> list[Completion]:
+        assert isinstance(prompt, list)
         group = self._workload.groups[prompt[0]]
         request = next(self._ids)
         self._catch_up()

@@ -1,0 +1,171 @@
+"""Changing the weights of one server, and lending its device to the trainer."""
+
+import asyncio
+from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from orchestrator.servers.calls import OpenCalls
+from orchestrator.servers.claim import Claim
+from orchestrator.servers.engine import Part, Reloading, ServerError, Sleeping
+from orchestrator.servers.progress import ProgressWatch
+from orchestrator.servers.upload import Receiving, Upload
+from orchestrator.servers.usage import Usage
+from orchestrator.servers.weights import INCOMPLETE_LABEL, WeightsId, WeightsKind, has_published_weights
+from shared.config import Config
+from shared.errors import InputError
+
+
+class WeightUpdate(Protocol):
+    """One exported version, on its way to the servers."""
+
+    def needs_pause(self, loader: "Loader") -> bool: ...
+
+    async def transfer(self, loader: "Loader") -> None:
+        """Put the weights where the server can read them, while it still generates."""
+
+    async def load(self, loader: "Loader") -> None:
+        """Make them the ones that it generates with."""
+
+
+class Loader:
+    """What this run has done to an engine, and must undo whether or not the server is in service."""
+
+    def __init__(
+        self, engine: Reloading, usage: Usage, progress: ProgressWatch, calls: OpenCalls, config: Config
+    ) -> None:
+        self._engine, self.usage, self._progress, self._calls, self._config = engine, usage, progress, calls, config
+        self.claim = Claim(engine, config.output_dir, config.inference.startup_timeout)
+        self.adapters: list[WeightsId] = []
+        self.has_incomplete_weights = False  # a reload began, and is not known to have ended well
+        self._needs_claim = True  # unless the trainer is simulated, and so leaves the weights alone
+        self._is_paused = self._is_asleep = False
+
+    async def install(self, weights: WeightsId, update: WeightUpdate | None) -> None:
+        """Transfer, pause, load, label and resume. With no `update`, the engine holds these weights already."""
+        if update:
+            await update.transfer(self)
+            if update.needs_pause(self):
+                await self._pause()
+            await update.load(self)
+        await self._write_label(weights)
+        await self.resume()
+
+    async def prepare_to_join(self, weights: WeightsId, last_error: ServerError | None) -> None:
+        """Nothing is assumed of a server that joins: it may have restarted, or have served another run."""
+        self._needs_claim = weights.kind.is_loaded
+        await self._check_settings(last_error, needs_published=weights.kind is WeightsKind.ADAPTER)
+        with self._progress.command():
+            await self.take_over()
+        await self.unload_adapters()
+        await self._write_label(weights, suffix="+")  # should we die in the load, it is not taken for untouched
+
+    async def take_over(self) -> None:
+        """Claim and wake the engine. It counts as paused, since a run that was killed may have left it so."""
+        await self._take_claim()
+        self._is_asleep = False
+        if isinstance(self._engine, Sleeping) and await self._engine.is_sleeping():
+            await self._engine.wake()
+        self._is_paused = True
+
+    async def confirm_claim(self) -> None:
+        if self._needs_claim:
+            timeout = self._config.inference.startup_timeout
+            await self._calls.check(self.claim.confirm, timeout, lambda: self.usage.is_in_service)
+
+    async def send(self, upload: Upload) -> Path:
+        """Returns where it lies on the server. One that joins gets no patch, since what it holds is not known."""
+        assert isinstance(self._engine, Receiving)
+        path, num_bytes = await self._engine.send_weights(upload, may_patch=self.usage.is_in_service)
+        self.usage.add_sync_bytes(num_bytes)
+        return path
+
+    async def load_weights(self, path: Path) -> None:
+        self.has_incomplete_weights = True
+        try:
+            await self._progress.in_usual_time("loads weights", self._engine.load_weights(path))
+        except ServerError as error:
+            if error.needs_restart:
+                with suppress(ServerError):
+                    await self.claim.name_weights(INCOMPLETE_LABEL)
+            raise
+        self.has_incomplete_weights = False
+
+    async def load_adapter(self, weights: WeightsId, path: Path) -> None:
+        self.adapters.append(weights)
+        await self._progress.in_usual_time("loads an adapter", self._engine.load_adapter(weights.label, path))
+
+    async def unload_adapters(self, keep: Container[WeightsId] = ()) -> None:
+        for adapter in [each for each in self.adapters if each not in keep]:
+            with self._progress.command():
+                await self._engine.unload_adapter(adapter.label)
+            self.adapters.remove(adapter)
+
+    async def resume(self) -> None:
+        """Does nothing after half of a reload, ours or another run's, since generating would then kill the engine."""
+        if self._is_paused and not (self.has_incomplete_weights or self.claim.is_lost):
+            with self._progress.command():
+                await self._engine.resume()
+            self._is_paused = False
+            self.usage.set_paused(self._is_asleep)
+
+    async def sleep(self, last_error: ServerError | None) -> None:
+        assert isinstance(self._engine, Sleeping)
+        async with self._calls.open():
+            if not self.usage.is_in_service:  # it has not joined, but it takes up the device all the same
+                await self._check_settings(last_error, needs_published=bool(self._config.model.lora))
+                await self._take_claim()
+            await self.confirm_claim()
+            self._is_asleep = True
+            self.usage.set_paused(True)
+            await self._progress.in_usual_time("goes to sleep", self._engine.sleep())
+
+    async def wake(self, part: Part) -> None:
+        assert isinstance(self._engine, Sleeping)
+        if self._is_asleep:
+            async with self._calls.open():
+                await self._progress.in_usual_time(f"wakes its {part}", self._engine.wake(part))
+            self._is_asleep = part != "kv_cache"
+            self.usage.set_paused(self._is_asleep)
+
+    def forget_process(self) -> None:
+        self.has_incomplete_weights = False
+
+    async def close(self) -> None:
+        with suppress(ServerError, TimeoutError):
+            async with asyncio.timeout(self._config.inference.outage_timeout / 2 if self.usage.is_in_service else 2):
+                await self.resume()
+                await self.unload_adapters()
+        with suppress(ServerError, TimeoutError):  # otherwise the claim lapses
+            async with asyncio.timeout(2):
+                await self.claim.release()
+
+    async def _pause(self) -> None:
+        with self._progress.command():
+            await self.confirm_claim()
+        if not self._is_asleep:  # then it is paused already, and resumes only when its KV cache is back
+            self._is_paused = True
+            with self._progress.command():
+                self.usage.set_paused(True)
+                await self._engine.pause()
+
+    async def _write_label(self, weights: WeightsId, suffix: str = "") -> None:
+        if weights.kind.is_loaded:
+            with self._progress.command():
+                await self.claim.name_weights(weights.label + suffix)
+
+    async def _take_claim(self) -> None:
+        await (self.claim.take() if self._needs_claim else self.claim.require_free())
+
+    async def _check_settings(self, last_error: ServerError | None, *, needs_published: bool) -> None:
+        engine = self._engine
+        if self.has_incomplete_weights and last_error and last_error.needs_restart and await engine.is_paused():
+            raise ServerError(str(last_error), needs_restart=True)
+        await engine.check_settings(will_reload=not (needs_published or self._config.trainer.simulate))
+        label = (await self.claim.require_free()).weights
+        if label == INCOMPLETE_LABEL:  # even a good reload may not repair it
+            raise ServerError(f"{engine.url} failed to load weights, and stays paused: restart it.", needs_restart=True)
+        if needs_published and not has_published_weights(label):
+            need = "LoRA needs" if self._config.model.lora else "this evaluation is of"
+            raise InputError(f"{engine.url} has another run's weights, and {need} the published ones: restart it.")
