@@ -1,13 +1,14 @@
 """Reading what earlier releases stored. Files are never rewritten: each is brought up to date as it is read.
 
 Format 1 had sizes and no checksums in its manifest, and a rollout was one prompt and one completion.
+Format 2 kept those columns beside `sequences`, and they are not read.
 """
 
 from typing import Any
 
 import pyarrow as pa
 
-FORMAT = 2
+FORMAT = 3
 
 
 def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -16,9 +17,9 @@ def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     return manifest
 
 
-def upgrade_rollout(record: dict[str, Any], format: int) -> dict[str, Any]:
+def upgrade_rollout(record: dict[str, Any]) -> dict[str, Any]:
     """A rollout of a saved buffer."""
-    if format > 1:
+    if "sequences" in record:
         return record
     start = len(record["prompt_ids"])
     sampled = [index for index, is_sampled in enumerate(record["loss_mask"] or []) if is_sampled]

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import tomli
@@ -23,6 +25,15 @@ import numpy as np
 def many_a(image):
     return np.asarray(image)[..., 0].mean() / 255
 """
+
+
+def _from_the_changelog(name):
+    text, names = (Path(__file__).parents[2] / "CHANGELOG.md").read_text(), {}
+    exec(re.search(rf"```python\n(def {name}\(.*?)```", text, re.DOTALL)[1], names)
+    return names[name]
+
+
+last_sequence = _from_the_changelog("last_sequence")
 
 
 class Project:
@@ -80,7 +91,9 @@ class Project:
         return [line for line in read_metrics(self.run.metrics) if "eval/letters/reward" in line]
 
     def rollouts(self, outcome=None):
+        """The stored rows, with their last sequence as a prompt and a completion too."""
         rows = [row for path in steps_in(self.run.rollouts).values() for row in pq.read_table(path).to_pylist()]
+        rows = [last_sequence(row) | row if row.get("sequences") else row for row in rows]
         return [row for row in rows if outcome in (None, row["outcome"])]
 
     def groups(self, outcome="trained"):

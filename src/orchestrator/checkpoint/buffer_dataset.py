@@ -16,19 +16,10 @@ from orchestrator.buffer.buffer import BufferState
 from orchestrator.buffer.groups import Draw, Group, State
 from orchestrator.buffer.sampler import POOLS, ProblemSampler
 from orchestrator.migrations import FORMAT, upgrade_rollout
-from orchestrator.rollouts.records import (
-    PAYLOAD_FIELDS,
-    ROLLOUT_FIELDS,
-    SUMMARY_FIELDS,
-    elide_repeats,
-    from_record,
-    restore_repeats,
-    to_record,
-)
+from orchestrator.rollouts.records import ROLLOUT_FIELDS, elide_repeats, from_record, restore_repeats, to_record
 
-
-def _groups_type(rollout_fields: dict[str, pa.DataType]) -> pa.DataType:
-    group = {
+_GROUP = pa.struct(
+    {
         "group_id": pa.int64(),
         "draw": pa.int64(),
         "epoch": pa.int64(),
@@ -37,12 +28,9 @@ def _groups_type(rollout_fields: dict[str, pa.DataType]) -> pa.DataType:
         "state": pa.string(),
         "version": pa.int64(),
         "reason": pa.large_string(),
-        "rollouts": pa.large_list(pa.struct(rollout_fields)),
+        "rollouts": pa.large_list(pa.struct(ROLLOUT_FIELDS)),
     }
-    return pa.large_list(pa.struct(group))
-
-
-_GROUPS = _groups_type(ROLLOUT_FIELDS)
+)
 SCHEMA = pa.schema(
     {
         "env": pa.large_string(),
@@ -53,7 +41,7 @@ SCHEMA = pa.schema(
         "mean_reward": pa.float64(),
         "pool": pa.string(),
         "ticket": pa.int64(),
-        "groups": _GROUPS,
+        "groups": pa.large_list(_GROUP),
     }
 )
 _COUNTERS = ("step", "next_group", "next_draw", "first_draw", "env_credit")
@@ -70,7 +58,7 @@ def save(contents: BufferState, problems: dict[str, pa.ChunkedArray], path: Path
         positions = np.empty_like(ids)
         positions[sampler.order] = ids
         offsets = np.searchsorted([group.draw.problem_id for group in own], np.arange(len(ids) + 1))
-        records = pa.concat_arrays([pa.array([], _GROUPS.value_type), *map(_array_of, own)])
+        records = pa.concat_arrays([pa.array([], _GROUP), *map(_array_of, own)])
         columns = [
             pa.repeat(pa.scalar(env, pa.large_string()), len(ids)),
             ids,
@@ -100,7 +88,6 @@ def load(path: Path) -> BufferState:
     dataset = datasets.load_from_disk(str(path))
     scalars = json.loads(dataset.info.description)
     table = dataset.data.table.drop_columns("problem")
-    format = scalars.get("format", 1)
     samplers, groups = {}, []
     for env, sampler_scalars in scalars["decks"].items():
         own = table.filter(pc.equal(table["env"], env))
@@ -110,9 +97,8 @@ def load(path: Path) -> BufferState:
         pool = pc.index_in(own["pool"], pa.array(POOLS)).to_numpy().astype(np.int8)
         samplers[env] = ProblemSampler(order, pool=pool, **statistics, **sampler_scalars)
         busy = own.filter(pc.greater(pc.list_value_length(own["groups"]), 0))
-        records = busy["groups"].cast(_groups_type(SUMMARY_FIELDS | PAYLOAD_FIELDS)) if format > 1 else busy["groups"]
-        for problem_id, listed in zip(busy["problem_id"].to_pylist(), records.to_pylist(), strict=True):
-            groups += [_group(env, problem_id, record, format) for record in listed]
+        for problem_id, listed in zip(busy["problem_id"].to_pylist(), busy["groups"].to_pylist(), strict=True):
+            groups += [_group(env, problem_id, record) for record in listed]
     groups.sort(key=lambda group: group.id)
     return BufferState(
         samplers,
@@ -126,7 +112,7 @@ def load(path: Path) -> BufferState:
 def _array_of(group: Group) -> pa.Array:
     # Arrow lets go of the interpreter too briefly for the event loop's thread to wake up and take it.
     time.sleep(1e-4)
-    return pa.array([_record(group)], _GROUPS.value_type)
+    return pa.array([_record(group)], _GROUP)
 
 
 def _record(group: Group) -> dict[str, Any]:
@@ -143,7 +129,7 @@ def _record(group: Group) -> dict[str, Any]:
     }
 
 
-def _group(env: str, problem_id: int, record: dict[str, Any], format: int) -> Group:
-    rollouts = tuple(map(from_record, restore_repeats([upgrade_rollout(each, format) for each in record["rollouts"]])))
+def _group(env: str, problem_id: int, record: dict[str, Any]) -> Group:
+    rollouts = tuple(map(from_record, restore_repeats([upgrade_rollout(each) for each in record["rollouts"]])))
     draw = Draw(record["draw"], env, problem_id, record["epoch"], record["is_repeat"], record["pool"])
     return Group(record["group_id"], draw, State(record["state"]), record["version"], rollouts, record["reason"])

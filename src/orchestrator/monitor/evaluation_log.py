@@ -11,13 +11,13 @@ from orchestrator.envs.environment import Environment
 from orchestrator.monitor.image_log import ImageLog, group_name
 from orchestrator.monitor.rollout_log import EVALUATION_FIELDS, write_rows
 from orchestrator.rewards.arguments import answer_of
-from orchestrator.rollouts.records import PAYLOAD_FIELDS, SUMMARY_FIELDS, to_record
+from orchestrator.rollouts.records import ROLLOUT_FIELDS, SUMMARY_FIELDS, to_record
 from orchestrator.rollouts.rollout import CALLS, Rollout
 from orchestrator.scheduling.evaluation import Results
 from shared.config import Config
 from shared.runtime.layout import RunFolder
 
-_FIELDS: dict[str, pa.DataType] = EVALUATION_FIELDS | SUMMARY_FIELDS | {"attachments": PAYLOAD_FIELDS["attachments"]}
+_FIELDS: dict[str, pa.DataType] = EVALUATION_FIELDS | SUMMARY_FIELDS | {"attachments": ROLLOUT_FIELDS["attachments"]}
 
 
 class EvaluationLog:

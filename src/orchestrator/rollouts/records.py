@@ -31,7 +31,7 @@ SUMMARY_FIELDS = {
     "prompt": pa.large_string(),
     "completion": pa.large_string(),
 }
-PAYLOAD_FIELDS = {
+ROLLOUT_FIELDS = SUMMARY_FIELDS | {
     "kind": pa.string(),
     "sequences": pa.large_list(pa.struct({"token_ids": _INTS, "positions": _INTS, "logprobs": _FLOATS})),
     "arrays": pa.large_list(pa.struct(_ARRAY)),
@@ -39,14 +39,6 @@ PAYLOAD_FIELDS = {
         pa.struct({"name": pa.string(), "media_type": pa.string(), "data": pa.large_binary()})
     ),
 }
-# The last sequence again, in the form that users' scripts read. Tandem does not read these back.
-LAST_SEQUENCE_FIELDS = {
-    "prompt_ids": _INTS,
-    "completion_ids": _INTS,
-    "logprobs": _FLOATS,
-    "loss_mask": pa.large_list(pa.bool_()),
-}
-ROLLOUT_FIELDS = SUMMARY_FIELDS | PAYLOAD_FIELDS | LAST_SEQUENCE_FIELDS
 
 _SCALARS = ("reward", "advantage", "is_masked", "finish_reason", "num_turns", "failure")
 
@@ -73,7 +65,6 @@ def to_record(rollout: Rollout) -> Record:
             {"name": name, "media_type": each.media_type, "data": each.data}
             for name, each in payload.attachments.items()
         ],
-        **(_as_prompt_and_completion(payload.sequences[-1]) if payload.sequences else {}),
     }
 
 
@@ -113,13 +104,3 @@ def restore_repeats(records: list[Record]) -> list[Record]:
         for each in record["attachments"]:
             each["data"] = earlier[each["name"]] if each["data"] is None else each["data"]
     return records
-
-
-def _as_prompt_and_completion(sequence: TokenSequence) -> Record:
-    prompt_ids, completion_ids = sequence.prompt_ids, sequence.completion_ids
-    logprobs, mask = sequence.logprobs, None
-    if len(logprobs) < len(completion_ids):
-        logprobs, mask = np.zeros(len(completion_ids), np.float32), np.zeros(len(completion_ids), bool)
-        mask[sequence.positions - len(prompt_ids)] = True
-        logprobs[mask] = sequence.logprobs
-    return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": logprobs, "loss_mask": mask}

@@ -18,6 +18,7 @@ from tandem.audit import audit
 from tandem.plan.calibration import workload_of
 from tandem.rollouts import Filters, show_rollouts
 from tests.orchestrator.monitor.test_report import Page
+from tests.support.project import last_sequence
 from tests.support.threads import urls_flag
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -57,6 +58,18 @@ def test_a_stored_run_resumes_whole_and_every_command_reads_the_folder(project, 
     capsys.readouterr()
     show_rollouts(project.run.root, Filters(outcome="trained"), 0)
     assert capsys.readouterr().out.count("\ntrained, reward") == 80
+    assert "prompt_ids" not in whole.column_names
+
+    parent, branch = project.branch(2)
+    train(f"{flags} {urls_flag(server)} {branch} --max-steps 3")
+    result = audit(project.run.root)
+    assert not result.breaches and result.outcomes["trained"] == 12
+    assert project.run.rollouts_at(1).read_bytes() == parent.rollouts_at(1).read_bytes()
+
+
+def test_the_changelog_gives_the_columns_that_format_2_stored():
+    rows = pq.read_table(FIXTURES / "format_2" / "run" / "rollouts").to_pylist()
+    assert rows and all(row | last_sequence(row) == row for row in rows)
 
 
 def test_format_1_is_compared_with_the_config_of_its_last_start(project, start_server, train, caplog):

@@ -9,6 +9,7 @@ from orchestrator.migrations import upgrade_rollout
 from orchestrator.rollouts import records
 from orchestrator.rollouts.rollout import Attachment, Payload, Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
+from tests.support.project import last_sequence
 
 
 def through_arrow(rollout):
@@ -39,9 +40,11 @@ def test_each_sampled_token_of_any_sequences_is_stored_and_trained_once(listed):
 @given(sequences())
 def test_format_1s_columns_give_the_sequence_back(sequence):
     record = through_arrow(Rollout(TokenPayload(sequences=(sequence,)), "stop"))
-    assert len(record["logprobs"]) == len(record["completion_ids"])
-    older = {name: value for name, value in record.items() if name not in (*records.PAYLOAD_FIELDS, "metrics")}
-    assert upgrade_rollout(older, 1) == record
+    columns = last_sequence(record)
+    assert len(columns["logprobs"]) == len(columns["completion_ids"])
+    newer = ("kind", "sequences", "arrays", "attachments", "metrics")
+    older = {name: value for name, value in record.items() if name not in newer}
+    assert upgrade_rollout(older | columns) == record | columns
 
 
 def test_a_denoising_trajectory_needs_a_payload_class_and_no_change_of_format(monkeypatch):
@@ -57,4 +60,4 @@ def test_a_denoising_trajectory_needs_a_payload_class_and_no_change_of_format(mo
     loaded = records.from_record(record := through_arrow(rollout))
     np.testing.assert_equal(asdict(loaded), asdict(rollout))
     assert (type(loaded.payload), loaded.payload.arrays["latents"].dtype) == (Trajectory, np.float16)
-    assert (record["length"], record["completion_ids"]) == (2, None)
+    assert (record["length"], record["sequences"]) == (2, [])
