@@ -19,19 +19,18 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.algorithms.base import Algorithm
 from orchestrator.buffer.buffer import Buffer, BufferState
 from orchestrator.buffer.sampler import ProblemSampler
 from orchestrator.checkpoint import buffer_dataset
 from orchestrator.checkpoint.checkpointer import Checkpointer
-from orchestrator.checkpoint.history import Identity
 from orchestrator.checkpoint.manifest import Origin
-from orchestrator.checkpoint.task_hashes import TaskHashes
 from orchestrator.monitor.run_log import RunLog
 from orchestrator.rollouts.rollout import Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.weights import WeightsId
 from shared.config import Config
-from shared.runtime.layout import RunFolder
+from shared.runtime.layout import Identity, RunFolder
 from shared.runtime.processes import collect_rarely
 from shared.runtime.teardown import Teardown
 
@@ -58,14 +57,17 @@ async def measure(problems):
         run, buffer, ticks = RunFolder(config.output_dir), full_buffer(config, len(problems)), []
         trainer = SimpleNamespace(weights=WeightsId("bench", 1, 0), save_state=lambda path: asyncio.sleep(0))
 
+        algorithm = Algorithm(config)
+        algorithm.envs = {"default": SimpleNamespace(problems=SimpleNamespace(rows=problems))}
+
         async def tick():
             while True:
                 ticks.append(time.perf_counter())
                 await asyncio.sleep(0.001)
 
         async with Teardown() as teardown:
-            origin, run_log = Origin.of(config, {}), RunLog(config, buffer, teardown, {}, TaskHashes({}, {}))
-            parts = config, Identity("bench"), origin, {"default": problems}, buffer, trainer, run_log, teardown
+            origin, run_log = Origin.of(config, {}), RunLog(config, buffer, teardown, {}, ({}, {}))
+            parts = config, Identity("bench"), origin, algorithm, buffer, trainer, run_log, teardown
             checkpoints = Checkpointer(*parts)
             teardown.spawn(tick())
             await asyncio.sleep(0.01)

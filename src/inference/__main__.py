@@ -17,8 +17,9 @@ from shared.runtime.processes import is_child, large_imports, run_program
 
 def serve() -> None:
     config = read_config("inference", "Start one server by itself, at inference.host and inference.port.")
-    if config.supervised:
-        raise InputError("supervised is set, so no server is needed: start `trainer` and `orchestrator` alone")
+    if not config.uses_servers:
+        key = config.algorithm_kind.key
+        raise InputError(f"{key} is set, so no server is needed: start `trainer` and `orchestrator` alone")
     check_pipeline(config)
     gpu, is_colocated = weakest_gpu(), bool(config.inference.colocate)
     has_gpu, receives_weights = gpu is not None, config.inference.weight_transport == "network"

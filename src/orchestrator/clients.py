@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from orchestrator.checkpoint.history import Identity
 from orchestrator.servers.diffusion import DiffusionEngine
 from orchestrator.servers.fleet import Fleet
-from orchestrator.servers.null import NullEngine
 from orchestrator.servers.supervisor import ServerSupervisor, start_servers
 from orchestrator.servers.vllm import VllmEngine
 from orchestrator.servers.weights import WeightsId, WeightsKind
@@ -13,12 +11,14 @@ from orchestrator.training.client import TrainerClient
 from orchestrator.training.colocation import Colocation, DeviceSharing
 from orchestrator.training.connection import TrainerConnection
 from orchestrator.training.logprob_check import LogprobCheck
+from orchestrator.training.model import Model
 from orchestrator.training.probes import Probe
 from orchestrator.training.simulated import SimulatedTrainer, SimulatedTransport
-from orchestrator.training.weight_files import FileTransport, SavedWeights
+from orchestrator.training.weight_files import FileTransport
 from orchestrator.training.weight_network import as_configured, check_transport
 from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config
+from shared.runtime.layout import Identity
 from shared.runtime.logs import log
 from shared.runtime.placement import place_servers_alone, visible_gpus
 from shared.runtime.teardown import Teardown
@@ -28,11 +28,14 @@ async def connect(
     config: Config,
     teardown: Teardown,
     identity: Identity,
-    probe: Probe,
+    probe: Probe | None,
     state: Path | None = None,
     supervisor: ServerSupervisor | None = None,
-) -> tuple[TrainerClient, WeightSync]:
-    """The servers get no weights yet. `supervisor` is from `start_servers`, if the caller has been quicker."""
+) -> Model[TrainerClient]:
+    """The servers get no weights yet, and with no `probe` to check them by there are none.
+
+    `supervisor` is from `start_servers`, if the caller has been quicker.
+    """
     check_transport(config)
     supervisor = supervisor or await start_servers(config, teardown)
     placement = supervisor.placement
@@ -40,41 +43,30 @@ async def connect(
     await connection.connect()
     if state:
         await connection.load_state(state)
+    if not probe:
+        return Model(config.model, TrainerClient(config, identity, connection, DeviceSharing(connection)))
     if placement.is_colocated:  # vLLM sizes its KV cache by the memory that it finds free
         await connection.place(model=False, optimizer=False)
         await supervisor.start()
     fleet = await _start_fleet(config, supervisor, teardown)
-    devices = (Colocation if placement.is_colocated else DeviceSharing)(connection, fleet)
+    devices = Colocation(connection, fleet) if placement.is_colocated else DeviceSharing(connection)
     trainer = TrainerClient(config, identity, connection, devices)
-    check = LogprobCheck(config, connection, fleet, devices, probe)
+    check = LogprobCheck(config, trainer, fleet, probe)
     files = FileTransport(config, trainer, reuses_files=placement.server_gpus == [[]])  # our own, on this CPU
     teardown.push("removing the spare export", files.close)
-    return trainer, WeightSync(fleet, as_configured(config, files), devices.handover, check.after_sync)
-
-
-async def connect_supervised(
-    config: Config, teardown: Teardown, identity: Identity, state: Path | None
-) -> tuple[TrainerClient, WeightSync]:
-    """The rollouts come from the data, so the fleet has no real server, and no weights are exported for it."""
-    connection = TrainerConnection(config, teardown)
-    await connection.connect()
-    if state:
-        await connection.load_state(state)
-    await (fleet := Fleet([NullEngine("data")], config, teardown)).start(wait_for_all=True)
-    return TrainerClient(config, identity, connection, DeviceSharing(connection, fleet)), WeightSync(
-        fleet, SavedWeights()
-    )
+    sync = WeightSync(fleet, as_configured(config, files), devices.handover, check.after_sync)
+    return Model(config.model, trainer, fleet, sync)
 
 
 async def connect_simulated(
     config: Config, teardown: Teardown, identity: Identity, version: int, supervisor: ServerSupervisor
-) -> tuple[SimulatedTrainer, WeightSync]:
+) -> Model[SimulatedTrainer]:
     simulate = config.trainer.simulate
     assert simulate
     weights = WeightsId(identity.run, identity.attempt, version, kind=WeightsKind.SIMULATED)
     trainer = SimulatedTrainer(config, simulate.step_seconds, weights, min_step_seconds=simulate.step_seconds)
     fleet = await _start_fleet(config, supervisor, teardown)
-    return trainer, WeightSync(fleet, SimulatedTransport(simulate.sync_seconds))
+    return Model(config.model, trainer, fleet, WeightSync(fleet, SimulatedTransport(simulate.sync_seconds)))
 
 
 async def connect_servers(config: Config, teardown: Teardown) -> Fleet:

@@ -6,17 +6,26 @@ from typing import TYPE_CHECKING, Any
 from shared.errors import InputError, TandemError
 
 if TYPE_CHECKING:
+    from orchestrator.algorithms.base import Algorithm
+    from orchestrator.algorithms.grpo import GRPO
     from tandem.api import Client, Reply, Sample, connect
     from tandem.training import Run, train
 
-__all__ = ["Client", "InputError", "Reply", "Run", "Sample", "TandemError", "connect", "train"]
+__all__ = ["GRPO", "Algorithm", "Client", "InputError", "Reply", "Run", "Sample", "TandemError", "connect", "train"]
+
+_MODULES = {
+    "Algorithm": "orchestrator.algorithms.base",
+    "GRPO": "orchestrator.algorithms.grpo",
+    **dict.fromkeys(("Client", "Reply", "Sample", "connect"), "tandem.api"),
+    **dict.fromkeys(("Run", "train"), "tandem.training"),
+}
 
 
 def __getattr__(name: str) -> Any:
     """The commands import this package too, and should not wait for transformers."""
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module 'tandem' has no attribute {name!r}")
-    return getattr(importlib.import_module("tandem.training" if name in ("Run", "train") else "tandem.api"), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

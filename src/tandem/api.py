@@ -1,7 +1,6 @@
 """The clients of trainer and servers, for people who write their own loop."""
 
 import asyncio
-import functools
 import itertools
 import math
 import os
@@ -25,11 +24,12 @@ from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.engine import RequestRefused
 from orchestrator.servers.server import Server
 from orchestrator.training.client import TrainerClient
+from orchestrator.training.model import Model
 from orchestrator.training.probes import TokenProbe
-from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config
 from shared.config.adapters import with_adapters_merged
 from shared.config.sources import load_config
+from shared.config.trainer import LOSSES_WITHOUT_SAMPLER
 from shared.errors import InputError, TandemError
 from shared.rpc import samples as wire_samples
 from shared.rpc import wire
@@ -55,7 +55,7 @@ class Sample:
     logprobs: list[float] | None = None
     """The sampler's, one for each position. Without them the loss is cross-entropy."""
     advantage: float | list[float] | None = None
-    """One for all positions, or one for each. By default 0. It needs `logprobs`, since cross-entropy ignores it."""
+    """One for all positions, or one for each. By default 0. It needs `logprobs`, or else the loss `weighted`."""
     temperature: float = 1.0
 
 
@@ -86,17 +86,18 @@ class Reply:
 class Client:
     """A trainer and its servers, from `connect`. Several tasks may call it; the trainer's calls then take turns."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, trainer: TrainerClient, weight_sync: WeightSync) -> None:
+    def __init__(self, config: Config, tokenizer: Tokenizer, policy: Model[TrainerClient]) -> None:
+        assert policy.fleet
         self.config = config
         self.tokenizer: Any = tokenizer.own
         """The model's transformers tokenizer."""
         self._chat = ChatFormat(tokenizer)
-        self._trainer, self._weight_sync, self._fleet = trainer, weight_sync, weight_sync.fleet
+        self._policy, self._trainer, self._fleet = policy, policy.trainer, policy.fleet
         self._turn = asyncio.Lock()
-        self._seeds = (seed_for(config.seed, str(trainer.weights.attempt), each) for each in itertools.count())
+        self._seeds = (seed_for(config.seed, str(policy.trainer.weights.attempt), each) for each in itertools.count())
         self._num_sampling = 0
         self._run = RunFolder(config.output_dir)
-        self._metrics = OwnMetrics(self._run, trainer.weights.attempt)
+        self._metrics = OwnMetrics(self._run, policy.trainer.weights.attempt)
 
     @property
     def version(self) -> int:
@@ -194,28 +195,44 @@ class Client:
 
         If any sample is refused, none is added.
         """
-        seq_len, vocab_size = self.config.model.seq_len, self._trainer.connection.vocab_size
-        check_tokens = functools.partial(wire_samples.fault_in_tokens, seq_len=seq_len, vocab_size=vocab_size)
         calls: dict[tuple[float, str | None], list[wire_samples.Sample]] = {}
-        for index, each in enumerate([samples] if isinstance(samples, Sample) else samples):
-            if not isinstance(each, Sample):
-                raise InputError(f"sample {index} is a {type(each).__name__}, no Sample. A Reply has `to_sample`.")
-            if each.logprobs is None and loss not in (None, "cross_entropy"):
+        for index, each in enumerate(_listed(samples)):
+            if each.logprobs is None and loss not in (None, *LOSSES_WITHOUT_SAMPLER):
                 raise InputError(f"sample {index} has no log-probabilities, which the loss {loss} needs")
-            logprobs, name = ([], "cross_entropy") if each.logprobs is None else (each.logprobs, loss)
+            logprobs, name = ([], loss or "cross_entropy") if each.logprobs is None else (each.logprobs, loss)
             advantage = 0.0 if each.advantage is None else _advantage(each.advantage)
             sample = wire_samples.Sample.of(each.tokens, each.positions, logprobs, advantage)
-            if not len(sample.logprobs) and each.advantage is not None and (sample.advantages != 1).any():
+            is_ignored = not len(sample.logprobs) and name != "weighted"
+            if is_ignored and each.advantage is not None and (sample.advantages != 1).any():
                 raise InputError(
                     f"sample {index} has an advantage but no log-probabilities, so cross-entropy would train toward it "
-                    "at full weight. Give the sampler's `logprobs`, or leave the advantage out."
+                    "at full weight. Give the sampler's `logprobs`, or use the loss `weighted`."
                 )
             call = wire.ForwardBackward([sample], _number("temperature", each.temperature), name)
-            wire.check_samples(call, check_tokens, first_index=index)
+            wire.check_samples(call, self._fault_in, first_index=index)
             calls.setdefault((call.temperature, call.loss), []).append(sample)
         async with self._trainers_turn():
             for (temperature, name), batch in calls.items():
                 await self._trainer.forward_backward(batch, temperature, name)
+
+    async def score(self, samples: Iterable[Sample], *, reference: bool = False) -> list[list[float]]:
+        """For each sample, the log-probability at each of its positions and at its temperature. Nothing changes.
+
+        They are from the trainer's weights, or with `reference` from those of `model.name`.
+        """
+        calls: dict[float, dict[int, wire_samples.Sample]] = {}
+        for index, each in enumerate(_listed(samples)):
+            call = wire.Score(
+                [wire_samples.Sample.of(each.tokens, each.positions)], _number("temperature", each.temperature)
+            )
+            wire.check_samples(call, self._fault_in, first_index=index)
+            calls.setdefault(call.temperature, {})[index] = call.samples[0]
+        found: dict[int, wire_samples.Floats] = {}
+        async with self._trainers_turn():
+            for temperature, batch in calls.items():
+                scores = await self._policy.score(list(batch.values()), reference=reference, temperature=temperature)
+                found |= zip(batch, scores, strict=True)
+        return [found[index].tolist() for index in sorted(found)]
 
     async def optim_step(self, lr: float | None = None) -> dict[str, float]:
         """Update the weights, by default at trainer.optim.lr, and return the step's metrics."""
@@ -233,7 +250,7 @@ class Client:
     async def save_weights_for_sampler(self) -> None:
         """Returns when the servers hold the trainer's weights."""
         async with self._trainers_turn():
-            await self._weight_sync.sync(self._trainer.weights)
+            await self._policy.sync_weights()
 
     async def save_state(self, name: str) -> Path:
         """Write model and optimizer to states/NAME in the run folder, whole or not at all."""
@@ -252,6 +269,9 @@ class Client:
             await self._trainer.save_model(path := _named(self._run.models, name))
         return path
 
+    def _fault_in(self, sample: wire_samples.Sample) -> str | None:
+        return wire_samples.fault_in_tokens(sample, self.config.model.seq_len, self._trainer.connection.vocab_size)
+
     @asynccontextmanager
     async def _trainers_turn(self) -> AsyncIterator[None]:
         async with self._turn:
@@ -260,6 +280,14 @@ class Client:
             finally:
                 if self._num_sampling:
                     await self._trainer.yield_device()
+
+
+def _listed(samples: Iterable[Sample]) -> list[Sample]:
+    listed: list[Sample] = [samples] if isinstance(samples, Sample) else list(samples)
+    for index, each in enumerate(listed):
+        if not isinstance(each, Sample):
+            raise InputError(f"sample {index} is a {type(each).__name__}, no Sample. A Reply has `to_sample`.")
+    return listed
 
 
 def _named(folder: Path, name: str) -> Path:
@@ -295,7 +323,7 @@ async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool
         raise InputError("deterministic is for `rl`, whose schedule fixes the version that samples each group.")
     if resolved.trainer.simulate:
         raise InputError("trainer.simulate is for `rl`. A loop of your own needs a real trainer.")
-    if key := resolved.first_changed("supervised", "teacher"):
+    if key := resolved.algorithm_kind.key or resolved.first_changed("algorithm"):
         raise InputError(f"{key} is for `rl` and `sft`. A loop of your own makes its own samples and advantages.")
     resolved = await asyncio.to_thread(with_adapters_merged, resolved)
     run = RunFolder(resolved.output_dir)
@@ -308,6 +336,6 @@ async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool
             if start_trainer:
                 await start_own_trainer(resolved, teardown)
             probe = TokenProbe(resolved, tokenizer.own.encode(_PROBE)[: resolved.model.seq_len - 1])
-            trainer, weight_sync = await clients.connect(resolved, teardown, identity, probe)
-            await weight_sync.sync(trainer.weights)
-            yield Client(resolved, tokenizer, trainer, weight_sync)
+            policy = await clients.connect(resolved, teardown, identity, probe)
+            await policy.sync_weights()
+            yield Client(resolved, tokenizer, policy)

@@ -11,13 +11,12 @@ from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
 
+from orchestrator.algorithms.loading import open_algorithm
 from orchestrator.checkpoint.manifest import is_checkpoint, read_manifest
 from orchestrator.clients import connect_servers
-from orchestrator.envs.environment import open_environments
-from orchestrator.envs.teacher import Teacher
 from orchestrator.monitor.evaluation_log import EvaluationLog
 from orchestrator.rewards.styles import Progress
-from orchestrator.scheduling.evaluation import Evaluator, Results
+from orchestrator.scheduling.evaluation import Evaluator
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.weight_files import SavedWeights
 from orchestrator.training.weight_network import as_configured, check_transport
@@ -42,8 +41,9 @@ async def evaluate(config: Config, weights: Path | None, output: Path | None = N
     """
     if not config.eval.env:
         raise InputError("eval.env: there is nothing to evaluate. Add an [[eval.env]] table with `data` and `reward`.")
-    if config.supervised:
-        raise InputError("supervised: `tandem eval` samples and scores replies. Remove that key, and set a `reward`.")
+    if not config.uses_servers:
+        key = config.algorithm_kind.key
+        raise InputError(f"{key}: `tandem eval` samples and scores replies. Remove that key, and set a `reward`.")
     if weights:
         check_transport(config)
     output = output or config.output_dir.with_name(f"{config.output_dir.name}-eval") / _unique_name()
@@ -100,13 +100,14 @@ def _exported(config: Config, checkpoint: Path, output: Path) -> Iterator[Path]:
 
 async def _evaluate(config: Config, weights: Path | None, step: int, output: RunFolder) -> dict[str, float]:
     config = config.model_copy(deep=True)
-    config.teacher = None if all(env.may_give_rewards for env in config.eval.env) else config.teacher
+    if all(env.may_give_rewards for env in config.eval.env):  # no further model has anything to score
+        config = config.model_copy(update=dict.fromkeys(config.served_models))
     config.model.lora = adapter_in(weights) if weights else None
     config.output_dir = Path(tempfile.mkdtemp(prefix="tandem-eval-"))
     metrics: dict[str, float] = {}
 
     async def clear_up() -> None:
-        has_failed = teardown.failure or any(metrics[f"eval/{env.name}/failed"] for env in config.eval.env)
+        has_failed = teardown.failure or any(metrics.get(f"eval/{env.name}/failed") for env in config.eval.env)
         if has_failed and any(path.stat().st_size for path in config.output_dir.rglob("*.log")):
             log.warning(f"The logs are in {config.output_dir}")
         else:
@@ -118,23 +119,18 @@ async def _evaluate(config: Config, weights: Path | None, step: int, output: Run
         workers = WorkerPools(
             RunFolder(config.output_dir).log("rewards"), teardown, is_deterministic=config.deterministic
         )
-        teacher = await Teacher.open(config, teardown)
-        _, envs = await open_environments(config, [], workers, teacher)
-        if teacher:
-            await teacher.start()
+        algorithm = await open_algorithm(config, [], workers)
+        await algorithm.start()
         fleet = await connect_servers(config, teardown)
         kind = WeightsKind.ADAPTER if config.model.lora or not weights else WeightsKind.FULL
         transport = as_configured(config, SavedWeights(weights and weights.resolve()))
         await WeightSync(fleet, transport).sync(WeightsId(f"eval{secrets.token_hex(4)}", 0, 0, kind=kind))
-        completions = EvaluationLog(config, output, envs)
-
-        def keep(_: int, results: Results) -> None:
-            try:
-                completions.write(step, results)
-            except OSError as error:  # the scores are still worth having
-                log.warning(f"Cannot keep the completions in {output.root}: {error.strerror}. Choose --output.")
-            else:
-                log.info(f"To read the completions: tandem rollouts {shlex.quote(str(output.root))}")
-
-        metrics |= await Evaluator(config, fleet, envs, keep).evaluate(Progress(0, 0))
+        found, results = await Evaluator(config, fleet, algorithm).evaluate(Progress(0, 0), None)
+        metrics |= found
+        try:
+            EvaluationLog(config, output, algorithm.eval_envs).write(step, results)
+        except OSError as error:  # the scores are still worth having
+            log.warning(f"Cannot keep the completions in {output.root}: {error.strerror}. Choose --output.")
+        else:
+            log.info(f"To read the completions: tandem rollouts {shlex.quote(str(output.root))}")
     return metrics

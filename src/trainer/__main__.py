@@ -32,7 +32,7 @@ def train() -> int:
     log_to_file(run.log("trainer"))
     placement = place(config, visible_gpus())
     num_local = int(os.environ.get("LOCAL_WORLD_SIZE", placement.ranks))
-    has_all_cores = placement.is_colocated or config.supervised
+    has_all_cores = placement.is_colocated or not config.uses_servers
     cores = CoreShare(num_local, is_colocated=has_all_cores, for_trainer=True, is_fixed=config.deterministic)
     keep_freed_memory()
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):

@@ -1,14 +1,17 @@
-"""`forward_backward` and `optim_step`. Every rank makes the same calls with the same arguments."""
+"""`forward_backward`, `score` and `optim_step`. Every rank makes the same calls with the same arguments."""
 
 import math
 import time
+from functools import partial
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
 from shared.config import Config, LossConfig
+from shared.config.trainer import LOSSES_WITHOUT_SAMPLER
 from shared.modeling.loading import compute_dtype
-from shared.rpc.samples import Sample
+from shared.rpc.samples import Floats, Sample
 from shared.rpc.wire import Metrics
 from trainer.losses import Loss, Scores
 from trainer.policy import MicroBatch, Policy
@@ -25,10 +28,11 @@ class Learner:
 
     def __init__(self, config: Config, world: World) -> None:
         self.config, self.world = config.trainer, world
-        self.loss = Loss(config.trainer.loss, config.sampling.max_tokens)
+        self.loss = Loss(config.trainer.loss, config.sampling.max_tokens, may_take_arrays=bool(config.algorithm))
         self.policy: Policy = policy_class(config).load(config, world)
-        self._reference = Reference(config, world, self.policy) if self.loss.needs_reference else None
-        self._dtype = compute_dtype(config.model, world.device)
+        self._load_reference = partial(Reference, config, world, self.policy)
+        self._reference = self._load_reference() if self.loss.needs_reference else None
+        self.dtype = compute_dtype(config.model, world.device)
         self.parameters = {name: p for name, p in self.policy.model.named_parameters() if p.requires_grad}
         optim = config.trainer.optim
         self.optimizer = torch.optim.AdamW(
@@ -52,7 +56,7 @@ class Learner:
     def forward_backward(self, samples: list[Sample], temperature: float, loss_name: str | None = None) -> None:
         """A loss that is named here, and is not the config's, has its defaults and no KL penalty."""
         start = time.perf_counter()
-        is_other = loss_name == "cross_entropy" or loss_name != self.config.loss.function
+        is_other = loss_name in LOSSES_WITHOUT_SAMPLER or loss_name != self.config.loss.function
         loss = Loss(LossConfig(function=loss_name)) if loss_name and is_other else self.loss
         self._count += sum(map(loss.count, samples))
         needed = [sample for sample in samples if not loss.can_skip(sample)]
@@ -60,13 +64,29 @@ class Learner:
         probes = [sample for sample in samples if loss.can_skip(sample)][:num_probes]
         self._num_scored += len(needed) + len(probes)
 
-        self._compute(needed + probes, temperature, loss if needed else None, self._metrics)
+        with torch.set_grad_enabled(bool(needed)):
+            for batch in self.policy.pack(needed + probes):
+                self._pass(batch, temperature, loss if needed else None)
         self._busy_seconds += time.perf_counter() - start
 
-    def measure_gap(self, samples: list[Sample], temperature: float) -> Metrics:
-        self._compute(samples, temperature, None, measured := StepMetrics())
-        gap = measured.over_ranks(self.world, 1, has_reference=False)["logprob_gap/mean"]
-        return {"logprob_gap/mean": gap, "is_float32": float(self._dtype == torch.float32)}
+    @torch.no_grad()
+    def score(self, samples: list[Sample], temperature: float, *, reference: bool = False) -> list[Floats]:
+        """Each sample's log-probabilities, on every rank. The first call for the reference may have to load it."""
+        if reference and not self._reference:
+            self._reference = self._load_reference()
+        scorer = self._reference.score if reference and self._reference else self.policy
+        ends = np.cumsum([0, *(len(sample.positions) for sample in samples)])
+        scores = np.zeros(ends[-1], np.float32)
+        own = dict(zip(map(id, samples), np.split(scores, ends[1:]), strict=False))  # views
+        for batch in self.policy.pack(samples):
+            logprobs = scorer(batch, temperature).logprobs.float().cpu().numpy()
+            self.policy.release()
+            self.num_passes += 1
+            parts = np.split(logprobs, np.cumsum([len(sample.positions) for sample in batch.samples]))
+            for (origin, offset), part in zip(batch.origins, parts, strict=False):
+                own[id(origin)][offset : offset + len(part)] = part
+        self.world.add_up(torch.from_numpy(scores))  # each action was scored on one rank, and is 0 on the others
+        return list(own.values())
 
     def place(self, *, model: bool, optimizer: bool) -> None:
         """Move each part to the device, or out of it to leave room for a server.
@@ -80,27 +100,22 @@ class Learner:
                 moments[name] = tensor.to(self.world.device if optimizer else "cpu")
         torch.cuda.empty_cache()
 
-    def _compute(self, samples: list[Sample], temperature: float, loss: Loss | None, metrics: StepMetrics) -> None:
+    def _pass(self, batch: MicroBatch, temperature: float, loss: Loss | None) -> None:
         """With no loss there is no gradient, only the metrics."""
-        with torch.set_grad_enabled(loss is not None):
-            for batch in self.policy.pack(samples):
-                self._pass(batch, temperature, loss, metrics)
-                self.num_passes += 1
-
-    def _pass(self, batch: MicroBatch, temperature: float, loss: Loss | None, metrics: StepMetrics) -> None:
         reference = None
         if self._reference and loss and loss.needs_reference:
             reference = self._reference.score(batch, temperature)
         actions = self.policy(batch, temperature)
         total = actions.logprobs.sum() * 0
         if batch.samples:
-            scores = Scores.of(batch.samples, actions, reference, self._dtype)
+            scores = Scores.of(batch.samples, actions, reference, self.dtype)
             total = total + (loss.total(scores) if loss else 0)
-            metrics.add(batch, scores, loss, total, actions.entropy)
+            self._metrics.add(batch, scores, loss, total, actions.entropy)
         if total.requires_grad:
             total.backward()
         else:
             self.policy.release()
+        self.num_passes += 1
 
     def finish_gradient(self) -> float:
         """Turn the pending sum into the clipped mean, and give its norm before clipping."""
@@ -123,7 +138,7 @@ class Learner:
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
             self.optimizer.step()
-        metrics = self._metrics.over_ranks(self.world, self._count, has_reference=bool(self._reference)) | {
+        metrics = self._metrics.over_ranks(self.world, self._count, has_reference=self.loss.needs_reference) | {
             "grad_norm": norm,
             "lr": lr,
             "update_skipped": float(not is_usable),

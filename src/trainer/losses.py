@@ -2,14 +2,14 @@
 
 For a token, p is the trainer's probability, q the sampler's, r = p / q, and A its advantage. The
 sampler may be some versions behind, so r is the importance weight that corrects for training off-policy. With the
-group-relative advantages of `orchestrator/envs/advantages.py`, each of the first four is a variant of GRPO.
+group-relative advantages of `orchestrator/algorithms/grpo.py`, each of the first four is a variant of GRPO.
 """
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -38,6 +38,7 @@ class Scores:
     reference_logprobs: Tensor | None = None  # [P], the starting model's
     mean_shifts: Tensor | None = None  # [P, D], of Gaussian actions from the starting model's, in deviations
     compute_dtype: torch.dtype = torch.float32  # of the passes that gave the log-probabilities
+    samples: list[Sample] = field(default_factory=list)  # for their other arrays
 
     @classmethod
     def of(
@@ -49,9 +50,15 @@ class Scores:
         advantages = logprobs.new_tensor(np.concatenate([sample.advantages for sample in samples]))
         own = logprobs, logprobs.new_tensor(np.concatenate(sampler)), advantages, lengths
         if reference is None:
-            return cls(*own, compute_dtype=dtype)
+            return cls(*own, compute_dtype=dtype, samples=samples)
         shifts = None if actions.means is None or reference.means is None else actions.means - reference.means
-        return cls(*own, reference.logprobs, shifts, dtype)
+        return cls(*own, reference.logprobs, shifts, dtype, samples)
+
+    def named(self, name: str) -> Tensor:
+        """[P]: one of `_SUPPLIED`, or an array that the algorithm gave the samples."""
+        if name in _SUPPLIED:
+            return cast(Tensor, getattr(self, name))
+        return self.logprobs.new_tensor(np.concatenate([sample.array(name) for sample in self.samples]))
 
     @cached_property
     def kl(self) -> Tensor:
@@ -132,8 +139,13 @@ def cispo(scores: Scores, config: LossConfig) -> Tensor:
 
 
 def cross_entropy(scores: Scores, config: LossConfig) -> Tensor:
-    """`-log p`: supervised training, whatever the advantage."""
+    """`-log p`, whatever the advantage."""
     return -scores.logprobs
+
+
+def weighted(scores: Scores, config: LossConfig) -> Tensor:
+    """`-A * log p`, with no sampler. With A as minus a loss's derivative by log p, this has that loss's gradient."""
+    return -scores.advantages * scores.logprobs
 
 
 def _clipped(log_ratio: Tensor, advantages: Tensor, config: LossConfig, slack: Tensor | float = 0) -> Tensor:
@@ -170,16 +182,20 @@ _CLIPPED: dict[str, Callable[[Scores, LossConfig], Tensor]] = {
     ),
     "cispo": _is_weight_clipped,
 }
-_BUILT_IN = {each.__name__: each for each in (masked_ratio, ppo, gspo, cispo, cross_entropy)}
+_BUILT_IN = {each.__name__: each for each in (masked_ratio, ppo, gspo, cispo, cross_entropy, weighted)}
 _SUPPLIED = ("logprobs", "sampler_logprobs", "advantages", "reference_logprobs")
 
 
 class Loss:
     """The loss that [trainer.loss] names, with its KL penalty."""
 
-    def __init__(self, config: LossConfig, max_tokens: int = 1) -> None:
-        """`max_tokens` is what a sequence counts for in the constant average of Dr. GRPO (arXiv 2503.20783)."""
-        self.config, self._max_tokens = config, max_tokens
+    def __init__(self, config: LossConfig, max_tokens: int = 1, *, may_take_arrays: bool = False) -> None:
+        """`max_tokens` is what a sequence counts for in the constant average of Dr. GRPO (arXiv 2503.20783).
+
+        With `may_take_arrays`, the other parameters of a user's function are arrays of the samples, by name.
+        """
+        self.config, self._max_tokens, self._may_take_arrays = config, max_tokens, may_take_arrays
+        self.arrays: list[str] = []
         self.needs_reference = config.kl_weight > 0
         self._function = _BUILT_IN.get(config.function) or self._users_function(config.function)
         self._follows_advantage = config.function in _BUILT_IN and config.function != "cross_entropy"
@@ -197,7 +213,7 @@ class Loss:
 
     def count(self, sample: Sample) -> int:
         """What this rollout adds to the divisor, whether or not it is computed."""
-        return {"token": len(sample.advantages), "sequence": 1, "constant": self._max_tokens}[self.config.averaged_by]
+        return {"token": len(sample.advantages), "constant": self._max_tokens}.get(self.config.averaged_by, 1)
 
     def can_skip(self, sample: Sample) -> bool:
         """Whether this rollout's gradient is zero whatever the model says."""
@@ -214,15 +230,21 @@ class Loss:
                 f"trainer.loss.function: {spec} should take some of {', '.join(_SUPPLIED)}, but takes none"
             )
         self.needs_reference |= "reference_logprobs" in names
+        if self._may_take_arrays:
+            named = [each for each in parameters.values() if each.kind is not each.VAR_KEYWORD]
+            self.arrays = [each.name for each in named if each.default is each.empty and each.name not in _SUPPLIED]
+            names += self.arrays
 
         def by_rollout(scores: Scores, config: LossConfig) -> Tensor:
-            rollouts = zip(*(getattr(scores, name).split(scores.lengths) for name in names), strict=True)
+            rollouts = zip(*(scores.named(name).split(scores.lengths) for name in names), strict=True)
             totals = [function(**dict(zip(names, each, strict=True))).sum() for each in rollouts]
             return torch.cat([(total / size).expand(size) for total, size in zip(totals, scores.lengths, strict=True)])
 
         trial = -torch.arange(1.0, 4.0)
+        sample = Sample.of([], range(3)).with_arrays(**dict.fromkeys(self.arrays, 1))
+        scores = Scores(trial.clone().requires_grad_(), trial, -trial, [3], trial, samples=[sample])
         try:
-            by_rollout(Scores(trial.clone().requires_grad_(), trial, -trial, [3], trial), self.config).sum().backward()
+            by_rollout(scores, self.config).sum().backward()
         except Exception as error:
             raise InputError(
                 f"trainer.loss.function: {spec} should take some of {', '.join(_SUPPLIED)}, and return a tensor with "

@@ -20,6 +20,10 @@ class MicroBatch(Protocol):
     def samples(self) -> list[Sample]: ...
 
     @property
+    def origins(self) -> list[tuple[Sample, int]]:
+        """For each of its samples, the one given to `pack` that it is part of, and its first action's place there."""
+
+    @property
     def size(self) -> int:
         """How much goes through the model, for `tokens/computed`."""
 

@@ -1,4 +1,4 @@
-"""The starting model, for a loss that compares with it."""
+"""The starting model, for a loss or an algorithm that compares with it."""
 
 import torch
 

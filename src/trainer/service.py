@@ -10,12 +10,15 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from shared.config import Config
 from shared.config.base_model import check_same_base, identify, record_base, recorded_base
 from shared.config.merged_models import keep_starting_model
 from shared.errors import describe
 from shared.modeling.loading import borrow_idle_cores, use_deterministic_kernels
 from shared.rpc import wire
+from shared.rpc.samples import Floats
 from shared.runtime.cores import CoreShare
 from shared.runtime.files import writing
 from shared.runtime.layout import RunFolder
@@ -27,8 +30,8 @@ from trainer.learner import Learner
 from trainer.stalls import StallWatch
 from trainer.world import join_world
 
-_Computes = wire.ForwardBackward | wire.MeasureGap | wire.OptimStep
-_LeavesState = wire.ForwardBackward | wire.MeasureGap | wire.ExportWeights | wire.MergeAdapter  # weights and optimizer
+_Computes = wire.ForwardBackward | wire.Score | wire.OptimStep
+_LeavesState = wire.ForwardBackward | wire.Score | wire.ExportWeights | wire.MergeAdapter  # weights and optimizer
 
 
 class Service:
@@ -77,7 +80,7 @@ class Service:
                     self._carry_out(request)
             except Exception:
                 # With more ranks, the others are stuck in a collective, and on a GPU so are their copies.
-                if isinstance(request.verb, wire.ForwardBackward) and self._world.size == 1:
+                if isinstance(request.verb, wire.ForwardBackward | wire.Score) and self._world.size == 1:
                     self._stay_for_a_save()
                 raise
             self._in_turn.task_done()
@@ -111,15 +114,16 @@ class Service:
     def _carry_out(self, request: wire.Request) -> None:
         learner = self._learner
         metrics: wire.Metrics = {}
+        scores: list[Floats] = []
         if self._snapshot and isinstance(request.verb, wire.OptimStep | wire.Place):
             self._snapshot.copy_unwritten()
         match request.verb:
             case wire.Hello():
-                metrics = learner.policy.limits()
+                metrics = learner.policy.limits() | {"is_float32": float(learner.dtype == torch.float32)}
             case wire.ForwardBackward(samples, temperature, loss):
                 learner.forward_backward(samples, temperature, loss)
-            case wire.MeasureGap(samples, temperature):
-                metrics = learner.measure_gap(samples, temperature)
+            case wire.Score(samples, temperature, weights):
+                scores = learner.score(samples, temperature, reference=weights == "reference")
             case wire.Place(model, optimizer):
                 learner.place(model=model, optimizer=optimizer)
                 self._placed = request.verb
@@ -141,7 +145,7 @@ class Service:
                 wait(self._exports + self._saves)
                 if self._heartbeat:
                     self._heartbeat.stop()
-        self._send(wire.Reply(request.id, learner.version, metrics))
+        self._send(wire.Reply(request.id, learner.version, metrics, [each.tobytes() for each in scores]))
 
     def _begin_save(self, path: str, request_id: int) -> None:
         wait(self._saves)  # one copy of the state in memory is enough
@@ -192,13 +196,16 @@ class Service:
             self._endpoint.send(answer)
 
     def _check(self, verb: wire.Verb) -> None:
-        needs_model = isinstance(verb, wire.ForwardBackward | wire.MeasureGap | wire.OptimStep | wire.ExportWeights)
+        needs_model = isinstance(verb, wire.ForwardBackward | wire.Score | wire.OptimStep | wire.ExportWeights)
         needs_optimizer = isinstance(verb, wire.OptimStep)
         if (needs_model and not self._placed.model) or (needs_optimizer and not self._placed.optimizer):
             raise ValueError(f"{type(verb).__name__} needs a part that is offloaded")
         match verb:
-            case wire.ForwardBackward() | wire.MeasureGap():
+            case wire.ForwardBackward() | wire.Score():
                 wire.check_samples(verb, self._learner.policy.fault_in)
+                for name in self._learner.loss.arrays if isinstance(verb, wire.ForwardBackward) else ():
+                    if any(len(sample.array(name)) != len(sample.positions) for sample in verb.samples):
+                        raise ValueError(f"the loss takes `{name}`, but a sample lacks that for some of its positions")
             case wire.OptimStep(lr) if not 0 <= lr < math.inf:
                 raise ValueError(f"the learning rate must be finite and not negative, not {lr}")
             case wire.ExportWeights(path) | wire.MergeAdapter(path) | wire.SaveState(path) | wire.LoadState(path):

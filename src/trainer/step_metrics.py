@@ -44,11 +44,11 @@ class StepMetrics:
         sums, largest = world.sum(self._sums), world.max(self._largest)
         metrics = {
             "loss": sums["loss"] / max(1, loss_divisor),
-            "logprob_gap/mean": sums["gap"] / max(1, sums["sampled"]),
             "entropy/mean": sums["entropy"] / max(1, sums["scored"]),
             "tokens/computed": sums["computed"],
         }
         if sums["sampled"]:
+            metrics["logprob_gap/mean"] = sums["gap"] / sums["sampled"]
             shift = sums["shift"] / sums["sampled"]
             metrics |= {"ratio/mean": 1 + shift, "ratio/min": 1 - largest["down"], "ratio/max": 1 + largest["up"]}
             metrics["ratio/std"] = math.sqrt(max(0, sums["shift_squared"] / sums["sampled"] - shift**2))

@@ -51,6 +51,10 @@ class World:
     def sum(self, values: dict[str, float]) -> dict[str, float]:
         return self._reduce(values, dist.ReduceOp.SUM)
 
+    def add_up(self, tensor: torch.Tensor) -> None:
+        """In place, for a tensor on the CPU."""
+        dist.all_reduce(tensor, dist.ReduceOp.SUM, self.control)
+
     def max(self, values: dict[str, float]) -> dict[str, float]:
         return self._reduce(values, dist.ReduceOp.MAX)
 

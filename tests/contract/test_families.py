@@ -11,7 +11,7 @@ from shared.errors import InputError
 from shared.rpc.samples import Sample
 from tests.contract.conftest import LONG, SHAPE, VLLM, serving
 from tests.contract.test_runs import LARGE_UPDATES
-from tests.support.models import make_model
+from tests.support.models import gap_of, make_model
 from tests.support.project import Project
 from tests.support.threads import ServerThread, orchestrate_here, single_world, trainer_thread, urls_flag
 from tests.trainer.test_gradients import make_learner
@@ -88,7 +88,7 @@ def test_vllm_serves_an_export_with_experts_as_the_trainer_scores_it(tmp_path, k
         ]
 
     with serving(project, f"{flags} {LONG} --inference.vllm-command {VLLM} --inference.kv-cache-gb 0.05") as server:
-        assert learner.measure_gap(asyncio.run(sample(server.url)), 1.0)["logprob_gap/mean"] < 1e-3
+        assert gap_of(learner, asyncio.run(sample(server.url)), 1.0) < 1e-3
         if kind == "sinks":
             with pytest.raises(InputError, match="keeps its old experts"):
                 train(project, server, flags)

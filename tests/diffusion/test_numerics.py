@@ -168,7 +168,7 @@ def test_packing_trains_each_step_once_and_computes_each_state_once(rollouts, ma
     for number, (prompt, start, length) in enumerate(rollouts):
         latents = np.float32([start, *(10 * (number + 1) + step for step in range(length))])
         samples.append(Sample.of([], range(length), latents[1:], 1.0))
-        samples[-1].latent_bytes, samples[-1].conditioning = latents.tobytes(), bytes([prompt])
+        samples[-1].arrays["latents"], samples[-1].conditioning = latents.tobytes(), bytes([prompt])
         actions += [(bytes([prompt]), step, latents[step], latents[step + 1]) for step in range(length)]
     passes, found = pack(samples, max_states, ranks), []
     for each in passes:

@@ -15,6 +15,7 @@ from shared.modeling.diffusion.spec import denoising_of
 from shared.rpc.samples import Sample
 from shared.rpc.trajectories import ROUTE, TrajectoryReply, TrajectoryRequest
 from tests.gpu.machine import TEMPERATURE, logprobs_of, only_fused_sdpa
+from tests.support.models import gap_of
 from tests.support.threads import ServerThread
 
 ADVANTAGES = (1.0, -1.0, 0.5, -0.5)
@@ -38,7 +39,7 @@ def post(server, route, body=None):
 
 
 def gap(learner, samples):
-    return learner.measure_gap(samples, TEMPERATURE)["logprob_gap/mean"]
+    return gap_of(learner, samples, TEMPERATURE)
 
 
 def assert_computes_on(machine, model):
@@ -104,7 +105,7 @@ def test_the_diffusion_server_samples_what_the_trainer_scores(machine, serve, pi
         for each, advantage in zip(reply.trajectories, ADVANTAGES, strict=True):
             assert each.is_finite and each.image.startswith(b"\x89PNG")
             samples.append(Sample.of([], [0, 1], np.frombuffer(each.logprobs, "<f4"), advantage))
-            samples[-1].latent_bytes, samples[-1].conditioning = each.latents, reply.conditioning
+            samples[-1].arrays["latents"], samples[-1].conditioning = each.latents, reply.conditioning
         return samples
 
     settings = {"steps": 4, "stochastic_steps": 2, "guidance": 3.0, "height": 16, "width": 16, "batch_size": 4}

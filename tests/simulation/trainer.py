@@ -42,7 +42,7 @@ class Trainer:
         if lost.is_set():
             raise TrainerLost("the trainer is gone")
 
-    async def forward_backward(self, samples, temperature):
+    async def forward_backward(self, samples, temperature, loss):
         stamps, bound = self.state.stamps, self.world.config.buffer.max_staleness
         for sample in samples:
             for stamp in sample.tokens[1:].tolist():
@@ -78,6 +78,9 @@ class Trainer:
         finally:
             self._is_watched = False
         raise TrainerLost("the trainer is gone")
+
+    async def wait_for_failed_pass(self):
+        await asyncio.Future()
 
     def ask_for_another(self):
         self._calls, self._lost = [], asyncio.Event()

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from orchestrator.algorithms.base import Algorithm
 from orchestrator.buffer.buffer import Buffer, BufferState
 from orchestrator.buffer.groups import State
 from orchestrator.buffer.sampler import ProblemSampler
@@ -15,12 +16,14 @@ from orchestrator.loop import Loop
 from orchestrator.rollouts.generation import seed_for
 from orchestrator.rollouts.rollout import Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
+from orchestrator.scheduling.eval_schedule import EvalSchedule
 from orchestrator.scheduling.evaluation import Evaluator
 from orchestrator.scheduling.producer import RolloutProducer
 from orchestrator.scheduling.recovery import TrainerRecovery
+from orchestrator.scheduling.timing import StepTimer
 from orchestrator.servers.fleet import TIMED_OUT, Fleet
 from orchestrator.servers.restarts import keep_running
-from orchestrator.training import token_advantages
+from orchestrator.training.model import Model
 from orchestrator.training.weight_sync import WeightSync
 from orchestrator.workers.failures import with_floor
 from shared.config import Config
@@ -72,8 +75,6 @@ def random_config(seed):
 class Task:
     """A reward depends on the reply and on the progress, and so on the weights and the schedule."""
 
-    teacher = None
-
     def __init__(self, world, first_problem):
         self._world, self._first = world, first_problem
         self.config, self.problems = world.config.env[0], range(2)
@@ -101,7 +102,7 @@ class Task:
         assert [each.reward for each in rollouts] == true, "an outage or a crash has changed a reward"
         if self._first != HELD_OUT:
             world.finished[int(ids[0])] = newest_version
-        return [replace(each, advantage=each.reward) for each in rollouts[: len(replies)]]
+        return rollouts[: len(replies)]
 
 
 class World:
@@ -132,6 +133,9 @@ class World:
             assert step == len(self.steps) + 1
             self.steps.append([replace(group) for group in groups])
             self.faults.note(f"step {step}: {[(each.id, each.state.value, each.version) for each in groups]}")
+
+    def write_eval_rollouts(self, step, results):
+        pass
 
     def write_evaluation(self, step, metrics):
         if self.attempt:
@@ -217,19 +221,14 @@ class World:
             if self.are_ours:
                 teardown.spawn(keep_running(fleet, server, machine, config.inference))
         checkpoints = Checkpoints(self, buffer, trainer, teardown)
-        loop = Loop(
-            config,
-            buffer,
-            RolloutProducer(config, buffer, fleet, {"env": Task(self, 0)}),
-            token_advantages.from_rewards,
-            trainer,
-            WeightSync(fleet, trainer),
-            Evaluator(config, fleet, {"env": Task(self, HELD_OUT)}),
-            self,
-            checkpoints,
-            {step for step, _ in self.evaluations},
-        )
-        await loop.run(TrainerRecovery(loop, trainer, checkpoints, config.ckpt.max_restarts).supervise)
+        policy, algorithm = Model(config.model, trainer, fleet, WeightSync(fleet, trainer)), Algorithm(config)
+        algorithm.eval_envs = {"env": Task(self, HELD_OUT)}
+        producer = RolloutProducer(config, buffer, fleet, {"env": Task(self, 0)}, algorithm)
+        timer, evaluator = StepTimer(fleet.servers), Evaluator(config, fleet, algorithm)
+        pinned, evaluated = None if config.deterministic else fleet.pinned, {step for step, _ in self.evaluations}
+        evaluations = EvalSchedule(config, evaluator, policy, buffer, timer, self, pinned, evaluated)
+        recovery = TrainerRecovery(trainer, fleet, buffer, producer, checkpoints, config.ckpt.max_restarts)
+        await Loop(config, algorithm, policy, buffer, producer, evaluations, checkpoints, self, timer, recovery).run()
 
     def check(self):
         """Each group and draw has one outcome, the trainer got just the trained ones, and no failure was unfair."""

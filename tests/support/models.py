@@ -141,3 +141,9 @@ def make_config_only(folder, name):
     """A folder with the shape of a published model, and no weights."""
     AutoConfig.for_model(**REAL_SHAPES[name]).save_pretrained(folder)
     return folder
+
+
+def gap_of(learner, samples, temperature):
+    """The mean distance between the trainer's log-probabilities and the samples' own."""
+    pairs = zip(learner.score(samples, temperature), samples, strict=True)
+    return torch.cat([torch.tensor(own - sample.logprobs) for own, sample in pairs]).abs().mean().item()

@@ -6,7 +6,7 @@ import torch
 from shared.config import Config, LossConfig
 from shared.errors import InputError
 from shared.rpc.samples import Sample
-from tests.support.models import load_reference, reference_logprobs
+from tests.support.models import gap_of, load_reference, reference_logprobs
 from tests.support.ranks import on_ranks
 from tests.support.threads import single_world
 from tests.trainer.test_gradients import make_learner
@@ -158,7 +158,7 @@ def kl_before_and_after_a_step(world, folder):
             Sample.of([3, 4, 5], [1, 2], [-3, -3], 1),
         )
         for _ in range(2):
-            logprobs = learner.measure_gap([Sample.of([3, 4, 5], [2], [0], 0)], 1.0)["logprob_gap/mean"]
+            logprobs = gap_of(learner, [Sample.of([3, 4, 5], [2], [0], 0)], 1.0)
             learner.forward_backward(
                 [sample] * 2 if not found or len(found) == 2 else [Sample.of([3, 4, 5], [2], [-3], 0)], 1.0
             )

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.envs.advantages import GroupAdvantages, overlong_penalty
+from orchestrator.algorithms.grpo import GRPO, overlong_penalty
 from orchestrator.rollouts.rollout import Rollout, TokenSequence
 from orchestrator.rollouts.tokens import TokenPayload
-from orchestrator.training.token_advantages import from_rewards
 from shared.config.cli import parse
 from shared.config.sources import RECIPES
 from shared.errors import InputError
@@ -66,7 +65,7 @@ def rollout_of(reply, logprobs, reward=0.0):
     return Rollout(TokenPayload(sequences=(sequence,)), "stop", reward)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", sorted(RECIPES.keys() - {"dpo"}))
 def test_loss_and_gradient_are_the_papers(project, name):
     config = project.config(f"@ {name} --sampling.max-tokens {MAX_TOKENS} --trainer.optim.max-grad-norm 1e9")
     learner, model = Learner(config, single_world()), load_reference(config.model.name)
@@ -82,8 +81,9 @@ def test_loss_and_gradient_are_the_papers(project, name):
     (loss := -globals()[name](new, old, reference)).backward()
 
     group = list(map(rollout_of, replies, [each.tolist() for each in old], REWARDS.tolist()))
-    for rollout in asyncio.run(GroupAdvantages(config.advantage, None, MAX_TOKENS).assign(group)):
-        learner.forward_backward(rollout.payload.to_samples(from_rewards(rollout)), 1.0)
+    algorithm = GRPO(config)
+    for rollout in asyncio.run(algorithm.assign_advantages(group)):
+        learner.forward_backward(rollout.payload.to_samples(algorithm.token_advantages(rollout)), 1.0)
     finish, gradients = learner.finish_gradient, {}
 
     def finish_and_keep():

@@ -45,7 +45,7 @@ def client(project):
         hello = wire.Hello(wire.PROTOCOL, "of another run", wire.agreed_config(config))
         assert "another run" in client.send(wire.encode(wire.Request(0, hello))).message
         hello.nonce = published.nonce
-        assert client.ask(hello) == wire.Reply(0, 0, {"vocab_size": 25})
+        assert client.ask(hello) == wire.Reply(0, 0, {"vocab_size": 25, "is_float32": 1})
         yield client
         # Whatever the test sent, the trainer still works and has taken no step.
         assert isinstance(client.ask(wire.ForwardBackward([GOOD], 1.0)), wire.Reply)
@@ -78,7 +78,7 @@ def test_a_sample_that_makes_no_sense_gets_an_error(client):
         Sample.of([3, 4], [1], [], 1),
         Sample.of([3, 4], [1], [-1], [1, 1]),
         Sample.of([3, 4], [1], [-1], [float("inf")]),
-        Sample(b"odd", b"", b"", b""),
+        Sample(b"odd", b"", {}),
     ):
         assert isinstance(client.ask(wire.ForwardBackward([GOOD, sample], 1.0)), wire.Refusal)
     assert "temperature" in client.ask(wire.ForwardBackward([GOOD], 0.0)).message

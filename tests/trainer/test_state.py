@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from shared.errors import InputError
 from shared.runtime.layout import SPARE_EXPORT
 from tests.support.marks import exhaustive
-from tests.support.models import ARCHITECTURES, load_reference
+from tests.support.models import ARCHITECTURES, gap_of, load_reference
 from tests.support.ranks import on_ranks, whole
 from tests.support.threads import single_world
 from tests.trainer.test_gradients import make_calls, make_learner
@@ -22,7 +22,7 @@ OPTIM = {"eps": 1e-4}  # keeps Adam from magnifying rounding errors where the gr
 
 def update(learner):
     learner.forward_backward(make_calls()[-1], 1.0)
-    learner.measure_gap(make_calls()[0], 1.0)  # a forward with no backward must not leave old weights in use
+    learner.score(make_calls()[0], 1.0)  # a forward with no backward must not leave old weights in use
     learner.optim_step(0.01)
     return {name: whole(parameter) for name, parameter in learner.parameters.items()}
 
@@ -139,7 +139,7 @@ def train_an_adapter(world, model, folder):
         learner.place(model=False, optimizer=False)
         learner.place(model=True, optimizer=True)
     learner.policy.export(Path(folder) / f"adapter_{world.size}")()
-    return learner.measure_gap(make_calls()[-1], 1.0)["logprob_gap/mean"]
+    return gap_of(learner, make_calls()[-1], 1.0)
 
 
 def test_an_adapter_trains_the_same_on_one_and_two_ranks(model_of, tmp_path):

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image
 from transformers import Idefics3Processor
 
+from orchestrator.algorithms.loading import open_algorithm
 from orchestrator.data.binary import pack_image
 from orchestrator.data.problems import read_problems
 from orchestrator.data.prompts import Prompts
 from orchestrator.data.tokenizer import Tokenizer
-from orchestrator.envs.environment import open_environments
 from orchestrator.workers.pool import WorkerPools
 from shared.config import EnvConfig, ModelConfig
 from shared.errors import InputError
@@ -183,7 +183,7 @@ def check(project, flags="--env.0.image-column image"):
 
     async def main():
         async with Teardown() as teardown:
-            await open_environments(config, config.env, WorkerPools(project.folder / "log", teardown))
+            await open_algorithm(config, config.env, WorkerPools(project.folder / "log", teardown))
 
     asyncio.run(main())
 

@@ -18,6 +18,7 @@ which version a group gets.
 """
 
 import heapq
+import math
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from statistics import fmean
@@ -141,13 +142,13 @@ class Buffer:
     def finish(self, group: Group, rollouts: list[Rollout]) -> None:
         assert group.state is State.RUNNING
         group.rollouts = tuple(rollouts)
-        rewards = group.rewards
-        if len(rewards) < min(2, self._config.group_size):  # nothing to compare with
+        if len(group.scored) < min(2, self._config.group_size):  # nothing to compare with
             reasons = (rollout.failure for rollout in rollouts if rollout.failure)
             self._drop(group, State.FAILED, next(reasons, "fewer than two rollouts were scored"))
             return
         self._lengths[group.draw.env][group.draw.problem_id] = max(rollout.size for rollout in rollouts)
-        self.contents.samplers[group.draw.env].record(group.draw.problem_id, mean := fmean(rewards))
+        rewards = group.rewards
+        self.contents.samplers[group.draw.env].record(group.draw.problem_id, mean := fmean(rewards or [math.nan]))
         if self.pools:
             self.pools[group.draw.env].update(group.draw.problem_id)
         band = self._config.buffer.reward_band

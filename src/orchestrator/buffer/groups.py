@@ -28,7 +28,7 @@ PENDING = (State.WAITING, State.RUNNING, State.READY, State.SENT)
 class Timing:
     """How long a group took, for the planner to calibrate on. A server's clock stands still while it is paused."""
 
-    server: str
+    server: str | None
     server_clock: float  # when the group began
     generate_seconds: float  # by that clock
     score_seconds: float
@@ -61,7 +61,7 @@ class Group:
 
     @property
     def scored(self) -> list[Rollout]:
-        return [rollout for rollout in self.rollouts if rollout.reward is not None]
+        return [rollout for rollout in self.rollouts if rollout.is_scored]
 
     @property
     def trainable(self) -> list[Rollout]:

@@ -14,7 +14,8 @@ from typing import Any
 import msgspec
 
 from orchestrator.monitor.best_score import SCORE_FILE, Record, read_record
-from orchestrator.monitor.metrics_file import DECLINED, eval_prefix, num_missing
+from orchestrator.monitor.metrics_file import eval_prefix, num_missing
+from orchestrator.rollouts.rollout import DECLINED
 from shared.config import Config
 from shared.errors import InputError, TandemError
 from shared.runtime.files import PARTIAL, discard, publish

@@ -1,35 +1,35 @@
 """One consistent cut through buffer and trainer, written in the background and committed by one rename."""
 
 import asyncio
+import copy
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import pyarrow as pa
-
+from orchestrator.algorithms.base import Algorithm
 from orchestrator.buffer.buffer import Buffer, BufferState
-from orchestrator.checkpoint import buffer_dataset, history
-from orchestrator.checkpoint.history import Identity, write_identity
+from orchestrator.checkpoint import algorithm_state, buffer_dataset, history
+from orchestrator.checkpoint.history import write_identity
 from orchestrator.checkpoint.manifest import BrokenCheckpoint, Origin, read_manifest, write_manifest
 from orchestrator.monitor.run_log import RunLog
 from orchestrator.training.client import Trainer
 from shared.config import Config
 from shared.errors import InputError, Stopped, TandemError, TrainerLost
 from shared.runtime.files import discard, partial_of, publish, remove, writing
-from shared.runtime.layout import RunFolder, steps_in
+from shared.runtime.layout import Identity, RunFolder, steps_in
 from shared.runtime.logs import log
 from shared.runtime.teardown import Teardown
 
 
 @dataclass
 class Checkpointer:
-    """Saves buffer and trainer at the same step, while training goes on."""
+    """Saves buffer, algorithm and trainer at the same step, while training goes on."""
 
     config: Config
     identity: Identity
     origin: Origin
-    problems: dict[str, pa.ChunkedArray]
+    algorithm: Algorithm
     buffer: Buffer
     trainer: Trainer
     run_log: RunLog
@@ -37,6 +37,7 @@ class Checkpointer:
 
     def __post_init__(self) -> None:
         self._run = RunFolder(self.config.output_dir)
+        self._first_state = copy.deepcopy(self.algorithm.state)
         self._writing: asyncio.Task[None] | None = None
         self._resumed_step = self.buffer.step if self._run.checkpoint_at(self.buffer.step).exists() else None
         self._saved_work = None if self._resumed_step is None else _work_in(self.buffer.contents)
@@ -54,7 +55,15 @@ class Checkpointer:
             partial = partial_of(path)
         trainer_state = self.trainer.save_state(partial / "trainer")
         self._saved_work = _work_in(contents)
-        self._writing = self.teardown.spawn(self._write(contents, partial, trainer_state))
+        self._writing = self.teardown.spawn(self._write(contents, self._algorithm_state(), partial, trainer_state))
+
+    def _algorithm_state(self) -> bytes:
+        """One that cannot be saved stops the run, and must not cost the weights too."""
+        try:
+            return algorithm_state.encode(self.algorithm)
+        except (TypeError, OverflowError) as error:
+            self.teardown.fail(InputError(f"algorithm: its `state` takes numbers, texts, lists and dicts: {error}"))
+            return b""
 
     async def finish(self) -> None:
         while self._writing and not self._writing.done():
@@ -91,10 +100,15 @@ class Checkpointer:
         self.identity.attempt += 1
         write_identity(self._run, self.identity)
         history.rewind(self._run, step, self.identity.attempt)
+        self.algorithm.state = copy.deepcopy(self._first_state)
+        algorithm_state.restore(self.algorithm, path)
         return path / "trainer" if is_saved else None
 
-    async def _write(self, contents: BufferState, partial: Path, trainer_state: Awaitable[object]) -> None:
-        buffer_state = asyncio.to_thread(buffer_dataset.save, contents, self.problems, partial / "buffer")
+    async def _write(
+        self, contents: BufferState, state: bytes, partial: Path, trainer_state: Awaitable[object]
+    ) -> None:
+        problems = {name: env.problems.rows for name, env in self.algorithm.envs.items()}
+        buffer_state = asyncio.to_thread(buffer_dataset.save, contents, problems, partial / "buffer")
         try:
             # A log that cannot be written stops the run by itself, and must not cost the weights too.
             *results, _ = await asyncio.gather(
@@ -103,7 +117,7 @@ class Checkpointer:
             with writing(self._run.checkpoint_at(contents.step)):
                 if failures := [result for result in results if isinstance(result, BaseException)]:
                     raise failures[0]
-                await asyncio.to_thread(self._commit, contents.step, partial)
+                await asyncio.to_thread(self._commit, contents.step, state, partial)
         except Exception as error:
             self._saved_work = None
             if isinstance(error, TrainerLost):  # its connection reports that
@@ -114,7 +128,9 @@ class Checkpointer:
         self.buffer.undo.mark_saved(contents.step)
         log.info(f"Saved {self._run.checkpoint_at(contents.step)}")
 
-    def _commit(self, step: int, partial: Path) -> None:
+    def _commit(self, step: int, state: bytes, partial: Path) -> None:
+        if state:
+            (partial / algorithm_state.FILE).write_bytes(state)
         write_manifest(partial, step, self.identity.attempt, self.origin, self.config)
         publish(partial, self._run.checkpoint_at(step))
         if not self.identity.has_checkpointed:

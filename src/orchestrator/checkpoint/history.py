@@ -17,16 +17,8 @@ from shared.config import Config
 from shared.config.advice import setting
 from shared.errors import InputError
 from shared.runtime.files import discard, is_empty, recover, write_text, writing
-from shared.runtime.layout import RunFolder, is_kept, steps_in
+from shared.runtime.layout import Identity, RunFolder, is_kept, steps_in
 from shared.runtime.logs import RECOVERY, log
-
-
-class Identity(msgspec.Struct):
-    """The content of run.json."""
-
-    run: str
-    attempt: int = 0  # how many times the run has started
-    has_checkpointed: bool = False
 
 
 def read_identity(run: RunFolder) -> Identity:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
+from orchestrator.algorithms.base import Algorithm
 from orchestrator.buffer.buffer import Buffer, BufferState
 from orchestrator.buffer.sampler import ProblemSampler
 from orchestrator.checkpoint import buffer_dataset
@@ -14,7 +15,6 @@ from orchestrator.checkpoint.manifest import Manifest, Origin, model_changes
 from orchestrator.checkpoint.rollout_settings import changed_settings
 from orchestrator.checkpoint.task_hashes import TaskHashes
 from orchestrator.data.problems import Problems
-from orchestrator.envs.environment import Environment
 from orchestrator.monitor.best_score import read_record
 from orchestrator.monitor.metrics_file import is_evaluation, read_metrics, setup_key
 from orchestrator.monitor.trends import Lines
@@ -55,9 +55,9 @@ def _with_its_base_found(config: Config, start: Start) -> Start:
     return start
 
 
-def starting_buffer(config: Config, start: Start | None, origin: Origin, envs: dict[str, Environment]) -> Buffer:
+def starting_buffer(config: Config, start: Start | None, origin: Origin, algorithm: Algorithm) -> Buffer:
     def new_samplers() -> dict[str, ProblemSampler]:
-        return {name: new_sampler(name, env.problems, config.seed) for name, env in envs.items()}
+        return {name: new_sampler(name, env.problems, config.seed) for name, env in algorithm.envs.items()}
 
     if start is None:
         return Buffer(config, BufferState(new_samplers()))
@@ -67,7 +67,7 @@ def starting_buffer(config: Config, start: Start | None, origin: Origin, envs: d
         return Buffer(config, saved.start_over(new_samplers()))
     buffer, changes, reasons = Buffer(config, saved), _changes(config, start, origin), Counter[str]()
     for group in [group for group in saved.pending.values() if group.rollouts]:
-        faults = (rollout.payload.why_untrainable(config) for rollout in group.rollouts)
+        faults = map(algorithm.why_untrainable, group.scored)
         if reason := changes[group.draw.env] or next(filter(None, faults), None):
             buffer.draw_again(group, reason)
             reasons[reason] += 1

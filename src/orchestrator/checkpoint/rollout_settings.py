@@ -7,6 +7,7 @@ from typing import Any
 import xxhash
 
 from shared.config import AdvantageConfig, Config, EnvConfig
+from shared.config.algorithms import task_settings
 from shared.config.model import SamplingConfig
 from shared.config.tables import differences
 from shared.runtime.redaction import redacted
@@ -17,12 +18,12 @@ _NEUTRAL_KEYS |= {"reward_timeout", "turn_timeout", "max_concurrent_calls", "max
 
 
 def hash_code(config: Config) -> dict[str, dict[str, str]]:
-    """For each environment, the files of its rewards, tools, class, agent and advantages. Not what they import."""
-    return {env.name: _hash_files(env, config.advantage.function) for env in config.env}
+    """For each environment, the files of its rewards, tools, class, agent and algorithm. Not what they import."""
+    return {env.name: _hash_files(env, config.advantage.function, config.algorithm) for env in config.env}
 
 
-def _hash_files(env: EnvConfig, advantage: str | None = None) -> dict[str, str]:
-    specs = [advantage, env.environment, env.agent, *env.tools, *(each.function for each in env.reward)]
+def _hash_files(env: EnvConfig, *of_the_run: str | None) -> dict[str, str]:
+    specs = [*of_the_run, env.environment, env.agent, *env.tools, *(each.function for each in env.reward)]
     paths = [Path(spec.rpartition(":")[0]) for spec in specs if spec and ".py:" in spec]
     paths += [path for word in env.agent_command[1:] if os.path.isfile(path := (env.agent_dir or Path()) / word)]  # noqa: PTH113
     hashes: dict[str, str] = {}
@@ -49,8 +50,8 @@ def changed_settings(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, li
 def _by_environment(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
     common = {
         "group_size": config["group_size"],
-        "supervised": config.get("supervised", False),
-        "teacher": config.get("teacher") and {"name": config["teacher"].get("name")},  # its urls are not saved
+        "algorithm": config.get("algorithm"),
+        **task_settings(config),
         "model": {"image_args": config["model"].get("image_args", {})},
         "sampling": SamplingConfig(**config["sampling"]).model_dump(),
         "advantage": AdvantageConfig(**config["advantage"]).model_dump(),

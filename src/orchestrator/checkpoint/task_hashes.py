@@ -15,9 +15,10 @@ from orchestrator.checkpoint.rollout_settings import describe_task
 from orchestrator.envs.environment import Environment
 from orchestrator.monitor.metrics_file import SETUP
 from shared.config import Config, EvalConfig
+from shared.config.algorithms import task_settings
 from shared.config.tables import flatten
 
-_COMMON_KEYS: dict[str, Any] = {"supervised": True, "teacher": {"name"}, "model": {"seq_len", "image_args"}}
+_COMMON_KEYS: dict[str, Any] = {"model": {"seq_len", "image_args"}}
 _PICTURE_KEYS = {"guidance", "height", "width"}
 
 
@@ -32,6 +33,7 @@ class TaskHashes:
     def of(cls, config: Config, envs: Mapping[str, Environment], eval_envs: Mapping[str, Environment]) -> "TaskHashes":
         def setup(envs: list[Environment], keys: dict[str, Any]) -> int:
             settings = flatten(config.model_dump(mode="json", include=_COMMON_KEYS | keys, exclude_defaults=True))
+            settings |= task_settings(config.model_dump(mode="json"))
             # The default weight is an int until the config has been handed to a child.
             tasks = [[float(env.config.weight), env.problems.fingerprint, describe_task(env.config)] for env in envs]
             return xxhash.xxh32_intdigest(msgspec.json.encode([settings, tasks], order="sorted"))

@@ -1,4 +1,4 @@
-"""For supervised training: a row as a conversation, and which of its messages are taught."""
+"""A row as a conversation, and which of its messages are taught."""
 
 import json
 import re

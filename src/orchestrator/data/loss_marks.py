@@ -1,4 +1,4 @@
-"""The marks with which supervised data says that a reply is not to be learnt. Each trainer has its own."""
+"""The marks with which a demonstration says that a reply is not to be learnt. Each trainer has its own."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Supervised training reads a row's conversation and nothing else. This names what it would leave behind."""
+"""A demonstration is a row's conversation and nothing else. This names what it would leave behind."""
 
 import re
 from dataclasses import dataclass, field

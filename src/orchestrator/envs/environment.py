@@ -1,22 +1,18 @@
 """An environment: one [[env]] table, ready to generate and score its problems."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Protocol, Self
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from orchestrator.data.columns import Row
 from orchestrator.data.problems import Problems, read_problems
 from orchestrator.data.splits import check_held_out
 from orchestrator.data.tokenizer import Tokenizer
-from orchestrator.envs.advantages import GroupAdvantages
 from orchestrator.envs.agents.gateway import Gateway
 from orchestrator.envs.agents.runner import AgentRunner
 from orchestrator.envs.diffusion import ImageRunner
 from orchestrator.envs.episodes import EpisodeRunner
-from orchestrator.envs.supervised import SupervisedRunner
-from orchestrator.envs.teacher import Teacher
 from orchestrator.rewards.scoring import Reward, Unscored, score_group
 from orchestrator.rewards.styles import Progress, Style
 from orchestrator.rollouts.generation import Sampling
@@ -37,12 +33,10 @@ class Runner(Protocol):
     def check_rows(self, problems: Problems, check_rewards: Callable[[Row], None]) -> None:
         """Raises InputError if any row could not be generated from or scored."""
 
-    def probe(self, row: Row, config: Config) -> Probe: ...
+    def probe(self, row: Row, config: Config) -> Probe | None:
+        """What its servers are checked with. None if it needs no server."""
 
     async def generate(self, row: Row, server: Any, sampling: Sampling) -> list[Any]: ...
-
-
-OpenRunner = Callable[[EnvConfig, WorkerPools], Awaitable[Runner]]
 
 
 @dataclass(frozen=True)
@@ -53,71 +47,51 @@ class Environment:
     problems: Problems
     runner: Runner
     rewards: list[Reward]
-    advantages: GroupAdvantages | None  # None for evaluation
-    needs_reward: bool = True
-    teacher: Teacher | None = None
-
-    @classmethod
-    async def open(
-        cls, config: EnvConfig, open_runner: OpenRunner, workers: WorkerPools, advantages: GroupAdvantages | None
-    ) -> Self:
-        """With every row checked. Threads keep Ctrl-C prompt."""
-        runner = await open_runner(config, workers)
-        problems = await asyncio.to_thread(read_problems, config, "train" if advantages else "test")
-        rewards = [await Reward.open(each, config, workers, runner.style_of) for each in config.reward]
-
-        def check_rewards(row: Row) -> None:
-            for reward in rewards:
-                reward.check(row)
-
-        await asyncio.to_thread(runner.check_rows, problems, check_rewards)
-        return cls(config, problems, runner, rewards, advantages)
+    needs_reward: bool
 
     async def generate(self, problem_id: int, server: Any, sampling: Sampling) -> list[Any]:
         return await self.runner.generate(self.problems[problem_id], server, sampling)
 
     async def score(self, problem_id: int, episodes: list[Unscored], progress: Progress) -> list[Rollout]:
         row = self.problems[problem_id]
-        rollouts = await score_group(self.rewards, row, episodes, progress, is_needed=self.needs_reward)
-        if self.teacher:
-            rollouts = await self.teacher.score(rollouts, f"problem {problem_id} of {self.config.name}")
-        return await self.advantages.assign(rollouts) if self.advantages else rollouts
-
-
-async def _open_text_runner(
-    run: Config, tokenizer: Tokenizer, gateway: Gateway, config: EnvConfig, workers: WorkerPools
-) -> Runner:
-    if config.has_agent:
-        return await AgentRunner.open(tokenizer, gateway, config, workers)
-    runner = await EpisodeRunner.open(tokenizer, config, workers)
-    if run.needs_rewards and not (config.reward or config.environment or (runner.tools and runner.tools.gives_rewards)):
-        raise InputError(f"env {config.name}: needs a `reward`, or a class of tools with a method `reward`")
-    return SupervisedRunner(runner) if run.supervised else runner
+        return await score_group(self.rewards, row, episodes, progress, is_needed=self.needs_reward)
 
 
 async def open_environments(
-    config: Config, train: list[EnvConfig], workers: WorkerPools, teacher: Teacher | None = None
+    config: Config,
+    train: list[EnvConfig],
+    workers: WorkerPools,
+    runner_for: Callable[[EpisodeRunner], Runner] = lambda episodes: episodes,
 ) -> list[dict[str, Environment]]:
-    """Those of `train`, and those for evaluation. Of the latter, the teacher scores those that have no reward."""
+    """Those of `train`, and those for evaluation, with every row checked. Threads keep Ctrl-C prompt."""
     check_held_out(config.env, config.eval.env)
-    open_runner: OpenRunner = (
-        partial(ImageRunner.open, config)
-        if config.diffusion
-        else partial(
-            _open_text_runner,
-            config,
-            teacher.tokenizer if teacher else await asyncio.to_thread(Tokenizer, config.model),
-            Gateway(config.model.name, workers.teardown),
-        )
-    )
-    advantages = await GroupAdvantages.open(config, workers) if train else None
+    needs_reward = config.algorithm_kind.needs_rewards
+    tokenizer = None if config.diffusion else await asyncio.to_thread(Tokenizer, config.model)
+    gateway = Gateway(config.model.name, workers.teardown)
 
-    async def open_one(env: EnvConfig, own: GroupAdvantages | None) -> Environment:
-        opened = await Environment.open(env, open_runner, workers, own)
-        is_taught = own or not env.may_give_rewards
-        return replace(opened, needs_reward=config.needs_rewards, teacher=teacher if is_taught else None)
+    async def open_runner(env: EnvConfig) -> Runner:
+        if tokenizer is None:
+            return await ImageRunner.open(config, env, workers)
+        if env.has_agent:
+            return await AgentRunner.open(tokenizer, gateway, env, workers)
+        runner = await EpisodeRunner.open(tokenizer, env, workers)
+        if needs_reward and not (env.reward or env.environment or (runner.tools and runner.tools.gives_rewards)):
+            raise InputError(f"env {env.name}: needs a `reward`, or a class of tools with a method `reward`")
+        return runner_for(runner)
+
+    async def open_one(env: EnvConfig, split: str) -> Environment:
+        runner = await open_runner(env)
+        problems = await asyncio.to_thread(read_problems, env, split)
+        rewards = [await Reward.open(each, env, workers, runner.style_of) for each in env.reward]
+
+        def check_rewards(row: Row) -> None:
+            for reward in rewards:
+                reward.check(row)
+
+        await asyncio.to_thread(runner.check_rows, problems, check_rewards)
+        return Environment(env, problems, runner, rewards, needs_reward)
 
     return [
-        {env.name: await open_one(env, own) for env in envs}
-        for envs, own in ((train, advantages), (config.eval.env, None))
+        {env.name: await open_one(env, split) for env in envs}
+        for envs, split in ((train, "train"), (config.eval.env, "test"))
     ]

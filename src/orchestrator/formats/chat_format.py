@@ -1,4 +1,4 @@
-"""The one reading of a model's format. Episodes, rewards, the gateway and supervised data all ask it."""
+"""The one reading of a model's format. Episodes, rewards, the gateway and demonstrations all ask it."""
 
 import json
 import re
@@ -214,6 +214,12 @@ class ChatFormat(ChatTemplate):
     def _after_an_answer(self) -> str:
         gap = self.try_render([QUESTION, _ANSWER, {"role": "user", "content": OTHER_MARK}]).partition(OTHER_MARK)[0]
         return gap.partition(MARK)[2]
+
+    @cached_property
+    def after_last_stop(self) -> str:
+        """What the template writes after the stop token of a conversation's last answer, such as a line break."""
+        text = self.try_render([QUESTION, assistant_message(OTHER_MARK, [])], for_reply=False).partition(OTHER_MARK)[2]
+        return text.partition(stop[1])[2] if (stop := self.first_stop(text)) else ""
 
     @property
     def ends_answers(self) -> bool:

@@ -1,4 +1,4 @@
-"""For supervised training: each taught reply as the model would have to write it, after the prompt that asks for it.
+"""Each reply of a demonstration as the model would have to write it, after the prompt that asks for it.
 
 Replies share one sequence for as long as each prompt continues the one before. A template that drops earlier reasoning
 starts a new one.
@@ -45,9 +45,14 @@ def in_format(chat: ChatFormat, demonstration: Demonstration) -> Demonstration:
     return demonstration.rewritten(chat.for_template(messages))
 
 
-def payload_of(chat: ChatFormat, demonstration: Demonstration) -> TokenPayload:
-    """A demonstration is certain, so its log-probabilities are 0."""
+def payload_of(chat: ChatFormat, demonstration: Demonstration, *, to_end_of_turn: bool = False) -> TokenPayload:
+    """A demonstration is certain, so its log-probabilities are 0.
+
+    With `to_end_of_turn`, the last reply goes on past its stop token for as long as the template's text does.
+    """
     lessons = _lessons(chat, demonstration)
+    if to_end_of_turn:
+        lessons[-1] = replace(lessons[-1], reply=lessons[-1].reply + chat.after_last_stop)
     sequences: list[TokenSequence] = []
     image_counts: list[int] = []
     text = None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
 
+from orchestrator.monitor.lines import DISTILLATION_KL
 from orchestrator.monitor.metrics_file import is_step
 from orchestrator.monitor.trends import MIN_WINDOW, Lines, Trends, has_updated, mean_of, values_of
 from shared.runtime.logs import log
@@ -89,7 +90,7 @@ def _flat_reward(run: Trends) -> str | None:
 
 def _constant_rewards(run: Trends) -> str | None:
     share, reward = run.late("reward/equal_share"), run.late("reward/unfiltered")
-    if not share >= NEARLY_ALL or values_of(run.steps[-1:], "teacher/kl"):
+    if not share >= NEARLY_ALL or values_of(run.steps[-1:], DISTILLATION_KL):
         return None
     also = f" Also, {run.truncated:.0%} of the replies are cut off, so sampling.max_tokens may be too low."
     also = also if run.truncated > 0.5 else ""

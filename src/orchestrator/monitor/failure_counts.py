@@ -1,7 +1,5 @@
 """How many of a run's rollouts failed, and why."""
 
-from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from orchestrator.monitor.metrics_file import is_evaluation, is_step
-from orchestrator.workers.failures import kind_of
+from orchestrator.rewards.summary import by_kind
 from shared.runtime.layout import RunFolder
 
-MAX_FILES, MAX_KINDS, MAX_CHARACTERS = 200, 5, 200
-
-
-def by_kind(failures: Iterable[tuple[str, bool]]) -> list[str]:
-    """A line for each of the commonest kinds, with its first example. Each failure says whether it got a reward."""
-    counts: Counter[tuple[str, bool]] = Counter()
-    examples: dict[tuple[str, bool], str] = {}
-    for failure, is_scored in failures:
-        counts[key := (kind_of(failure), is_scored)] += 1
-        examples.setdefault(key, " ".join(failure.split())[:MAX_CHARACTERS])
-    return [
-        f"{count:,} {'ranked lowest' if key[1] else 'not scored'}: {examples[key]}"
-        for key, count in counts.most_common(MAX_KINDS)
-    ]
+MAX_FILES = 200
 
 
 def failure_summary(run: RunFolder, lines: list[dict[str, Any]]) -> dict[str, list[str]]:

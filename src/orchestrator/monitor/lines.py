@@ -5,7 +5,8 @@ from typing import Any
 
 from orchestrator.monitor.metrics_file import eval_prefix, num_missing
 
-HEADLINES = ("reward", "teacher/kl", "loss")  # what a run is judged by is the first of these that it has
+DISTILLATION_KL = "teacher/kl"
+HEADLINES = ("reward", DISTILLATION_KL, "loss")  # what a run is judged by is the first of these that it has
 
 
 def headline(metrics: Mapping[str, Any], prefix: str = "") -> tuple[str, str] | None:
@@ -25,7 +26,7 @@ def caveat(metrics: Mapping[str, Any], key: str) -> str:
 def progress_line(step: int, last_step: int, metrics: dict[str, float]) -> str:
     shown = {
         "reward": ("reward/mean", ".3f"),
-        "teacher/kl": ("teacher/kl", ".3f"),
+        DISTILLATION_KL: (DISTILLATION_KL, ".3f"),
         **({"loss": ("loss", ".4f")} if headline(metrics) == ("loss", "loss") else {}),
         "length": ("length/mean", ".1f"),
         "staleness": ("staleness/max", ".0f"),

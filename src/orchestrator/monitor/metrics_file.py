@@ -8,12 +8,11 @@ from typing import Any
 
 import msgspec
 
+from orchestrator.rollouts.rollout import INCOMPLETE
 from shared.runtime.files import write_text
 
 SETUP = "setup"  # see task_hashes.py
 INHERITED = "inherited"  # marks the lines that a branch has copied from its parent
-INCOMPLETE = "incomplete"  # of an evaluation: how many rollouts it lacks through no fault of their replies
-DECLINED = "declined"  # and the share of its rollouts that a reward chose not to score
 
 
 def eval_prefix(metric: str) -> str:

@@ -18,7 +18,7 @@ from orchestrator.monitor.best_score import read_record
 from orchestrator.monitor.config_differences import config_differences
 from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.monitor.failure_counts import failure_summary
-from orchestrator.monitor.lines import HEADLINES, caveat, headline
+from orchestrator.monitor.lines import DISTILLATION_KL, HEADLINES, caveat, headline
 from orchestrator.monitor.metrics_file import SETUP, is_evaluation, is_step, num_missing, read_metrics, setup_key
 from orchestrator.monitor.report_pictures import evaluation_grid, extremes
 from orchestrator.monitor.rollout_log import read_rollouts
@@ -36,7 +36,7 @@ _PLOTS = {
     "Reward": ("reward/mean",),
     "Evaluation": ("eval/*/reward",),
     "Loss": ("loss", "eval/*/loss"),
-    "KL to the teacher": ("teacher/kl", "eval/*/teacher/kl"),
+    "KL in distillation": (DISTILLATION_KL, f"eval/*/{DISTILLATION_KL}"),
     "Reward by environment": ("env/*/reward",),
     "Reward by part": ("env/*/reward/*",),
     "Failed rollouts": ("rollouts/failed", "eval/*/failed"),
@@ -53,6 +53,7 @@ _PLOTS = {
     "Staleness": ("staleness/mean", "staleness/max"),
     "Seconds a step": ("time/step",),
 }
+_OF_AN_ALGORITHM = ("algorithm/*", "eval/*/algorithm/*")
 _ONLY_IF_SEVERAL = ("Reward by environment", "Reward by part")
 _ONLY_FOR_TEXT = ("Length in tokens", "Truncated share", "Entropy")  # for denoising steps these are constant
 
@@ -77,10 +78,10 @@ class _Run:
 
     @property
     def own_keys(self) -> list[str]:
-        """What a loop of the user's own has logged, but for those that have a plot already."""
+        """What a loop or an algorithm of the user's own has logged, but for those that have a plot already."""
         plotted = self.keys(tuple(pattern for each in _PLOTS.values() for pattern in each))
         logged = (key for line in self.lines if not (is_step(line) or is_evaluation(line)) for key in line)
-        return [key for key in dict.fromkeys(logged) if key not in ("step", *plotted)]
+        return [key for key in dict.fromkeys([*logged, *self.keys(_OF_AN_ALGORITHM)]) if key not in ("step", *plotted)]
 
     def shows(self, title: str) -> bool:
         if title == "Failed rollouts":

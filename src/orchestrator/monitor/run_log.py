@@ -1,11 +1,11 @@
 """Writing `metrics.jsonl`, `rollouts/`, `evaluations/` and `images/`, in order and off the event loop."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group
-from orchestrator.checkpoint.task_hashes import TaskHashes
 from orchestrator.envs.environment import Environment
 from orchestrator.monitor.evaluation_log import EvaluationLog
 from orchestrator.monitor.image_log import ImageLog
@@ -20,6 +20,13 @@ from shared.runtime.teardown import Teardown
 Listener = Callable[[int, dict[str, float]], None]  # called for each step and evaluation
 
 
+class Recorder(Protocol):
+    """Where the loop's steps go: the run folder's log, or the planner's memory."""
+
+    def write_step(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None: ...
+    async def flush(self) -> None: ...
+
+
 class RunLog:
     """Records each step and evaluation in the run folder, and tells its listeners."""
 
@@ -29,17 +36,18 @@ class RunLog:
         buffer: Buffer,
         teardown: Teardown,
         eval_envs: Mapping[str, Environment],
-        task_hashes: TaskHashes,
+        task_hashes: tuple[dict[str, int], dict[str, int]],
+        listeners: Sequence[Listener] = (),
     ) -> None:
-        self.listeners: list[Listener] = []
-        self._config, self._buffer, self._teardown = config, buffer, teardown
-        self._run, self._task_hashes = RunFolder(config.output_dir), task_hashes
+        """`task_hashes` go into the line of each step, and of each evaluation."""
+        self._config, self._buffer, self._teardown, self._listeners = config, buffer, teardown, listeners
+        self._run, (self._step_hashes, self._eval_hashes) = RunFolder(config.output_dir), task_hashes
         self._train_images = ImageLog.half_of(config, self._run.train_images)
         self._evaluations = EvaluationLog(config, self._run, eval_envs)
         self._last_write: asyncio.Task[None] | None = None
 
     def write_step(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
-        metrics = metrics | self._task_hashes.step
+        metrics = metrics | self._step_hashes
         rules = {"max_staleness": self._config.buffer.max_staleness, "first_draw": self._buffer.contents.first_draw}
 
         def write() -> None:
@@ -56,7 +64,7 @@ class RunLog:
         self._queue(lambda: self._evaluations.write(step, results))
 
     def write_evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        metrics = metrics | self._task_hashes.evaluation
+        metrics = metrics | self._eval_hashes
         self._queue(lambda: self._append(step, metrics))
         self._announce(step, metrics)
 
@@ -66,7 +74,7 @@ class RunLog:
             await asyncio.shield(self._last_write)
 
     def _announce(self, step: int, metrics: dict[str, float]) -> None:
-        for listener in self.listeners:
+        for listener in self._listeners:
             listener(step, metrics)
 
     def _queue(self, write: Callable[[], None]) -> None:

@@ -14,12 +14,15 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import State
-from orchestrator.loop import Loop
 from orchestrator.monitor.lines import evaluation_line, headline, progress_line
 from orchestrator.monitor.metrics_file import is_evaluation, is_step
+from orchestrator.scheduling.timing import StepTimer
+from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.server import Server
 from orchestrator.training.schedule import last_step
+from shared.config import Config
 from shared.runtime.logs import log, printable, redirect_terminal
 from shared.runtime.teardown import Teardown
 
@@ -31,9 +34,17 @@ _BARS = "▁▂▃▄▅▆▇█"
 class TerminalView:
     """Shows the loop's state, from its metrics and from the objects themselves."""
 
-    def __init__(self, loop: Loop, history: list[dict[str, float]], console: Console) -> None:
-        self._loop, self._console = loop, console
-        self._envs = [env.name for env in loop.config.eval.env]
+    def __init__(
+        self,
+        config: Config,
+        buffer: Buffer,
+        fleet: Fleet | None,
+        timer: StepTimer,
+        history: list[dict[str, float]],
+        console: Console,
+    ) -> None:
+        self._config, self._buffer, self._fleet, self._timer, self._console = config, buffer, fleet, timer, console
+        self._envs = [env.name for env in config.eval.env]
         self._headline, self._trend = "reward", list[float]()
         for line in filter(is_step, history):
             self._note_step(int(line["step"]), line)
@@ -89,56 +100,61 @@ class TerminalView:
 
     @property
     def _last_step(self) -> int:
-        return last_step(self._loop.config, self._loop.buffer.contents)
+        return last_step(self._config, self._buffer.contents)
 
     def _render(self) -> Table:
-        loop, table = self._loop, Table.grid(padding=(0, 2), expand=True)
+        table = Table.grid(padding=(0, 2), expand=True)
         table.add_column(style="bold cyan", no_wrap=True)
         table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
         progress = Table.grid(padding=(0, 2))
-        progress.add_row(ProgressBar(self._last_step, loop.buffer.step, width=30), self._progress())
+        progress.add_row(ProgressBar(self._last_step, self._buffer.step, width=30), self._progress())
         table.add_row("Step", progress)
-        counts, servers = loop.buffer.counts(), loop.fleet.servers
-        generating = counts[State.RUNNING] + counts[State.WAITING]
         rows = [
             (self._headline.capitalize(), f"{_trend(self._trend)}  {self._trend[-1]:.3f}" if self._trend else ""),
             ("Evaluation", self._evaluation),
-            ("Staleness", self._staleness()),
-            ("Buffer", f"{generating} groups generating, {counts[State.READY]} ready, {counts[State.SENT]} training"),
-            *(("Server", _describe(each)) for each in sorted(servers, key=_is_in_service)[:MAX_SERVERS_SHOWN]),
-            ("", f"and {len(servers) - MAX_SERVERS_SHOWN} more" if len(servers) > MAX_SERVERS_SHOWN else ""),
-            ("Now", self._who_waits()),
+            *(self._about_servers(self._fleet) if self._fleet else ()),
         ]
-        for title, text in rows[:2] if loop.config.supervised else rows:  # the rest is about servers
+        for title, text in rows:
             if text:
                 table.add_row(title, Text(printable(text).replace("\n", " ")))
         return table
 
+    def _about_servers(self, fleet: Fleet) -> list[tuple[str, str]]:
+        counts, servers = self._buffer.counts(), fleet.servers
+        generating = counts[State.RUNNING] + counts[State.WAITING]
+        return [
+            ("Staleness", self._staleness()),
+            ("Buffer", f"{generating} groups generating, {counts[State.READY]} ready, {counts[State.SENT]} training"),
+            *(("Server", _describe(each)) for each in sorted(servers, key=_is_in_service)[:MAX_SERVERS_SHOWN]),
+            ("", f"and {len(servers) - MAX_SERVERS_SHOWN} more" if len(servers) > MAX_SERVERS_SHOWN else ""),
+            ("Now", self._who_waits(fleet)),
+        ]
+
     def _progress(self) -> str:
-        step, text = self._loop.buffer.step, f"{self._loop.buffer.step}/{self._last_step}"
+        step, text = self._buffer.step, f"{self._buffer.step}/{self._last_step}"
         if not self._recent:
             return text
         each = fmean(line["time/step"] for line in self._recent)
         return f"{text}  {each:.1f} s a step, {timedelta(seconds=round(each * (self._last_step - step)))} left"
 
     def _staleness(self) -> str:
-        last, bound = self._recent[-1] if self._recent else {}, self._loop.config.buffer.max_staleness
+        last, bound = self._recent[-1] if self._recent else {}, self._config.buffer.max_staleness
         return (
             f"mean {last['staleness/mean']:.1f}, max {last['staleness/max']:.0f}, bound {bound}"
             if "staleness/mean" in last
             else ""
         )
 
-    def _who_waits(self) -> str:
-        waits = self._loop.timer.waits
-        if self._loop.buffer.is_finished:
+    def _who_waits(self, fleet: Fleet) -> str:
+        waits = self._timer.waits
+        if self._buffer.is_finished:
             return "evaluating" if "eval" in waits else "training is over"
         if "wait_sync" in waits:
             is_evaluating = "eval" in waits and "sync" not in waits
             return f"the trainer waits for {'the evaluation' if is_evaluating else 'the servers to load weights'}"
-        if "wait_rollouts" in waits or not self._loop.fleet.target:
+        if "wait_rollouts" in waits or not fleet.target:
             return "the trainer waits for the servers"
-        is_generating = any(server.usage.load for server in self._loop.fleet.servers)
+        is_generating = any(server.usage.load for server in fleet.servers)
         return "both sides are working" if is_generating else "the servers wait for the trainer"
 
 

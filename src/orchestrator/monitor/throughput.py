@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
+from orchestrator.monitor.metrics_file import is_step
 from orchestrator.servers.server import Server
+from shared.runtime.logs import log
+from shared.runtime.teardown import Teardown
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,21 @@ class Throughput:
             mean_staleness=fmean(step["staleness/mean"] for step in steps),
             max_staleness=max(step["staleness/max"] for step in steps),
         )
+
+
+class Summary:
+    """Collects a simulated run's steps, and logs what they come to when it ends."""
+
+    def __init__(self, servers: list[Server], teardown: Teardown) -> None:
+        self._servers, self._steps = servers, list[dict[str, float]]()
+        teardown.push("summing up", self._log)
+
+    def on_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        self._steps += [metrics] * is_step(metrics)
+
+    async def _log(self) -> None:
+        if self._steps:
+            log.info(describe(self._steps, self._servers))
 
 
 def describe(steps: list[dict[str, float]], servers: list[Server]) -> str:

@@ -238,7 +238,7 @@ async def score_group(
 ) -> list[Rollout]:
     """A rollout that any reward fails on gets the floor, and one that any declines gets no reward at all.
 
-    Where none is needed and none is set, it gets 0.
+    Where none is needed and none is set, it is whole without one.
     """
     whole = [episode for episode in episodes if not episode.failure]
     tables = await together(
@@ -260,8 +260,8 @@ async def score_group(
             parts[reward.name] = results[index].value
             metrics |= {printable(f"{reward.name}/{name}"): value for name, value in results[index].metrics.items()}
             total += reward.weight * results[index].value
-        if not parts and (is_needed or rewards):
-            return replace(rollout, failure="every reward returned None")
+        if not parts:
+            return replace(rollout, failure="every reward returned None") if is_needed or rewards else rollout
         return replace(rollout, reward=float(total), reward_parts=parts, metrics=metrics)
 
     done = {episode: scored(index, episode.to_rollout()) for index, episode in enumerate(whole)}

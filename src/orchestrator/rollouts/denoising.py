@@ -10,7 +10,7 @@ from orchestrator.rollouts.generation import Trajectory
 from orchestrator.rollouts.rollout import IMAGE, SEED, Attachment, Payload
 from shared.config import Config
 from shared.modeling.diffusion.spec import denoising_of
-from shared.rpc.samples import Floats, Sample
+from shared.rpc.samples import LATENTS, Floats, Sample
 from shared.rpc.trajectories import Denoising
 from shared.rpc.wire import MAX_MESSAGE_BYTES
 
@@ -46,7 +46,7 @@ class DenoisingPayload(Payload):
         for start in range(0, self.size, length):
             steps = np.arange(start, min(start + length, self.size))
             sample = Sample.of([], steps, self.arrays["logprobs"][steps], advantages[steps])
-            sample.latent_bytes = latents[start : steps[-1] + 2].tobytes()
+            sample.arrays[LATENTS] = latents[start : steps[-1] + 2].tobytes()
             sample.conditioning = self.attachments["conditioning"].data
             samples.append(sample)
         return samples

@@ -20,9 +20,10 @@ CALLS = "calls"  # the attachment with an agent's calls, as JSON
 SEED = "seed"  # the array with the seed of that image's starting noise
 PROMPT_IMAGE = "prompt_image_"  # with a number from 0, the attachments with the images of a prompt
 IMAGE_COUNTS = "image_counts"  # the array with how many of those each sequence has, if some have fewer than all
-TEACHER_LOGPROBS = "teacher_logprobs"  # the array with the teacher's, one for each sampled token
-TEACHER_KL = "teacher/kl"  # among a rollout's metrics: the mean of the sampler's log-probability minus the teacher's
+PER_TOKEN = "advantages"  # the array with an advantage for each action, if they differ
 TOOL_CALLS, TOOL_ERRORS = "tools/calls", "tools/errors"  # among the metrics of a rollout that could call tools
+INCOMPLETE = "incomplete"  # of an evaluation: how many rollouts it lacks through no fault of their replies
+DECLINED = "declined"  # and the share of its rollouts that a reward chose not to score
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -112,7 +113,7 @@ class Rollout:
 
     payload: Payload
     finish_reason: str
-    reward: float | None = None
+    reward: float | None = None  # None if it failed to get one, or if its environment has no rewards
     advantage: float | None = None  # the mean over its actions, if they differ
     failure: str | None = None  # why there is no reward, or only the lowest: see workers/failures.py
     reward_parts: dict[str, float] = field(default_factory=dict)  # before their weights
@@ -123,6 +124,11 @@ class Rollout:
     @property
     def size(self) -> int:
         return self.payload.size
+
+    @property
+    def is_scored(self) -> bool:
+        """It has a reward, or needs none."""
+        return self.reward is not None or self.failure is None
 
     @property
     def is_truncated(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from orchestrator.rollouts.rollout import IMAGE_COUNTS, PROMPT_IMAGE, TEACHER_LOGPROBS, Attachment, Payload
+from orchestrator.rollouts.rollout import IMAGE_COUNTS, PROMPT_IMAGE, Attachment, Payload
 from shared.config import Config
 from shared.modeling.vision.files import media_type_of, thumbnail
 from shared.rpc.samples import Floats, Sample, pack_images
@@ -41,8 +41,6 @@ class TokenPayload(Payload):
         return samples
 
     def why_untrainable(self, config: Config) -> str | None:
-        if config.teacher and TEACHER_LOGPROBS not in self.arrays:
-            return "no teacher has scored it"
         is_too_long = any(len(sequence) > config.model.seq_len for sequence in self.sequences)
         return "it is longer than model.seq_len" if is_too_long else None
 
@@ -52,6 +50,11 @@ class TokenPayload(Payload):
             for name, each in self.attachments.items()
         }
         return replace(self, attachments=small)
+
+
+def unsampled(payload: Payload) -> list[Sample]:
+    """A demonstration's samples, which have no sampler's log-probabilities."""
+    return [sample.with_arrays(logprobs=()) for sample in payload.to_samples(np.zeros(payload.size, np.float32))]
 
 
 def attach_images(images: tuple[bytes, ...]) -> dict[str, Attachment]:

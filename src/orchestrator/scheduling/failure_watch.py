@@ -35,7 +35,7 @@ class FailureWatch:
         self._were_bad: deque[bool] = deque(maxlen=WINDOW)
 
     def note(self, group: Group) -> None:
-        if group.rewards:
+        if group.scored:
             self._never_scored.pop(group.draw.env, None)
         group = self._failed_if_all_rollouts_did(group)
         self._watch_drops(group)

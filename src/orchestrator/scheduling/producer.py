@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
+from orchestrator.algorithms.base import Algorithm
 from orchestrator.buffer.buffer import Buffer
 from orchestrator.buffer.groups import Group, State, Timing
 from orchestrator.rewards.styles import Progress
@@ -21,27 +22,41 @@ from orchestrator.servers.server import Server
 from orchestrator.training.schedule import last_step
 from orchestrator.workers.failures import Outage, outlasting
 from shared.config import Config
+from shared.runtime.changes import Changes
 from shared.runtime.clock import now
 
 BURST = 8  # groups to start in one turn of the event loop, since each tokenizes its prompt
+BATCHING_WAIT = 0.05  # how long to hold a ready group back for others, as a share of the trainer's time for a step
 
 
 class RolloutSource(Protocol):
     """An environment, or the planner's model of one."""
 
-    async def generate(self, problem_id: int, server: Server, sampling: Sampling) -> list[Any]: ...
+    async def generate(self, problem_id: int, server: Any, sampling: Sampling) -> list[Any]: ...
 
     async def score(self, problem_id: int, episodes: list[Any], progress: Progress) -> list[Rollout]: ...
+
+
+def progress_of(config: Config, buffer: Buffer) -> Progress:
+    return Progress(buffer.step, last_step(config, buffer.contents, as_the_step_began=True))
 
 
 class RolloutProducer:
     """Generates and scores each group that the buffer admits, as a task of its own."""
 
-    def __init__(self, config: Config, buffer: Buffer, fleet: Fleet, envs: Mapping[str, RolloutSource]) -> None:
-        self._config, self._buffer, self._fleet, self._envs = config, buffer, fleet, envs
-        self._changes = fleet.changes
+    def __init__(
+        self,
+        config: Config,
+        buffer: Buffer,
+        fleet: Fleet | None,
+        envs: Mapping[str, RolloutSource],
+        algorithm: Algorithm,
+    ) -> None:
+        self._config, self._buffer, self._fleet, self._envs, self._algorithm = config, buffer, fleet, envs, algorithm
+        self._changes = fleet.changes if fleet else Changes()
         self._running: dict[int, asyncio.Task[None]] = {}
         self._attempts: dict[int, Attempts] = {}
+        self._batching_seconds = 0.0
         self._failures = FailureWatch(config, buffer)
 
     async def run(self) -> None:
@@ -55,10 +70,10 @@ class RolloutProducer:
                 else:
                     await asyncio.sleep(0)
 
-    async def take(self, max_wait: float) -> list[Group]:
+    async def take(self) -> list[Group]:
         """More of the coming step's groups, or none once the batch is whole.
 
-        After the first, it waits up to `max_wait` seconds for others: one call to the trainer costs less than two. A
+        After the first, it waits a little for others: one call to the trainer costs less than two. A
         deterministic run waits for all, since the gradient's last digits depend on how the batch is cut.
         """
         groups: list[Group] = []
@@ -68,7 +83,7 @@ class RolloutProducer:
                     if not (more := self._buffer.take()):
                         await self._changes.next()
                     elif not (groups or self._config.deterministic):
-                        limit.reschedule(now() + max_wait)
+                        limit.reschedule(now() + self._batching_seconds)
                     groups += more
         return sorted(groups, key=lambda group: group.id)
 
@@ -80,7 +95,8 @@ class RolloutProducer:
         if self._config.deterministic:
             await self._changes.until(lambda: self._buffer.is_full)
 
-    def commit_step(self) -> list[Group]:
+    def commit_step(self, trainer_seconds: float) -> list[Group]:
+        self._batching_seconds = BATCHING_WAIT * trainer_seconds
         ended = self._buffer.commit_step()
         self._cancel_ended(ended)
         return ended
@@ -109,25 +125,30 @@ class RolloutProducer:
     @property
     def _newest_version(self) -> int:
         """A server may take the target at any moment, even under a request."""
-        return self._fleet.target.version if self._fleet.target else self._buffer.step
+        return self._fleet.target.version if self._fleet and self._fleet.target else self._buffer.step
 
     def _admit(self, tasks: asyncio.TaskGroup) -> bool:
-        server = self._fleet.router.least_loaded(self._config.group_size) if self._fleet.target else None
-        if not (server and server.weights and (group := self._buffer.admit(server.weights.version))):
+        fleet, size, version, server = self._fleet, self._config.group_size, self._buffer.step, None
+        if fleet:  # otherwise the data has the rollouts, and they wait for no server
+            if not (fleet.target and (server := fleet.router.least_loaded(size)) and server.weights):
+                return False
+            version = server.weights.version
+        if not (group := self._buffer.admit(version)):
             return False
-        lease = Lease(self._fleet.router, server, self._config.group_size)
+        lease = Lease(fleet.router, server, size) if fleet and server else None
         task = self._running[group.id] = tasks.create_task(self._roll_out_or_requeue(group, lease))
 
         def forget(task: asyncio.Task[None]) -> None:  # also for a task that is cancelled before it starts
             if self._running.get(group.id) is task:
                 del self._running[group.id]
-            lease.release()
+            if lease:
+                lease.release()
             self._changes.announce()
 
         task.add_done_callback(forget)
         return True
 
-    async def _roll_out_or_requeue(self, group: Group, lease: Lease) -> None:
+    async def _roll_out_or_requeue(self, group: Group, lease: Lease | None) -> None:
         try:
             await self._roll_out(group, lease)
         except Outage as outage:
@@ -139,7 +160,7 @@ class RolloutProducer:
                 self._attempts.pop(group.id, None)
                 self._buffer.draw_again(group, str(outage))
 
-    async def _roll_out(self, group: Group, lease: Lease) -> None:
+    async def _roll_out(self, group: Group, lease: Lease | None) -> None:
         config = self._config
         env, problem_id = self._envs[group.draw.env], group.draw.problem_id
         seed = seed_for(config.seed, group.id)
@@ -148,13 +169,17 @@ class RolloutProducer:
         name = f"problem {problem_id} of {group.draw.env}"
         attempts = self._attempts.setdefault(group.id, Attempts(name, config.deterministic))
 
-        async def generate(server: Server) -> tuple[list[Any], Timing]:
-            began = server.usage.clock()
+        async def generate(server: Server | None) -> tuple[list[Any], Timing]:
+            clock, url = (server.usage.clock, server.url) if server else (now, None)
+            began = clock()
             episodes = await env.generate(problem_id, server, sampling)
-            return episodes, Timing(server.url, began, server.usage.clock() - began, 0)
+            return episodes, Timing(url, began, clock() - began, 0)
+
+        async def score(episodes: list[Any], progress: Progress) -> list[Rollout]:
+            return await self._algorithm.score_group(await env.score(problem_id, episodes, progress), group.draw)
 
         try:
-            generated = await self._fleet.use(lease, generate, attempts)
+            generated = await (self._fleet.use(lease, generate, attempts) if self._fleet and lease else generate(None))
         except RequestRefused as error:
             group.newest_version = self._newest_version
             self._buffer.fail(group, str(error))
@@ -163,9 +188,8 @@ class RolloutProducer:
                 return self._buffer.release(group)
             episodes, timing = generated
             group.newest_version, scoring_began = self._newest_version, now()
-            progress = Progress(self._buffer.step, last_step(config, self._buffer.contents, as_the_step_began=True))
-            score = partial(env.score, problem_id, episodes, progress)
-            rollouts = await outlasting(score, config.inference.outage_timeout / 2)
+            scoring = partial(score, episodes, progress_of(config, self._buffer))
+            rollouts = await outlasting(scoring, config.inference.outage_timeout / 2)
             group.timing = replace(timing, score_seconds=now() - scoring_began)
             self._buffer.finish(group, rollouts)
         self._failures.note(group)

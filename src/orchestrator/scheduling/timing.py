@@ -4,7 +4,7 @@ import math
 from collections.abc import Awaitable
 from typing import TypeVar
 
-from orchestrator.servers.fleet import Fleet
+from orchestrator.servers.server import Server
 from shared.runtime.clock import now
 
 T = TypeVar("T")
@@ -14,14 +14,14 @@ _PARTS = ("wait_rollouts", "wait_sync", "sync")
 class StepTimer:
     """Times the parts of each step."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, servers: list[Server]) -> None:
         self.waits: set[str] = set()  # the parts that are under way
-        self._servers = fleet.servers
+        self._servers = servers
         self.restart()
 
     def restart(self, usage: dict[str, float] | None = None) -> None:
         self._start = now()
-        self._parts = dict.fromkeys(_PARTS, 0.0)
+        self._parts = dict.fromkeys(_PARTS if self._servers else _PARTS[:-1], 0.0)
         self._usage = usage or self._total_usage()
 
     async def wait(self, part: str, work: Awaitable[T]) -> T:
@@ -31,17 +31,23 @@ class StepTimer:
             return await work
         finally:
             self.waits.remove(part)
-            if part in _PARTS:
+            if part in self._parts:
                 self._parts[part] += now() - start
 
     def step_timings(self) -> dict[str, float]:
         """The metrics since the last call. Those of the servers are means over the ones in service, but for tokens."""
         seconds = now() - self._start
         usage = self._total_usage()
+        metrics = {f"time/{name}": value for name, value in ({"step": seconds} | self._parts).items()}
+        metrics |= self._server_metrics(usage, seconds) if self._servers else {}
+        self.restart(usage)
+        return metrics
+
+    def _server_metrics(self, usage: dict[str, float], seconds: float) -> dict[str, float]:
         used = {name: value - self._usage[name] for name, value in usage.items()}
         in_service = used["in_service"] or math.inf  # seconds, summed over the servers
         num_in_service = sum(server.state.is_in_service for server in self._servers)
-        metrics = {f"time/{name}": value for name, value in ({"step": seconds} | self._parts).items()} | {
+        return {
             "time/servers_idle": seconds * used["idle"] / in_service,
             "time/servers_paused": seconds * used["paused"] / in_service,
             "servers/load": used["load"] / in_service,
@@ -49,9 +55,7 @@ class StepTimer:
             "sync/bytes": used["sync_bytes"] / max(1, num_in_service),
             "tokens/generated": used["tokens"],
         }
-        self.restart(usage)
-        return metrics
 
     def _total_usage(self) -> dict[str, float]:
         totals = [server.usage.totals() for server in self._servers]
-        return {name: sum(each[name] for each in totals) for name in totals[0]}
+        return {name: sum(each[name] for each in totals) for name in totals[0]} if totals else {}

@@ -22,14 +22,13 @@ class PinnedServers:
     def __init__(self, fleet: list[Server], config: Config, changes: Changes, on_release: Callable[[], None]) -> None:
         self.servers: list[Server] = []
         self.router = Router(fleet, config, changes, lambda server: server in self.servers)
-        self.is_allowed = not config.deterministic  # there, all servers must sample with the version of the schedule
         self._fleet, self._changes, self._on_release = fleet, changes, on_release
 
     def begin(self) -> bool:
         """Pin half of the servers that are in service. Returns False if that is none."""
         in_service = [server for server in self._fleet if server.weights and not server.is_pinned]
         in_service.sort(key=lambda server: server.capacity.occupancy)
-        self.servers = in_service[: len(in_service) // 2] if self.is_allowed else []
+        self.servers = in_service[: len(in_service) // 2]
         for server in self.servers:
             server.is_pinned = True
         return bool(self.servers)

@@ -5,15 +5,14 @@ from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
-from orchestrator.checkpoint.history import Identity
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.colocation import DeviceSharing
 from orchestrator.training.connection import TrainerConnection
 from shared.config import Config
-from shared.rpc.samples import Sample
-from shared.rpc.wire import ForwardBackward, Metrics
+from shared.rpc.samples import Floats, Sample
+from shared.rpc.wire import ForwardBackward, Metrics, Score
 from shared.runtime.files import copy_linked, sync, writing
-from shared.runtime.layout import KEEP_MARK, RunFolder, is_kept
+from shared.runtime.layout import KEEP_MARK, Identity, RunFolder, is_kept
 from shared.runtime.restarts import ask_for_new_trainer
 
 
@@ -22,7 +21,8 @@ class Trainer(Protocol):
 
     @property
     def weights(self) -> WeightsId: ...
-    async def forward_backward(self, samples: list[Sample], temperature: float) -> None: ...
+    async def forward_backward(self, samples: list[Sample], temperature: float, loss: str | None = None) -> None: ...
+    async def score(self, samples: list[Sample], temperature: float, *, reference: bool = False) -> list[Floats]: ...
     async def finish_gradient(self) -> None: ...
     async def optim_step(self, lr: float) -> Metrics: ...
     async def yield_device(self) -> None: ...
@@ -50,6 +50,10 @@ class TrainerClient:
     async def forward_backward(self, samples: list[Sample], temperature: float, loss: str | None = None) -> None:
         await self._devices.feed(ForwardBackward(samples, temperature, loss))
 
+    async def score(self, samples: list[Sample], temperature: float, *, reference: bool = False) -> list[Floats]:
+        async with self._devices.lent_to_model():
+            return await self.connection.score(Score(samples, temperature, "reference" if reference else "policy"))
+
     async def finish_gradient(self) -> None:
         """The part of `optim_step` that can be long, and can be interrupted."""
         await self._devices.for_update()
@@ -72,6 +76,12 @@ class TrainerClient:
 
     async def watch(self) -> NoReturn:
         await self.connection.watch()
+
+    async def wait_for_failed_pass(self) -> None:
+        await self.connection.wait_for_failed_pass()
+
+    def let_fail(self) -> None:
+        self.connection.let_fail()
 
     def ask_for_another(self) -> None:
         self._last_export = None

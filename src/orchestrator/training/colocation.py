@@ -1,7 +1,8 @@
 """Who has the device. With a device each, trainer and servers never wait for it; with one, they take turns."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 from orchestrator.servers.fleet import Fleet
 from orchestrator.training.connection import TrainerConnection
@@ -11,8 +12,8 @@ from shared.rpc.wire import ForwardBackward
 class DeviceSharing:
     """Trainer and servers each have devices of their own, so there is nothing to hand over."""
 
-    def __init__(self, trainer: TrainerConnection, fleet: Fleet) -> None:
-        self._trainer, self._fleet = trainer, fleet
+    def __init__(self, trainer: TrainerConnection) -> None:
+        self._trainer = trainer
 
     async def feed(self, call: ForwardBackward) -> None:
         """Have this in the pending gradient by the end of the next `for_update`."""
@@ -25,7 +26,7 @@ class DeviceSharing:
         """Leave room for a trainer that is about to load its model."""
 
     async def for_model(self) -> None:
-        """Make the trainer ready to score or export."""
+        """Make the trainer ready to export."""
 
     async def for_update(self) -> None:
         """Make the trainer ready for `optim_step`."""
@@ -40,13 +41,19 @@ class DeviceSharing:
         """Inside the block the servers can load weights, and after it they generate."""
         yield
 
+    @asynccontextmanager
+    async def lent_to_model(self) -> AsyncIterator[None]:
+        """Inside the block the trainer can score, and after it the device is with whoever had it before."""
+        yield
+
 
 class Colocation(DeviceSharing):
     """They take turns, and start with the trainer offloaded. The order of a hand-over keeps peak memory low."""
 
     def __init__(self, trainer: TrainerConnection, fleet: Fleet) -> None:
-        super().__init__(trainer, fleet)
-        fleet.pinned.is_allowed = False  # the trainer's turn would stop an evaluation all the same
+        super().__init__(trainer)
+        self._fleet = fleet
+        self._changing = asyncio.Lock()  # an algorithm may score while a sync hands the device over
         self._batch: list[ForwardBackward] = []  # what waits for the trainer's turn
         self._is_trainers_turn = self._is_ready_to_update = False
 
@@ -67,10 +74,8 @@ class Colocation(DeviceSharing):
         self._is_ready_to_update = False
 
     async def for_model(self) -> None:
-        if not self._is_trainers_turn:
-            await self._fleet.sleep()
-            await self._trainer.place(model=True, optimizer=False)
-            self._is_trainers_turn = True
+        async with self._changing:
+            await self._to_model()
 
     async def for_update(self) -> None:
         await self.for_model()
@@ -82,9 +87,26 @@ class Colocation(DeviceSharing):
 
     @asynccontextmanager
     async def handover(self) -> AsyncIterator[None]:
-        if not self._is_trainers_turn:
+        async with self._changing, self._to_servers() if self._is_trainers_turn else nullcontext():
             yield
-            return
+
+    @asynccontextmanager
+    async def lent_to_model(self) -> AsyncIterator[None]:
+        async with self._changing:
+            was_trainers_turn = self._is_trainers_turn
+            await self._to_model()
+            yield
+            async with nullcontext() if was_trainers_turn else self._to_servers():
+                pass
+
+    async def _to_model(self) -> None:
+        if not self._is_trainers_turn:
+            await self._fleet.sleep()
+            await self._trainer.place(model=True, optimizer=False)
+            self._is_trainers_turn = True
+
+    @asynccontextmanager
+    async def _to_servers(self) -> AsyncIterator[None]:
         self._is_ready_to_update = False
         await self._trainer.place(model=False, optimizer=False)
         await self._fleet.wake("weights")

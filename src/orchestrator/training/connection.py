@@ -1,11 +1,12 @@
 """The trainer's requests and answers, over ZeroMQ."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+import numpy as np
 import psutil
 import zmq
 import zmq.asyncio
@@ -15,7 +16,7 @@ from shared.config import Config
 from shared.config.cli import SECRET_VARIABLE
 from shared.errors import InputError, Stopped, TandemError, TrainerLost, TrainerRefused, describe, exit_code_of
 from shared.rpc import sockets, wire
-from shared.rpc.samples import Sample, elide_repeat
+from shared.rpc.samples import Floats, Sample, elide_repeat
 from shared.runtime import exit_reason
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
@@ -33,7 +34,7 @@ class TrainerConnection:
 
     def __init__(self, config: Config, teardown: Teardown) -> None:
         self.version = self.num_loads = self.vocab_size = 0
-        self.save_failing_trainer: Callable[[], Awaitable[None]] | None = None
+        self.is_float32 = False  # what the trainer computes in
         self._config, self._teardown, self._run = config, teardown, RunFolder(config.output_dir)
         self._context = zmq.asyncio.Context()
         self._nonce: str | None = None
@@ -46,7 +47,7 @@ class TrainerConnection:
         self._unanswered: dict[int, asyncio.Future[wire.Reply]] = {}
         self._next_id = 0
         self._failure: TandemError | None = None
-        self._has_failed = asyncio.Event()
+        self._has_failed, self._has_failed_pass = asyncio.Event(), asyncio.Event()
         self._listening: asyncio.Task[None] | None = None
         self._address = config.trainer.address and sockets.numeric_address(config.trainer.address)
         keys = sockets.key_pairs()
@@ -75,6 +76,15 @@ class TrainerConnection:
         assert self._failure
         raise self._failure
 
+    async def wait_for_failed_pass(self) -> None:
+        """The trainer then takes nothing but `save_state`, until `let_fail`. Call only beside `watch`."""
+        await self._has_failed_pass.wait()
+
+    def let_fail(self) -> None:
+        """Its failure then takes the way of any other, to a new trainer or to the run's end."""
+        if not self._failure:  # it may have died meanwhile
+            self._request(wire.Close(TandemError.exit_code, "a pass failed"))
+
     async def connect(self) -> None:
         """Returns when the trainer has loaded its model."""
         timeout = self._config.trainer.connect_timeout
@@ -101,6 +111,7 @@ class TrainerConnection:
         self._listening = self._teardown.spawn(self._listen())
         reply = await self._request(wire.Hello(wire.PROTOCOL, self._nonce, wire.agreed_config(self._config)))
         self.vocab_size = int(reply.metrics.get("vocab_size", 0))
+        self.is_float32 = bool(reply.metrics["is_float32"])
 
     async def forward_backward(self, call: wire.ForwardBackward) -> None:
         for part in within_message_limit(call.samples):
@@ -111,11 +122,10 @@ class TrainerConnection:
         self.version = reply.version
         return reply.metrics
 
-    async def measure_gap(self, samples: list[Sample], temperature: float) -> tuple[float, bool]:
-        """The mean gap, and whether the trainer computes in float32."""
-        part = next(within_message_limit(samples))
-        metrics = (await self._request(wire.MeasureGap(part, temperature))).metrics
-        return metrics["logprob_gap/mean"], bool(metrics["is_float32"])
+    async def score(self, call: wire.Score) -> list[Floats]:
+        parts = within_message_limit(call.samples)
+        replies = [await self._request(wire.Score(part, call.temperature, call.weights)) for part in parts]
+        return [np.frombuffer(scores, "<f4") for reply in replies for scores in reply.scores]
 
     async def place(self, *, model: bool, optimizer: bool) -> None:
         await self._request(wire.Place(model, optimizer))
@@ -165,7 +175,9 @@ class TrainerConnection:
     def _take(self, message: wire.Reply | wire.Refusal | wire.Heartbeat) -> None:
         if isinstance(message, wire.Heartbeat):
             if message.is_failing and not self._teardown.failure:  # a run that is stopping saves and closes anyway
-                self._teardown.spawn(self._let_trainer_fail())
+                self._has_failed_pass.set()
+                if not self._is_watched:
+                    self.let_fail()
             if message.warning:
                 log.warning(message.warning)
             if message.stop_signal and not self._teardown.was_signalled:
@@ -180,14 +192,6 @@ class TrainerConnection:
                 answer.set_exception(self._failure)
             else:
                 answer.set_exception(TrainerRefused(f"the trainer reports: {message.message}"))
-
-    async def _let_trainer_fail(self) -> None:
-        """Its failure then takes the way of any other, to a new trainer or to the run's end."""
-        trainer = self._socket
-        if self.save_failing_trainer:
-            await self.save_failing_trainer()
-        if trainer is self._socket and not self._failure:  # it may have died meanwhile
-            self._request(wire.Close(TandemError.exit_code, "a pass failed"))
 
     async def _close(self) -> None:
         failure = self._teardown.failure

@@ -7,11 +7,12 @@ import asyncio
 import math
 from statistics import fmean
 
+import numpy as np
+
 from orchestrator.servers.engine import RequestRefused, ServerError
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.server import Server
-from orchestrator.training.colocation import DeviceSharing
-from orchestrator.training.connection import TrainerConnection
+from orchestrator.training.client import TrainerClient
 from orchestrator.training.probes import Probe
 from shared.config import Config
 from shared.errors import InputError, TandemError, TransientError
@@ -32,11 +33,8 @@ class LogprobCheck:
     and waited for only once it has gone unchecked for too long.
     """
 
-    def __init__(
-        self, config: Config, trainer: TrainerConnection, fleet: Fleet, devices: DeviceSharing, probe: Probe
-    ) -> None:
-        self._trainer, self._fleet, self._devices = trainer, fleet, devices
-        self._probe = probe
+    def __init__(self, config: Config, trainer: TrainerClient, fleet: Fleet, probe: Probe) -> None:
+        self._trainer, self._fleet, self._probe = trainer, fleet, probe
         self._temperature = config.sampling.temperature
         self._default_limit = config.inference.max_logprob_gap
         self._limits: dict[Server, float] = {}
@@ -94,22 +92,21 @@ class LogprobCheck:
             return {}
         self._num_probes += 1  # their seed
         probes = await together(self._sample(server, patience) for server in servers)
-        await self._devices.for_model()
+        scores = iter(await self._trainer.score([each for probe in probes for each in probe], self._temperature))
         faults = {}
         for server, samples in zip(servers, probes, strict=True):
             if samples:
                 self._last_checks[server] = server.joined_at, self._num_syncs
-                gap, is_float32 = await self._trainer.measure_gap(samples, self._temperature)
-                is_exact = is_float32 and gap < self._probe.float32_limit / 10
+                gap = float(np.concatenate([abs(next(scores) - each.logprobs) for each in samples]).mean())
+                is_exact = self._trainer.connection.is_float32 and gap < self._probe.float32_limit / 10
                 first_limit = min(self._probe.float32_limit if is_exact else math.inf, self._default_limit)
                 if gap <= (limit := self._limits.setdefault(server, first_limit)):
                     self._gaps[server] = gap
                 else:
                     faults[server] = (
                         f"{server.url} and the trainer differ by {gap:.2g} in log-probability "
-                        f"at version {self._trainer.version}, where the limit is {limit:g}"
+                        f"at version {self._trainer.weights.version}, where the limit is {limit:g}"
                     )
-        await self._devices.for_servers()
         return faults
 
     async def _sample(self, server: Server, patience: float | None) -> list[Sample]:

@@ -8,7 +8,8 @@ from pathlib import Path
 from orchestrator.servers.loader import Loader, WeightUpdate
 from orchestrator.servers.weights import WeightsId
 from shared.config import Config
-from shared.rpc.samples import Sample
+from shared.errors import InputError
+from shared.rpc.samples import Floats, Sample
 from shared.rpc.wire import Metrics
 
 
@@ -23,8 +24,11 @@ class SimulatedTrainer:
     min_step_seconds: float = 0.0  # also for a batch that is not whole
     _busy_seconds: float = 0.0
 
-    async def forward_backward(self, samples: list[Sample], temperature: float) -> None:
+    async def forward_backward(self, samples: list[Sample], temperature: float, loss: str | None = None) -> None:
         await self._work(self.step_seconds * sum(map(self.cost_of, samples)) / self.config.rollouts_per_step)
+
+    async def score(self, samples: list[Sample], temperature: float, *, reference: bool = False) -> list[Floats]:
+        raise InputError("the algorithm scores samples, which needs a real trainer, but trainer.simulate is set")
 
     async def finish_gradient(self) -> None:
         await self._work(max(0.0, self.min_step_seconds - self._busy_seconds))

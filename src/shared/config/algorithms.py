@@ -1,10 +1,17 @@
 """The built-in algorithms: the key that chooses each, its table, and what it needs of the other processes."""
 
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
 from pydantic import PositiveFloat
 
 from shared.config.model import ServedModelConfig
+from shared.config.section import Section
+from shared.config.tables import flatten
+from shared.runtime.logs import log
 
-SERVED_MODELS = ("teacher",)  # the tables that name a further model
+if TYPE_CHECKING:
+    from shared.config.root import Config
 
 
 class TeacherConfig(ServedModelConfig):
@@ -12,3 +19,66 @@ class TeacherConfig(ServedModelConfig):
 
     weight: PositiveFloat = 1
     """A token's advantage gains this times the teacher's log-probability minus the student's."""
+
+
+@dataclass(frozen=True)
+class AlgorithmKind:
+    """All that is known of an algorithm outside its own file."""
+
+    key: str  # of the config, which chooses it
+    code: str  # its module in orchestrator/algorithms, and its class
+    title: str
+    rollouts_in_a_row: int | None = None  # if they come from the data, and no server is needed
+    needs_rewards: bool = False
+    needs_reference: bool = False
+    lr: float | None = None  # if its default is another
+    ignores: tuple[str, ...] = ()  # the keys of other algorithms, so that one file can serve it and them
+
+
+GRPO = AlgorithmKind("", "grpo:GRPO", "Reinforcement learning", needs_rewards=True)
+KINDS = (  # the first whose key is set is the run's, and otherwise GRPO
+    AlgorithmKind("supervised", "supervised:Supervised", "Supervised training", 1, lr=2e-5, ignores=("algorithm",)),
+    AlgorithmKind("teacher", "distill:Distillation", "Distillation"),
+)
+SERVED_MODELS = ("teacher",)  # the tables that name a further model
+
+_TASK_KEYS = ("supervised", "teacher.name")
+_RL_KEYS = ("sampling", "advantage", *SERVED_MODELS, "inference")
+_RL_BUFFER_KEYS = ("max_staleness", "order", "filter_equal_rewards", "reward_band", "pools")
+_RL_EVAL_KEYS = ("group_size", "pass_reward", "temperature", "top_p", "top_k", "max_tokens")
+_RL_ENV_KEYS = ("reward", "environment", "agent", "agent_command", "agent_error_reward")
+
+
+def task_settings(tables: dict[str, Any]) -> dict[str, Any]:
+    """Of a config's tables, the algorithm's settings that decide what a rollout holds and how it is scored."""
+    return {key: value for key, value in flatten(tables).items() if key in _TASK_KEYS and value}
+
+
+def leave_out_rl_settings(config: "Config") -> None:
+    """In place, for an algorithm that trains on the data alone. The log names those that had been given."""
+    kind = config.algorithm_kind
+    if config.diffusion:
+        raise ValueError(f"{kind.key} is for language models, but {config.model.name} is a diffusion model")
+    if config.trainer.simulate:
+        raise ValueError(f"trainer.simulate measures the servers, and with {kind.key} there are none")
+    unused = _reset(config, "", _RL_KEYS + kind.ignores) + _reset(config.buffer, "buffer.", _RL_BUFFER_KEYS)
+    unused += _reset(config.eval, "eval.", _RL_EVAL_KEYS)
+    for name, env in config.named_envs:
+        unused += _reset(env, f"{name}.", _RL_ENV_KEYS)
+    unused += _reset(config, "", ("group_size",), kind.rollouts_in_a_row)
+    unused += _reset(config.trainer, "trainer.", ("loss",))
+    if kind.lr and "lr" not in config.trainer.optim.model_fields_set:
+        config.trainer.optim.lr = kind.lr
+    if unused:
+        log.warning(f"{kind.title} does not use {', '.join(unused)}")
+
+
+def _reset(table: Section, prefix: str, keys: tuple[str, ...], value: Any = None) -> list[str]:
+    """To `value`, or else to the default. Returns those that had been given another."""
+    changed = []
+    for key in keys:
+        wanted = type(table).model_fields[key].get_default() if value is None else value
+        if key in table.model_fields_set and getattr(table, key) != wanted:
+            changed.append(prefix + key)
+        setattr(table, key, wanted)
+    return changed

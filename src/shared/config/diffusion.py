@@ -28,7 +28,7 @@ _TEXT_ENV_KEYS = (
     *("last_assistant_message", "environment", "tools", "max_turns", "turn_timeout"),
     *("agent", "agent_command", "max_open_episodes", "image_column"),
 )
-_TEXT_LOSSES = ("masked_ratio", "gspo", "cross_entropy")
+_TEXT_LOSSES = ("masked_ratio", "gspo", "cross_entropy", "weighted")
 
 
 class DiffusionConfig(Section):

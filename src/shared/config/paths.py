@@ -28,6 +28,7 @@ def anchor_paths(tree: dict[str, Any], folder: Path) -> None:
 
     for key in ("model", *SERVED_MODELS):
         anchor(tree.get(key), "name", suffix_is_path=False)
+    anchor(tree, "algorithm")
     anchor(tree.get("advantage"), "function")
     anchor(_at(tree.get("trainer"), "loss"), "function")
     for env in (*_listed(tree, "env"), *_listed(tree.get("eval"), "env")):
@@ -54,6 +55,7 @@ def missing_files(config: Config) -> list[str]:
         config.model.name,
         *(model.name for model in config.served_models.values()),
         config.ckpt.start_from and str(config.ckpt.start_from),
+        config.algorithm,
         config.advantage.function,
         config.trainer.loss.function,
     ]

@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from shared.config.algorithms import SERVED_MODELS, TeacherConfig
+from shared.config.algorithms import GRPO, KINDS, SERVED_MODELS, AlgorithmKind, TeacherConfig, leave_out_rl_settings
 from shared.config.buffer import BufferConfig
 from shared.config.diffusion import DiffusionConfig, check_keys_fit_model
 from shared.config.env import BUILT_IN_REWARDS, MAX_GROUP_SIZE, AdvantageConfig, EnvConfig, EvalConfig
@@ -20,7 +20,6 @@ from shared.config.model import ModelConfig, SamplingConfig, ServedModelConfig
 from shared.config.outputs import CheckpointConfig, LogConfig
 from shared.config.plan import PlanConfig
 from shared.config.section import Section
-from shared.config.supervised import make_supervised
 from shared.config.trainer import TrainerConfig
 from shared.runtime.redaction import redacted, remember
 
@@ -40,6 +39,8 @@ class Config(Section):
     """Give the same weights and rollouts, bit for bit, whatever the timing and however often the run is killed."""
     supervised: bool = False
     """Train on the data's own answers, with no server. The `sft` command is `rl` with this set."""
+    algorithm: str | None = None
+    """A subclass of `tandem.Algorithm` of your own, as "file.py:Class", in place of the built-in one."""
 
     groups_per_step: PositiveInt = 8
     """Problems in one optimizer step."""
@@ -80,9 +81,13 @@ class Config(Section):
         return {key: table for key in SERVED_MODELS if (table := getattr(self, key))}
 
     @property
-    def needs_rewards(self) -> bool:
-        """Otherwise an environment may do without, and its rollouts then have a reward of 0."""
-        return not (self.supervised or self.teacher)
+    def algorithm_kind(self) -> AlgorithmKind:
+        """The built-in algorithm that this config chooses. The class that `algorithm` names is of the same kind."""
+        return next((kind for kind in KINDS if getattr(self, kind.key)), GRPO)
+
+    @property
+    def uses_servers(self) -> bool:
+        return self.algorithm_kind.rollouts_in_a_row is None
 
     def resuming(self, step: Literal["latest"] | None) -> Self:
         """A copy with the two keys that describe a single start set anew."""
@@ -107,6 +112,13 @@ class Config(Section):
         remember(tables)
         return tables
 
+    @field_validator("algorithm")
+    @classmethod
+    def _is_in_a_file(cls, spec: str | None) -> str | None:
+        if spec is not None and ".py:" not in spec:
+            raise ValueError(f'{spec!r} should be a class as "file.py:Class". A built-in one is a recipe, as `@ dapo`')
+        return spec
+
     @field_validator("output_dir")
     @classmethod
     def _absolute(cls, path: Path) -> Path:
@@ -114,10 +126,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.supervised:
-            make_supervised(self)
+        if not self.uses_servers:
+            leave_out_rl_settings(self)
         check_keys_fit_model(self)
-        if not (self.supervised or self.diffusion):
+        if self.uses_servers and not self.diffusion:
             self.model.make_room_for_replies(max(self.sampling.max_tokens, self.eval.max_tokens or 0))
         self._check_rewards()
         is_greedy = not (self.eval.temperature or self.diffusion)
@@ -173,17 +185,19 @@ class Config(Section):
                 "take this run back with ckpt.resume_step."
             )
         if ckpt.keep_best is not None and not ckpt.keep_best.startswith(prefixes):
-            known = " or ".join(f"{each}{'loss' if self.supervised else 'reward'}" for each in prefixes)
+            known = " or ".join(f"{each}{'reward' if self.uses_servers else 'loss'}" for each in prefixes)
             hint = f"such as {known}" if known else "but there is no [[eval.env]]"
             raise ValueError(f"ckpt.keep_best: {ckpt.keep_best!r} should be a metric of an evaluation, {hint}")
 
     def _check_rewards(self) -> None:
+        needs_rewards = self.algorithm_kind.needs_rewards
         without = [key for key, env in self.named_envs if not env.may_give_rewards]
-        if without and self.needs_rewards:
+        if without and needs_rewards:
             raise ValueError(
                 f'{without[0]}: needs a `reward`: {", ".join(BUILT_IN_REWARDS)}, or a function as "rewards.py:correct"'
             )
-        if self.group_size < 2 and (self.needs_rewards or any(env.reward or env.environment for env in self.env)):
+        has_rewards = needs_rewards or any(env.reward or env.environment for env in self.env)
+        if self.group_size < 2 and has_rewards and not self.algorithm:
             raise ValueError("group_size: must be at least 2, since a reward counts only beside those of its group")
         by_reward = self.buffer.first_changed("filter_equal_rewards", "reward_band", "pools")
         if by_reward and (key := next((key for key in without if key.startswith("env.")), None)):

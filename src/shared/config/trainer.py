@@ -16,7 +16,8 @@ from shared.config.section import Section, Share, built_in_or_file
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
-BUILT_IN_LOSSES = ("masked_ratio", "ppo", "cispo", "gspo", "cross_entropy")
+LOSSES_WITHOUT_SAMPLER = ("cross_entropy", "weighted")  # they need no log-probabilities but the trainer's
+BUILT_IN_LOSSES = ("masked_ratio", "ppo", "cispo", "gspo", *LOSSES_WITHOUT_SAMPLER)
 _CLIPS = {"ppo": (0.2, 0.28), "cispo": (1.0, 4.0), "gspo": (3e-4, 4e-4)}
 
 
@@ -51,7 +52,7 @@ class LossConfig(Section):
     """[trainer.loss]: the policy loss and the KL penalty."""
 
     function: str = "masked_ratio"
-    """masked_ratio, ppo, cispo, gspo, cross_entropy, or your own as "loss.py:name". For diffusion, ppo by default."""
+    """masked_ratio, ppo, cispo, gspo, cross_entropy, weighted, or yours as "f.py:f". For diffusion, ppo by default."""
     max_shift: Share = 0.2
     """masked_ratio drops a token once its probability has moved this far, the way that its advantage pushes."""
     max_ratio: float = Field(default=8, ge=1)
@@ -60,14 +61,14 @@ class LossConfig(Section):
     """The ratio is clipped at 1 - clip_low. By default 0.2 for ppo, 1 for cispo and 0.0003 for gspo."""
     clip_high: NonNegativeFloat | None = None
     """And at 1 + clip_high. By default 0.28 for ppo, 4 for cispo and 0.0004 for gspo."""
-    average: Literal["token", "sequence", "constant"] | None = None
-    """How the tokens' losses are averaged: token, sequence or constant. By default token, and sequence for gspo."""
+    average: Literal["token", "sequence", "sum", "constant"] | None = None
+    """How the tokens' losses are averaged: token, sequence, sum or constant. By default the loss's own way."""
     kl_weight: NonNegativeFloat = 0
     """The weight of a KL penalty to the starting model. Without LoRA, the trainer then holds a second model."""
 
     @property
     def averaged_by(self) -> str:
-        return self.average or ("sequence" if self.function == "gspo" else "token")
+        return self.average or {"gspo": "sequence", "weighted": "sum"}.get(self.function, "token")
 
     @property
     def ratio_bounds(self) -> tuple[float, float]:

@@ -11,30 +11,37 @@ from numpy.typing import ArrayLike, NDArray
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
+LATENTS = "latents"  # the array with the latent before the first denoising step, and the one after each
+
 
 class Sample(msgspec.Struct, array_like=True):
-    """A token sequence, or a run of denoising steps, to train on.
+    """A token sequence, or a run of denoising steps, with named arrays of float32.
 
-    The losses read `logprobs` and `advantages`, which have a number for each action. Only the policy reads the rest.
+    Each array has a number for each action, and a loss reads them by name. `LATENTS` alone is for the policy.
     """
 
     token_bytes: bytes
     position_bytes: bytes
-    logprob_bytes: bytes
-    advantage_bytes: bytes
-    latent_bytes: bytes = b""  # float32: the latent before the first denoising step, and the one after each
+    arrays: dict[str, bytes]
     conditioning: bytes | None = b""  # an embedded prompt, or a prompt's images. On the wire, None repeats the last.
+    bundle: int | None = None  # samples with the same number share a pass where that fits, and so their prefix
 
     @classmethod
-    def of(cls, tokens: ArrayLike, positions: ArrayLike, logprobs: ArrayLike, advantages: ArrayLike) -> Self:
-        """`advantages` is one number for each position, or one for all."""
-        positions, advantages = np.asarray(positions, "<i4"), np.asarray(advantages, "<f4")
-        return cls(
-            np.asarray(tokens, "<i4").tobytes(),
-            positions.tobytes(),
-            np.asarray(logprobs, "<f4").tobytes(),
-            advantages.tobytes() * (1 if advantages.ndim else positions.size),
-        )
+    def of(cls, tokens: ArrayLike, positions: ArrayLike, logprobs: ArrayLike = (), advantages: ArrayLike = 0) -> Self:
+        sample = cls(np.asarray(tokens, "<i4").tobytes(), np.asarray(positions, "<i4").tobytes(), {})
+        return sample.with_arrays(logprobs=logprobs, advantages=advantages)
+
+    def with_arrays(self, **arrays: ArrayLike) -> Self:
+        """A copy with these added or replaced. Each is one number for each position, or one for all."""
+        own = dict(self.arrays)
+        for name, values in arrays.items():
+            array = np.asarray(values, "<f4")
+            own[name] = array.tobytes() * (1 if array.ndim else len(self.position_bytes) // 4)
+        return msgspec.structs.replace(self, arrays=own)
+
+    def array(self, name: str) -> Floats:
+        """Empty if it has none of that name."""
+        return np.frombuffer(self.arrays.get(name, b""), "<f4")
 
     @property
     def tokens(self) -> Ints:
@@ -48,17 +55,18 @@ class Sample(msgspec.Struct, array_like=True):
 
     @property
     def logprobs(self) -> Floats:
-        """The sampler's log-probability at each of `positions`. Empty if nothing was sampled, for cross-entropy."""
-        return np.frombuffer(self.logprob_bytes, "<f4")
+        """The sampler's log-probability at each of `positions`. Empty if nothing was sampled."""
+        return self.array("logprobs")
 
     @property
     def advantages(self) -> Floats:
         """One for each of `positions`."""
-        return np.frombuffer(self.advantage_bytes, "<f4")
+        return self.array("advantages")
 
     @property
     def num_bytes(self) -> int:
-        return sum(len(field) for field in msgspec.structs.astuple(self) if field)
+        arrays = sum(len(name) + len(data) + 8 for name, data in self.arrays.items())
+        return len(self.token_bytes) + len(self.position_bytes) + len(self.conditioning or b"") + arrays
 
 
 @lru_cache(maxsize=2)  # so a group's samples share one copy

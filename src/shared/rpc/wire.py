@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
 from shared.config import Config
-from shared.config.trainer import BUILT_IN_LOSSES
+from shared.config.trainer import BUILT_IN_LOSSES, LOSSES_WITHOUT_SAMPLER
 from shared.errors import InputError
 from shared.rpc.samples import Sample, restore_repeats
 
-PROTOCOL = 4
+PROTOCOL = 5
 MAX_MESSAGE_BYTES = 64 << 20
 
 Metrics = dict[str, float]
@@ -39,11 +39,12 @@ class ForwardBackward(Message):
     loss: str | None = None  # a built-in one, in place of the config's
 
 
-class MeasureGap(Message):
-    """Compare the trainer's log-probabilities with the samples', and change nothing."""
+class Score(Message):
+    """Give a log-probability for each action of these samples, and change nothing."""
 
     samples: list[Sample]
     temperature: float
+    weights: Literal["policy", "reference"] = "policy"  # the reference is the model that the run started from
 
 
 class Place(Message):
@@ -91,16 +92,7 @@ class Close(Message):
 
 
 Verb = (
-    Hello
-    | ForwardBackward
-    | MeasureGap
-    | Place
-    | OptimStep
-    | ExportWeights
-    | MergeAdapter
-    | SaveState
-    | LoadState
-    | Close
+    Hello | ForwardBackward | Score | Place | OptimStep | ExportWeights | MergeAdapter | SaveState | LoadState | Close
 )
 
 
@@ -120,6 +112,7 @@ class Reply(Message):
     id: int
     version: int
     metrics: Metrics
+    scores: list[bytes] = []  # in answer to `Score`: float32, for each sample
 
 
 class Refusal(Message):
@@ -156,20 +149,20 @@ decode_answer = msgspec.msgpack.Decoder(Reply | Refusal | Heartbeat).decode
 
 def decode_request(frame: bytes) -> Request:
     request = _decode_request(frame)
-    if isinstance(request.verb, ForwardBackward | MeasureGap):
+    if isinstance(request.verb, ForwardBackward | Score):
         restore_repeats(request.verb.samples)
     return request
 
 
 def check_samples(
-    verb: ForwardBackward | MeasureGap, fault_in_inputs: Callable[[Sample], str | None], first_index: int = 0
+    verb: ForwardBackward | Score, fault_in_inputs: Callable[[Sample], str | None], first_index: int = 0
 ) -> None:
     """Raises InputError for the first sample that cannot be trained on. `fault_in_inputs` speaks for the policy."""
     if not 0 < verb.temperature < math.inf:
         raise InputError(f"the temperature must be positive, not {verb.temperature}")
     if isinstance(verb, ForwardBackward) and verb.loss not in (None, *BUILT_IN_LOSSES):
         raise InputError(f"the loss must be one of {', '.join(BUILT_IN_LOSSES)}, not {verb.loss!r}")
-    may_be_unsampled = isinstance(verb, ForwardBackward) and verb.loss == "cross_entropy"
+    may_be_unsampled = isinstance(verb, Score) or verb.loss in LOSSES_WITHOUT_SAMPLER
     for index, sample in enumerate(verb.samples, first_index):
         if fault := fault_in_inputs(sample):
             raise InputError(f"sample {index} {fault}")

@@ -4,9 +4,19 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 KEEP_MARK = ".keep"
 SPARE_EXPORT = "spare.partial"  # a resume clears away all that ends like this
 _STEP = re.compile(r"step_(\d+)(\.parquet)?")
+
+
+class Identity(msgspec.Struct):
+    """The content of run.json."""
+
+    run: str
+    attempt: int = 0  # how many times the run has started
+    has_checkpointed: bool = False
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ def place(config: Config, gpus: list[str]) -> Placement:
     inference, ranks, width = config.inference, config.trainer.ranks, config.inference.tensor_parallel
     served = served_gpus(config, gpus)
     gpus = gpus[: len(gpus) - sum(map(len, served.values()))] or gpus
-    if inference.urls or config.supervised:
+    if inference.urls or not config.uses_servers:
         return Placement(ranks or len(gpus) or 1, [], bool(inference.colocate))
     if not gpus:
         if inference.gpus or width > 1:

@@ -2,10 +2,10 @@
 
 from shared.config import Config
 from tandem.check.base import Check
+from tandem.check.demonstrations import DemonstrationCheck
 from tandem.check.images import ImageCheck
-from tandem.check.supervised import SupervisedCheck
 from tandem.check.text import TextCheck
 
 
 def check_for(config: Config) -> type[Check]:
-    return ImageCheck if config.diffusion else SupervisedCheck if config.supervised else TextCheck
+    return ImageCheck if config.diffusion else TextCheck if config.uses_servers else DemonstrationCheck

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from orchestrator.envs.environment import Environment, open_environments
-from orchestrator.envs.teacher import Teacher
+from orchestrator.algorithms.loading import open_algorithm
+from orchestrator.envs.environment import Environment
 from orchestrator.rewards.scoring import Score, Unscored
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config
@@ -38,10 +38,9 @@ class Check(ABC):
         with tempfile.TemporaryDirectory(prefix="tandem-check-") as scratch:
             log_path = Path(scratch) / "rewards.log"
             async with Teardown() as teardown:
-                await Teacher.open(self.config, teardown)  # for its checks
                 workers = WorkerPools(log_path, teardown, is_check=True)
-                both = await open_environments(self.config, self.config.env, workers)
-                for table, envs in zip(("env", "eval.env"), both, strict=True):
+                algorithm = self._algorithm = await open_algorithm(self.config, self.config.env, workers)
+                for table, envs in (("env", algorithm.envs), ("eval.env", algorithm.eval_envs)):
                     for name, env in envs.items():
                         self._say(f"\n{table} {name}: {len(env.problems):,} problems from {env.config.data}")
                         await self._check_env(f"{table} {name}", env)
@@ -69,8 +68,9 @@ class Check(ABC):
     async def _try_advantages(
         self, title: str, env: Environment, tried: list[tuple[Unscored, dict[str, Score]]]
     ) -> None:
-        """The user's function, on a group of the episodes that every reward could score."""
-        if not (env.advantages and self.config.advantage.function):
+        """The user's function or class, on a group of the episodes that every reward could score."""
+        is_trained = env is self._algorithm.envs.get(env.config.name)
+        if not (is_trained and (self.config.advantage.function or self.config.algorithm)):
             return
         weights, group = {reward.label: reward.weight for reward in env.config.reward}, []
         for episode, scores in tried:
@@ -78,7 +78,8 @@ class Check(ABC):
                 parts = {name: score.value for name, score in scores.items()}
                 total = sum(weights.get(name, 1) * value for name, value in parts.items())
                 group.append(replace(episode.to_rollout(), reward=float(total), reward_parts=parts))
-        if failure := next(filter(None, (each.failure for each in await env.advantages.assign(group))), None):
+        assigned = await self._algorithm.assign_advantages(group)
+        if failure := next(filter(None, (each.failure for each in assigned)), None):
             self.faults.append(f"{title}: on the rewards {[each.reward for each in group]}, {failure}")
 
     def _say(self, text: str) -> None:

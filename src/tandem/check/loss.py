@@ -6,7 +6,8 @@ from trainer.losses import Loss
 
 
 def try_loss() -> None:
-    Loss(read_config("tandem check", "").trainer.loss)
+    config = read_config("tandem check", "")
+    Loss(config.trainer.loss, may_take_arrays=bool(config.algorithm))
 
 
 if __name__ == "__main__":

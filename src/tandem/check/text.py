@@ -103,7 +103,7 @@ class TextCheck(Check):
                 self._quote(f"\n{title}, {length} of {self.config.model.seq_len} tokens:", episodes[0].prompt_text)
             scores[kind] = await _scores_of(env.rewards, row, episodes)
             tried += [(episode, scores[kind]) for episode in episodes]
-            if not scores[kind] and not env.needs_reward:  # a teacher scores it
+            if not scores[kind] and not env.needs_reward:  # the algorithm scores it
                 break
             shown = ", ".join(f"{name} {describe_score(score)}" for name, score in scores[kind].items())
             self._say(f"  {kind}{f' {text!r:.60}' if text else ''}: {shown}".replace("\n", " "))

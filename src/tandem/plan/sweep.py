@@ -4,16 +4,20 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from orchestrator.algorithms.base import Algorithm
 from orchestrator.buffer.buffer import Buffer, BufferState
 from orchestrator.buffer.groups import Group
 from orchestrator.buffer.sampler import ProblemSampler
-from orchestrator.loop import Loop, Recorder
+from orchestrator.loop import Loop
+from orchestrator.monitor.run_log import Recorder
 from orchestrator.monitor.throughput import Throughput
+from orchestrator.scheduling.eval_schedule import EvalSchedule
 from orchestrator.scheduling.evaluation import Evaluator
 from orchestrator.scheduling.producer import RolloutProducer
+from orchestrator.scheduling.timing import StepTimer
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.weights import WeightsId, WeightsKind
-from orchestrator.training import token_advantages
+from orchestrator.training.model import Model
 from orchestrator.training.simulated import SimulatedTrainer, SimulatedTransport
 from orchestrator.training.weight_sync import WeightSync, WeightTransport
 from shared.config import Config, EnvConfig, RewardConfig
@@ -38,18 +42,17 @@ class _Memory:
             server.cancelled_tokens = 0
         self.steps.append(metrics)
 
-    def write_evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        pass
-
     async def flush(self) -> None:
         pass
 
 
-class _NoCheckpoints:
-    async def begin(self) -> None:
-        pass
+class _Nothing:
+    """A planned run saves no checkpoint, and has no evaluation to record."""
 
-    finish = begin
+    async def begin(self) -> None: ...
+    async def finish(self) -> None: ...
+    def write_eval_rollouts(self, step: int, results: object) -> None: ...
+    def write_evaluation(self, step: int, metrics: dict[str, float]) -> None: ...
 
 
 def modelled_trainer(config: Config, workload: Workload) -> tuple[SimulatedTrainer, SimulatedTransport]:
@@ -79,18 +82,11 @@ async def run_loop(
         fleet = Fleet(engines, config, teardown)
         fleet.check_seconds = check_seconds
         await fleet.start(wait_for_all=False)
-        loop = Loop(
-            config,
-            buffer,
-            RolloutProducer(config, buffer, fleet, {_ENV.name: workload}),
-            token_advantages.from_rewards,
-            trainer,
-            WeightSync(fleet, transport),
-            Evaluator(config, fleet, {}),
-            recorder,
-            _NoCheckpoints(),
-        )
-        await loop.run()
+        policy, algorithm = Model(config.model, trainer, fleet, WeightSync(fleet, transport)), Algorithm(config)
+        producer = RolloutProducer(config, buffer, fleet, {_ENV.name: workload}, algorithm)
+        timer, nothing = StepTimer(fleet.servers), _Nothing()
+        evaluations = EvalSchedule(config, Evaluator(config, fleet, algorithm), policy, buffer, timer, nothing, None)
+        await Loop(config, algorithm, policy, buffer, producer, evaluations, nothing, recorder, timer).run()
     return fleet
 
 

@@ -21,7 +21,7 @@ class _BlankPayload(TokenPayload):
     """Its tokens take no memory, and no time to copy."""
 
     def to_samples(self, advantages: Floats) -> list[Sample]:
-        return [Sample(b"", b"", b"", advantages.tobytes())]
+        return [Sample(b"", b"", {"advantages": advantages.tobytes()})]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from shared.modeling.diffusion.loading import load_denoiser
 from shared.modeling.diffusion.schedules import log_density
 from shared.modeling.diffusion.spec import denoising_of, read_spec
 from shared.modeling.loading import compute_dtype
-from shared.rpc.samples import Sample
+from shared.rpc.samples import LATENTS, Sample
 from trainer.blocks import BlockRunner
 from trainer.diffusion.export import PipelineExporter
 from trainer.diffusion.packing import Pass, pack
@@ -85,7 +85,7 @@ class Denoiser(Policy):
             return f"needs consecutive steps among the {process.num_actions} stochastic ones"
         if len(sample.advantages) != len(steps) or len(sample.logprobs) != len(steps):
             return f"needs an advantage and a log-probability for each of its {len(steps)} steps"
-        if len(sample.latent_bytes) != 4 * (len(steps) + 1) * math.prod(process.latent_shape):
+        if len(sample.arrays.get(LATENTS, b"")) != 4 * (len(steps) + 1) * math.prod(process.latent_shape):
             return f"needs {len(steps) + 1} latents of the shape {process.latent_shape}"
         try:
             rows = {name: len(each) for name, each in self._read_conditioning(sample.conditioning or b"").items()}
@@ -104,7 +104,7 @@ class Denoiser(Policy):
         steps = [state.step for state in batch.states]
         gaussians = self._process.gaussians(self.model, self._dtype, latents, steps, prompts)
         means, deviations = (each[batch.sources] for each in gaussians)
-        logprobs = log_density(self._stacked(batch.results), means, deviations)
+        logprobs = log_density(self._stacked([action.result for action in batch.actions]), means, deviations)
         entropy = deviations.log() + math.log(2 * math.pi * math.e) / 2
         return Actions(logprobs, entropy, means.flatten(1) / deviations[:, None])
 

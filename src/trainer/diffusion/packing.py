@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shared.rpc.samples import Sample
+from shared.rpc.samples import LATENTS, Sample
 
 
 class State(NamedTuple):
@@ -19,14 +19,27 @@ class State(NamedTuple):
     latent: memoryview
 
 
+class _Action(NamedTuple):
+    sample: Sample  # of this step alone
+    result: memoryview  # the latent that it reached
+    origin: tuple[Sample, int]
+
+
 @dataclass(frozen=True)
 class Pass:
     """One micro-batch. Each of its samples is a single step."""
 
     states: list[State]
-    samples: list[Sample]
-    sources: list[int]  # for each sample, the state that it left
-    results: list[memoryview]  # and the latent that it reached
+    actions: list[_Action]
+    sources: list[int]  # for each action, the state that it left
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [action.sample for action in self.actions]
+
+    @property
+    def origins(self) -> list[tuple[Sample, int]]:
+        return [action.origin for action in self.actions]
 
     @property
     def size(self) -> int:
@@ -35,22 +48,24 @@ class Pass:
 
 def pack(samples: list[Sample], max_states: int, ranks: int, *, share_states: bool = True) -> list[Pass]:
     """The fewest passes that fit, rounded up to a multiple of `ranks`, and even in size."""
-    actions: dict[tuple[State, int], list[tuple[Sample, memoryview]]] = {}
+    actions: dict[tuple[State, int], list[_Action]] = {}
     for number, sample in enumerate(samples):
-        latents, size = memoryview(sample.latent_bytes), len(sample.latent_bytes) // (len(sample.positions) + 1)
+        latents = memoryview(sample.arrays[LATENTS])
+        size = len(latents) // (len(sample.positions) + 1)
         for index, step in enumerate(sample.positions.tolist()):
             before, after = (latents[start : start + size] for start in (index * size, (index + 1) * size))
-            single = Sample.of([], [step], sample.logprobs[[index]], sample.advantages[index])
+            values = {name: sample.array(name)[index : index + 1] for name in sample.arrays if name != LATENTS}
+            action = _Action(Sample.of([], [step]).with_arrays(**values), after, (sample, index))
             state = State(sample.conditioning or b"", step, before)
-            actions.setdefault((state, 0 if share_states else number), []).append((single, after))
+            actions.setdefault((state, 0 if share_states else number), []).append(action)
     keys = list(actions)
     count = math.ceil(len(keys) / (max_states * ranks)) * ranks
     passes = []
     for index in range(count):
         own = keys[index * len(keys) // count : (index + 1) * len(keys) // count]
-        singles = [single for key in own for single, _ in actions[key]]
-        results = [after for key in own for _, after in actions[key]]
         sources = [source for source, key in enumerate(own) for _ in actions[key]]
         # FSDP needs every rank in every pass. A rank with nothing to do computes a state, and gives it no weight.
-        passes.append(Pass([state for state, _ in own or keys[:1]], singles, sources, results))
+        passes.append(
+            Pass([state for state, _ in own or keys[:1]], [action for key in own for action in actions[key]], sources)
+        )
     return passes

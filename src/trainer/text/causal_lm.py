@@ -95,7 +95,10 @@ class CausalLM(Policy):
         share = self._config.trainer.packing == "tree" and self.can_pack
         # A block has about 12 h^2 weights, and attention takes 2 h multiplications for each key.
         even_depth = 6 * self._text_config.hidden_size
-        batches = split(samples, max_tokens, self._world.size, share_prefixes=share, even_depth=even_depth)
+        longest = max(max_tokens, self._config.model.seq_len) if share else 0  # a pass has the memory for either
+        batches = split(
+            samples, max_tokens, self._world.size, share_prefixes=share, even_depth=even_depth, max_bundle=longest
+        )
         return [pack(batch, share_prefixes=share) for batch in batches[self._world.rank :: self._world.size]]
 
     def forward(self, batch: Tree, temperature: float) -> Actions:

@@ -101,7 +101,8 @@ class Footprint:
         config, item = self.config, self.itemsize
         shard = self.shard(num_shards)
         frozen = shard.whole - shard.trained
-        frozen += shard.whole if config.trainer.loss.kl_weight and not config.model.lora else 0
+        needs_reference = config.trainer.loss.kl_weight or config.algorithm_kind.needs_reference
+        frozen += shard.whole if needs_reference and not config.model.lora else 0
         tokens = max(settings.tokens, config.model.seq_len)  # a longer rollout goes alone
         # Without FlexAttention, each tile of queries keeps its output, its mask, and a copy of the keys that it sees.
         depth = config.model.seq_len / 2

@@ -34,6 +34,10 @@ class Tree:
     num_nodes: tuple[int, ...] = field(kw_only=True)  # that each sample adds
 
     @property
+    def origins(self) -> list[tuple[Sample, int]]:
+        return [(sample, 0) for sample in self.samples]
+
+    @property
     def size(self) -> int:
         return len(self.tokens)
 
@@ -78,30 +82,46 @@ def padded(tree: Tree, multiple: int) -> Tree:
 
 
 def split(
-    samples: list[Sample], max_tokens: int, ranks: int, *, share_prefixes: bool = True, even_depth: float = math.inf
+    samples: list[Sample],
+    max_tokens: int,
+    ranks: int,
+    *,
+    share_prefixes: bool = True,
+    even_depth: float = math.inf,
+    max_bundle: int = 0,
 ) -> list[list[Sample]]:
     """Cut samples into micro-batches of even cost: the fewest that fit, rounded up to a multiple of `ranks`.
 
     A token costs 1, and 1 more for its attention at `even_depth`. Ranks move in step, so the dearest come first.
+    No cut goes through a bundle of up to `max_bundle` tokens. Like a long sample, one past `max_tokens` goes alone.
     """
     samples = sorted(samples, key=lambda sample: (sample.conditioning, _inputs(sample).tobytes()))
-    lengths = [len(_inputs(sample)) for sample in samples]
     shared = _shared_lengths(samples, share_prefixes)
 
     def cost_of(length: int) -> int:
         return length + int(length**2 / (2 * even_depth))
 
+    units: list[tuple[int, int, int]] = []  # what no cut goes through: its first sample, its tokens and its cost
+    for index, sample in enumerate(samples):
+        length = len(_inputs(sample))
+        first, size, cost = units[-1] if units else (0, 0, 0)
+        is_bundled = units and sample.bundle is not None and sample.bundle == samples[first].bundle
+        if is_bundled and size + length - shared[index] <= max_bundle:
+            units[-1] = first, size + length - shared[index], cost + cost_of(length) - cost_of(shared[index])
+        else:
+            units.append((index, length, cost_of(length)))
+
     def cut(limit: float) -> list[tuple[int, int]]:
         """Each micro-batch's first sample, and its cost."""
         found: list[tuple[int, int]] = []
         size = cost = 0
-        for index, length in enumerate(lengths):
-            size, cost = size + length - shared[index], cost + cost_of(length) - cost_of(shared[index])
+        for first, own_size, own_cost in units:
+            size, cost = size + own_size - shared[first], cost + own_cost - cost_of(shared[first])
             if found and size <= max_tokens and cost <= limit:
                 found[-1] = found[-1][0], cost
             else:
-                size, cost = length, cost_of(length)
-                found.append((index, cost))
+                size, cost = own_size, own_cost
+                found.append((first, cost))
         return found
 
     count = -(-len(cut(math.inf)) // ranks) * ranks

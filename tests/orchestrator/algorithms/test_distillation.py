@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from aiohttp import web
 
+from orchestrator.algorithms.distill import Distillation
 from orchestrator.checkpoint.rollout_settings import changed_settings
 from orchestrator.rollouts.records import from_record
-from orchestrator.training import token_advantages
 from shared.errors import InputError
 from shared.runtime.placement import place, served_gpus
 from tandem.audit import audit
@@ -35,7 +35,7 @@ def test_the_advantage_is_the_rewards_plus_the_weighted_reverse_kl(project, trai
     flags = f"{taught_by(teacher)} --teacher.weight 0.5 --max-steps 2"
     train(flags)
 
-    model, stage = load_reference(model_of(kind)), token_advantages.as_configured(project.config(flags))
+    model, stage = load_reference(model_of(kind)), Distillation(project.config(flags)).token_advantages
     differences = []
     for row in [row for row in project.rollouts() if row["step"] == 2]:
         own = reference_logprobs(model, row["prompt_ids"], row["completion_ids"]).detach().numpy()

@@ -29,7 +29,8 @@ def make_buffer(config, size=7):
 
 def rollouts(*rewards, length=1):
     sequence = TokenSequence.of_prompt([0]).with_sampled(np.zeros(length, np.int32), np.zeros(length, np.float32))
-    return [Rollout(TokenPayload(sequences=(sequence,)), "stop", reward) for reward in rewards]
+    payload = TokenPayload(sequences=(sequence,))
+    return [Rollout(payload, "stop", each, failure="returned None" if each is None else None) for each in rewards]
 
 
 def admit_all(buffer, version):

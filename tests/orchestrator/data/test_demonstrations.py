@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from orchestrator.envs.environment import open_environments
+from orchestrator.algorithms.loading import open_algorithm
 from orchestrator.workers.pool import WorkerPools
 from shared.config.sources import load_config
 from shared.errors import InputError
@@ -31,8 +31,8 @@ def payload_of(folder, row, template=CHAT, **env):
 
     async def main():
         async with Teardown() as teardown:
-            envs, _ = await open_environments(config, config.env, WorkerPools(folder / "log", teardown))
-            return envs["default"].runner.payload_of(envs["default"].problems[0])
+            env = (await open_algorithm(config, config.env, WorkerPools(folder / "log", teardown))).envs["default"]
+            return env.runner.episodes_of(env.problems[0])[0].payload
 
     return asyncio.run(main())
 

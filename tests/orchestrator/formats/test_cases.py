@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
 
-from orchestrator.envs.environment import open_environments
+from orchestrator.algorithms.loading import open_algorithm
 from orchestrator.rewards.styles import Progress
 from orchestrator.rollouts.generation import Sampling
 from orchestrator.workers.pool import WorkerPools
@@ -36,7 +36,7 @@ class Case:
     def run(self, use, *flags):
         async def main():
             async with Teardown() as teardown:
-                envs, _ = await open_environments(config, config.env, WorkerPools(self.folder / "log", teardown))
+                envs = (await open_algorithm(config, config.env, WorkerPools(self.folder / "log", teardown))).envs
                 return [await use(env) for env in envs.values()]
 
         config = self.config(*flags)
@@ -58,7 +58,7 @@ class Case:
             return [
                 [
                     (self.tokenizer.decode(sequence.token_ids[: places[0]]), sequence.token_ids[places].tolist())
-                    for sequence in env.runner.payload_of(env.problems[index]).sequences
+                    for sequence in env.runner.episodes_of(env.problems[index])[0].payload.sequences
                     for places in np.split(sequence.positions, np.flatnonzero(np.diff(sequence.positions) > 1) + 1)
                 ]
                 for index in range(len(env.problems))

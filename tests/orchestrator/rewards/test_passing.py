@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.rewards.summary import summarise
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.rollouts.tokens import TokenPayload
-from orchestrator.scheduling.evaluation import summarise
 from shared.config import EnvConfig, EvalConfig
 from tests.support.scripted import play
 

@@ -1,10 +1,9 @@
-"""The episodes of supervised training. Each is a row's own demonstration, so no server is asked."""
+"""Episodes that the data gives, so that no server is asked."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from orchestrator.data.columns import MISSING, BadRow, Row, names_in, value_of
 from orchestrator.data.demonstrations import Demonstration, answer_columns, answer_in
@@ -18,7 +17,6 @@ from orchestrator.rewards.styles import text_style_of
 from orchestrator.rollouts.generation import Sampling
 from orchestrator.rollouts.rollout import Rollout
 from orchestrator.rollouts.tokens import TokenPayload
-from orchestrator.training.probes import Probe
 from shared.config import Config
 
 
@@ -35,7 +33,7 @@ class Demonstrated:
 
 
 @dataclass(frozen=True)
-class SupervisedRunner:
+class DemonstrationRunner:
     """Lays a row out exactly as `episodes` would for RL, with its system prompt, tools and images."""
 
     episodes: EpisodeRunner
@@ -47,45 +45,46 @@ class SupervisedRunner:
         unread = UnreadColumns(config.name)
         lengths = {
             number: length
-            for batch in checked_batches(problems, config, partial(self._check, unread))
+            for batch in checked_batches(problems, config, partial(self.check, unread))
             for number, length in batch.items()
             if length > seq_len
         }
         refuse_too_long(config, lengths, f"model.seq_len = {seq_len} is too short for {len(lengths)} of the rows")
         unread.warn()
 
-    def probe(self, row: Row, config: Config) -> Probe:
-        return self.episodes.probe(row, config)
+    def probe(self, row: Row, config: Config) -> None:
+        return None
 
-    async def generate(self, row: Row, server: Any, sampling: Sampling) -> list[Demonstrated]:
-        def demonstrate() -> Demonstrated:
+    async def generate(self, row: Row, server: None, sampling: Sampling) -> list[Demonstrated]:
+        def demonstrate() -> list[Demonstrated]:
             try:
-                demonstration = self._demonstration(row)
-                return Demonstrated(self._payload(demonstration), len(demonstration.targets))
+                return self.episodes_of(row)
             except BadRow as error:  # its image has gone since the start
-                return Demonstrated(TokenPayload(), failure=f"the row {error}")
+                return [Demonstrated(TokenPayload(), failure=f"the row {error}") for _ in range(sampling.n)]
 
-        return [await asyncio.to_thread(demonstrate) if self.episodes.chat.tokenizer.takes_images else demonstrate()]
+        return await asyncio.to_thread(demonstrate) if self.episodes.chat.tokenizer.takes_images else demonstrate()
 
-    def payload_of(self, row: Row) -> TokenPayload:
-        return self._payload(self._demonstration(row))
+    def episodes_of(self, row: Row) -> list[Demonstrated]:
+        demonstration = self._demonstration(row)
+        return [Demonstrated(teaching.payload_of(self.episodes.chat, demonstration), len(demonstration.targets))]
 
-    def _payload(self, demonstration: Demonstration) -> TokenPayload:
-        return teaching.payload_of(self.episodes.chat, demonstration)
-
-    def _check(self, unread: UnreadColumns, row: Row) -> int:
+    def check(self, unread: UnreadColumns, row: Row) -> int:
         """The length of its longest sequence, or a bound on it if that fits: a token has at least one byte."""
-        demonstration, chat = self._demonstration(row), self.episodes.chat
-        bound = chat.check(conversation := demonstration.up_to(demonstration.targets[-1] + 1))
-        self.episodes.refuse_unused_images(row, conversation)
         prompts, config = self.episodes.prompts, self.episodes.config
         answers = [name for name in answer_columns(config) if value_of(row, name) is not MISSING]
         read = prompts.read_columns(prompts.logged_chat_first(row))
-        unread.note(row, demonstration.conversation, read | {name.partition(".")[0].casefold() for name in answers[:1]})
+        read |= {name.partition(".")[0].casefold() for name in answers[:1]}
+        unread.note(row, (demonstration := self._demonstration(row)).conversation, read)
+        return self.length_bound(row, demonstration)
+
+    def length_bound(self, row: Row, demonstration: Demonstration, *, to_end_of_turn: bool = False) -> int:
+        chat = self.episodes.chat
+        bound = chat.check(conversation := demonstration.up_to(demonstration.targets[-1] + 1))
+        self.episodes.refuse_unused_images(row, conversation)
         has_tags = any(chat.tags.close in each["content"] for each in conversation.messages)  # which may be refused
         if conversation.is_plain and not has_tags and bound < chat.tokenizer.model.seq_len:
             return bound
-        return max(map(len, self._payload(demonstration).sequences))
+        return max(map(len, teaching.payload_of(chat, demonstration, to_end_of_turn=to_end_of_turn).sequences))
 
     def _demonstration(self, row: Row) -> Demonstration:
         """A logged chat that ends with the assistant is taught whole. Otherwise any answer is the only target."""

@@ -1,9 +1,10 @@
 import asyncio
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
-from orchestrator.envs.advantages import GroupAdvantages
+from orchestrator.algorithms.loading import open_algorithm
 from orchestrator.workers.pool import WorkerPools
 from shared.runtime.teardown import Teardown
 from tests.orchestrator.buffer.test_buffer import make_config, rollouts
@@ -12,10 +13,10 @@ from tests.orchestrator.buffer.test_buffer import make_config, rollouts
 def assign(tmp_path, group, **advantage):
     async def main():
         async with Teardown() as teardown:
-            advantages = await GroupAdvantages.open(
-                make_config(advantage=advantage), WorkerPools(tmp_path / "log", teardown)
-            )
-            return await advantages.assign(group)
+            config = make_config(advantage=advantage)
+            with mock.patch("orchestrator.algorithms.base.open_environments", return_value=[{}, {}]):
+                algorithm = await open_algorithm(config, config.env, WorkerPools(tmp_path / "log", teardown))
+            return await algorithm.assign_advantages(group)
 
     return asyncio.run(main())
 

@@ -1,20 +1,21 @@
-"""`tandem check` for supervised training."""
+"""`tandem check` for an algorithm whose rollouts come from the data."""
 
 import numpy as np
 
+from orchestrator.envs.demonstrations import DemonstrationRunner
 from orchestrator.envs.environment import Environment
-from orchestrator.envs.supervised import SupervisedRunner
 from tandem.check.base import Check
 
 
-class SupervisedCheck(Check):
+class DemonstrationCheck(Check):
     """Shows the first rows as the model will see them, with the parts that carry loss marked."""
 
     async def _check_env(self, title: str, env: Environment) -> None:
-        assert isinstance(env.runner, SupervisedRunner)
+        assert isinstance(env.runner, DemonstrationRunner)
         decode = env.runner.episodes.chat.tokenizer.own.decode
         for problem_id in range(min(self.num_rows, len(env.problems))):
-            for sequence in env.runner.payload_of(env.problems[problem_id]).sequences:
+            episodes = env.runner.episodes_of(env.problems[problem_id])
+            for sequence in (sequence for each in episodes for sequence in each.payload.sequences):
                 has_loss = np.isin(np.arange(len(sequence)), sequence.positions)
                 runs = np.split(sequence.token_ids, np.flatnonzero(np.diff(has_loss)) + 1)  # the first has no loss
                 text = "".join(f"[[{decode(run)}]]" if index % 2 else decode(run) for index, run in enumerate(runs))

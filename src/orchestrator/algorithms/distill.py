@@ -1,66 +1,114 @@
-"""On-policy distillation: a teacher scores the student's tokens as their group is scored, and the buffer keeps that.
+"""On-policy distillation: a teacher scores the tokens that the student samples, and the buffer keeps that.
 
-`training/token_advantages.py` later turns the scores into advantages.
+A token's advantage gains `weight * (log teacher - log student)`, whose expectation is minus the reverse KL there. This
+is the gradient of GKD's on-policy reverse KL (arXiv 2306.13649), estimated from the sampled token alone.
 """
 
 import asyncio
+import math
 from dataclasses import replace
-from typing import Self
+from statistics import fmean
 
 import numpy as np
 
+from orchestrator.algorithms.grpo import GRPO
+from orchestrator.buffer.groups import Draw, Group
 from orchestrator.data.tokenizer import Tokenizer
-from orchestrator.rollouts.rollout import TEACHER_KL, TEACHER_LOGPROBS, Rollout, TokenSequence
+from orchestrator.rewards.summary import episode_metrics, failure_metrics, trained_by_env
+from orchestrator.rollouts.rollout import Rollout, TokenSequence
 from orchestrator.rollouts.tokens import images_in, sampler_logprobs
 from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.engine import RequestRefused
-from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.scoring import served_model, start_scoring_fleet
 from orchestrator.servers.server import Server
-from shared.config import Config, ModelConfig
+from orchestrator.training.model import Model, TrainedModel
+from orchestrator.workers.pool import WorkerPools
+from shared.config import Config, EnvConfig, ModelConfig
 from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
 from shared.modeling.stop_tokens import usual_stop_id
 from shared.modeling.tokenizer import load_tokenizer
 from shared.rpc.samples import Floats, Ints
+from shared.runtime.tasks import together
 from shared.runtime.teardown import Teardown
 
+LOGPROBS = "teacher_logprobs"  # the payload's array with the teacher's, one for each sampled token
+KL = "teacher/kl"  # the mean of the sampler's log-probability minus the teacher's
 MIN_LOGPROB = -100.0  # vLLM sends -9999 for a token that the teacher rules out, which would swamp a whole step
 
 
-class Teacher:
-    """The teacher's servers. They are a fleet of their own, so one that fails is set aside or restarted as any is."""
+class Distillation(GRPO):
+    """Any rewards count as in GRPO. An evaluation that has none is scored by the teacher."""
 
-    _fleet: Fleet
+    async def open(self, train: list[EnvConfig], workers: WorkerPools) -> None:
+        self._teacher = await asyncio.to_thread(Teacher, self.config, workers.teardown)
+        await super().open(train, workers)
+
+    async def start(self) -> None:
+        await self._teacher.start()
+
+    def why_untrainable(self, rollout: Rollout) -> str | None:
+        return super().why_untrainable(rollout) if LOGPROBS in rollout.payload.arrays else "no teacher has scored it"
+
+    async def score_group(self, rollouts: list[Rollout], draw: Draw) -> list[Rollout]:
+        scored = await self._teacher.score(rollouts, f"problem {draw.problem_id} of {draw.env}")
+        return await super().score_group(scored, draw)
+
+    def token_advantages(self, rollout: Rollout) -> Floats:
+        assert self.config.teacher
+        log_ratios: Floats = rollout.payload.arrays[LOGPROBS] - sampler_logprobs(rollout.payload)
+        return super().token_advantages(rollout) + np.float32(self.config.teacher.weight) * log_ratios
+
+    def metrics(self, groups: list[Group]) -> dict[str, float]:
+        has_rewards = any(env.may_give_rewards for env in self.config.env)
+        of_rewards, by_env = super().metrics(groups) if has_rewards else {}, trained_by_env(groups)
+        metrics = {key: value for key, value in of_rewards.items() if not key.endswith(f"/metric/{KL}")}
+        metrics |= {f"env/{env}/{KL}": _mean_kl(own) for env, own in by_env.items()}
+        return metrics | {KL: _mean_kl([rollout for own in by_env.values() for rollout in own])}
+
+    async def evaluate(
+        self, env: EnvConfig, groups: list[list[Rollout]], policy: TrainedModel | None
+    ) -> dict[str, float]:
+        if env.may_give_rewards:
+            return await super().evaluate(env, groups, policy)
+        names = (f"problem {number} of {env.name}" for number in range(len(groups)))
+        groups[:] = await together(map(self._teacher.score, groups, names))  # in place, for the evaluation's log
+        scored = [rollout for group in groups for rollout in group if rollout.is_scored]
+        metrics = {KL: _mean_kl(scored)} | episode_metrics(scored) if scored else {KL: math.nan}
+        return metrics | failure_metrics(env, groups)
+
+
+class Teacher:
+    """A model with servers and no trainer. One that fails is set aside or restarted, as the student's are."""
 
     def __init__(self, config: Config, teardown: Teardown) -> None:
+        """Checks it as far as that needs no server."""
         assert config.teacher
         self._config, self._own, self._teardown = config, config.teacher, teardown
+        self.model = Model(served_model("teacher", config), trainer=None)
         self.tokenizer = Tokenizer(config.model)  # the student's
         self._teachers_stop_for: dict[int, int] = {}  # by the student's
         if self._own.name:
             self._check_tokens(self._own.name)
         if not self._own.urls:
-            load_architecture(served_model("teacher", config))  # for its checks
-
-    @classmethod
-    async def open(cls, config: Config, teardown: Teardown) -> Self | None:
-        """Checked as far as that needs no server."""
-        return await asyncio.to_thread(cls, config, teardown) if config.teacher else None
+            load_architecture(self.model.settings)
 
     async def start(self) -> None:
-        self._fleet = await start_scoring_fleet("teacher", self._config, self._check_tokens, self._teardown)
+        fleet = await start_scoring_fleet("teacher", self._config, self._check_tokens, self._teardown)
+        self.model = replace(self.model, fleet=fleet)
 
     async def score(self, rollouts: list[Rollout], name: str) -> list[Rollout]:
         """A group's rollouts, with the teacher's log-probabilities. `name` is that of their problem."""
-        if not (scored := [rollout for rollout in rollouts if rollout.reward is not None]):
+        if not (scored := [rollout for rollout in rollouts if rollout.is_scored]):
             return rollouts
+        fleet = self.model.fleet
+        assert fleet
         sequences = [sequence for rollout in scored for sequence in rollout.payload.sequences]
         images = images_in(scored[0].payload)
         attempts = Attempts(f"{name}, at the teacher", self._config.deterministic)
         try:
-            lease = await self._fleet.router.lease(len(sequences))
-            found = iter(await self._fleet.use_any(lease, lambda on: self._ask(on, sequences, images), attempts))
+            lease = await fleet.router.lease(len(sequences))
+            found = iter(await fleet.use_any(lease, lambda on: self._ask(on, sequences, images), attempts))
         except RequestRefused as error:
             return [replace(each, reward=None, failure=each.failure or f"the teacher: {error}") for each in rollouts]
         done = {each: _with_scores(each, [next(found) for _ in each.payload.sequences]) for each in scored}
@@ -75,10 +123,8 @@ class Teacher:
         scores = dict(zip(prompts, await server.score(requests), strict=True))
         found = []
         for sequence, key in zip(sequences, keys, strict=True):
-            own, is_scored = (
-                sequence.logprobs.copy(),
-                sequence.positions < room,
-            )  # a token that fills the context is not
+            own = sequence.logprobs.copy()
+            is_scored = sequence.positions < room  # a token that fills the context is not
             own[is_scored] = scores[key][sequence.positions[is_scored] - 1]
             found.append(own)
         return found
@@ -116,10 +162,15 @@ class Teacher:
             )
 
 
+def _mean_kl(rollouts: list[Rollout]) -> float:
+    """Over tokens, and not over rollouts."""
+    return fmean([each.metrics[KL] for each in rollouts], [each.size for each in rollouts])
+
+
 def _with_scores(rollout: Rollout, parts: list[Floats]) -> Rollout:
     logprobs = np.concatenate([np.empty(0, np.float32), *parts]).clip(MIN_LOGPROB)
     if not (logprobs < 1e-3).all():
         return replace(rollout, reward=None, failure="the teacher sent missing or invalid log-probabilities")
     kl = float((sampler_logprobs(rollout.payload) - logprobs).sum()) / max(1, len(logprobs))
-    payload = replace(rollout.payload, arrays={**rollout.payload.arrays, TEACHER_LOGPROBS: logprobs})
-    return replace(rollout, payload=payload, metrics=rollout.metrics | {TEACHER_KL: kl})
+    payload = replace(rollout.payload, arrays={**rollout.payload.arrays, LOGPROBS: logprobs})
+    return replace(rollout, payload=payload, metrics=rollout.metrics | {KL: kl})

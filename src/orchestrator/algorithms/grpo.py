@@ -1,0 +1,91 @@
+"""GRPO: a rollout's advantage compares its reward with those of its group, as [advantage] says.
+
+The losses that go with it are in `trainer/losses.py`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean, stdev
+
+import numpy as np
+
+from orchestrator.algorithms.base import Advantage, Algorithm, with_advantage
+from orchestrator.rewards.arguments import taken_by
+from orchestrator.rollouts.rollout import Rollout
+from orchestrator.workers.failures import Triage
+from orchestrator.workers.pool import WorkerPool, WorkerPools
+from orchestrator.workers.results import Result, as_list, as_number
+from shared.config import EnvConfig
+from shared.errors import InputError
+
+_SUPPLIED = ("rewards", "lengths", "finish_reasons", "reward_parts")
+
+
+class GRPO(Algorithm):
+    """A rollout that failed to get a reward stays out of the baseline. One that is masked stays in it."""
+
+    _function: tuple[WorkerPool, Triage] | None = None  # the user's `advantage.function`
+
+    async def open(self, train: list[EnvConfig], workers: WorkerPools) -> None:
+        if train and self.config.advantage.function:
+            code = await workers.load(self.config.advantage.function, "function", train[0])
+            if unknown := set(code.signatures[""].required) - set(_SUPPLIED):
+                known = ", ".join(_SUPPLIED)
+                raise InputError(f"advantage.function takes {min(unknown)!r}, but it can only take {known}")
+            self._function = code, Triage.of("the advantage function", workers)
+        await super().open(train, workers)
+
+    def advantages(self, rollouts: list[Rollout]) -> Sequence[Advantage]:
+        """`(r - mean) / std` is GRPO's (arXiv 2402.03300), and `r - mean` is Dr. GRPO's (arXiv 2503.20783)."""
+        rewards = self.shaped_rewards(rollouts)
+        # The mean of equal floats can differ from them in the last digit, which Adam would blow up to a full step.
+        if len(set(rewards)) < 2:
+            return [0.0] * len(rewards)
+        mean = fmean(rewards)
+        scale = stdev(rewards) + 1e-6 if self.config.advantage.normalize else 1
+        return [(reward - mean) / scale for reward in rewards]
+
+    def shaped_rewards(self, rollouts: list[Rollout]) -> list[float]:
+        """With the overlong penalty, which must not put a reply below one that failed."""
+        share, max_tokens = self.config.advantage.overlong_share, self.config.sampling.max_tokens
+        rewards = [(each.reward or 0.0) + overlong_penalty(each, max_tokens, share) for each in rollouts]
+        pairs = zip(rollouts, rewards, strict=True)
+        return [min(rewards) if share and rollout.failure else reward for rollout, reward in pairs]
+
+    async def assign_advantages(self, rollouts: list[Rollout]) -> list[Rollout]:
+        scored = [rollout for rollout in rollouts if rollout.is_scored]
+        if self._function and len(scored) > 1:
+            done = dict(zip(scored, await self._by_function(*self._function, scored), strict=True))
+            rollouts = [done.get(rollout, rollout) for rollout in rollouts]
+        else:
+            rollouts = await super().assign_advantages(rollouts)
+        if not self.config.advantage.mask_truncated:
+            return rollouts
+        return [replace(each, is_masked=each.is_scored and each.is_truncated) for each in rollouts]
+
+    async def _by_function(self, code: WorkerPool, triage: Triage, scored: list[Rollout]) -> list[Rollout]:
+        columns = zip(*((each.size, each.finish_reason, each.reward_parts) for each in scored), strict=True)
+        supplied = dict(zip(_SUPPLIED, [self.shaped_rewards(scored), *columns], strict=True))
+        results = as_list(await triage.run(partial(code, taken_by(code.signatures[""], supplied))), len(scored))
+        return list(map(_with_result, scored, results))
+
+
+def overlong_penalty(rollout: Rollout, max_tokens: int, share: float) -> float:
+    """DAPO's soft overlong punishment (arXiv 2503.14476, equation 13), for the longest reply of a rollout."""
+    if not share:
+        return 0.0
+    if rollout.finish_reason == "length":
+        return -1.0
+    sampled = [sequence.positions for sequence in rollout.payload.sequences]
+    replies = [reply for each in sampled for reply in np.split(each, np.flatnonzero(np.diff(each) > 1) + 1)]
+    cache = share * max_tokens
+    return max(-1.0, min(0.0, (max_tokens - cache - max(map(len, replies))) / cache))
+
+
+def _with_result(rollout: Rollout, result: Result) -> Rollout:
+    is_per_token = isinstance(result.value, list)
+    numbers = list(map(as_number, as_list(result, rollout.size) if is_per_token else [result]))
+    if failure := next((each.failure for each in numbers if each.failure), None):
+        return replace(rollout, reward=None, failure=f"the advantage function {failure}")
+    return with_advantage(rollout, [each.value for each in numbers] if is_per_token else numbers[0].value)
