@@ -165,8 +165,11 @@ def test_an_outage_that_lasts_stops_the_run_and_a_resume_trains_every_row(projec
     assert not audit(project.run.root).breaches
 
 
-def test_a_reward_with_a_bug_stops_the_run_early_with_its_traceback(project, server, train):
-    project.set_reward("def many_a(completion):\n    return len(completoin)")
-    with pytest.raises(TandemError, match=re.compile(r"every rollout of 16 groups.*line 2, in many_a", re.DOTALL)):
+@pytest.mark.parametrize(
+    ("value", "verdict"), [("len(completoin)", "a bug in the code"), ("1 / 0", "every rollout of 16 groups")]
+)
+def test_a_reward_with_a_bug_stops_the_run_early_with_its_traceback(project, server, train, value, verdict):
+    project.set_reward(f"def many_a(completion):\n    return {value}")
+    with pytest.raises(TandemError, match=re.compile(rf"{verdict}.*line 2, in many_a", re.DOTALL)):
         train()
     assert len(server.group_requests()) <= 16 + 8 and not project.steps()
