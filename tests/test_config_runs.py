@@ -5,6 +5,7 @@ import its packages, as on a machine with GPUs. They change what transformers an
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -33,9 +34,15 @@ NAMES = sorted(
     - {"verifiers/env.toml"}  # another program's
 )
 SCRIPTS = sorted(
-    str(path.relative_to(CONFIGS)) for path in CONFIGS.rglob("*.py") if "import tandem" in path.read_text()
+    str(path.relative_to(CONFIGS))
+    for path in CONFIGS.rglob("*.py")
+    if re.search(r"tandem\.(train|connect)", path.read_text())
 )
-TASKS = {"gpu": "gsm8k.toml", "recipes": "own_csv/config.toml"}  # under the configs of these folders that have no data
+TASKS = {
+    "gpu": "gsm8k.toml",
+    "recipes": "own_csv/config.toml",
+    "rloo": "quickstart.toml",
+}  # under the configs of these folders that have no data
 SIZES = "--max-steps=2 --groups-per-step=1 --trainer.ranks=1 --inference.tensor-parallel=1"
 TEXT_SIZES = "--model.seq-len=1024"  # a token is a character here
 IMAGE_SIZES = "--diffusion.height=16 --diffusion.width=16 --diffusion.eval-steps=4 --eval.group-size=1"
@@ -110,7 +117,8 @@ def run(program, args, folder, variables):
 
 def train(name, folder, hub, tiny_models, variables):
     text = (CONFIGS / name).read_text()
-    names = [name] if "env" in tomli.loads(text) else [TASKS[Path(name).parent.name], name]
+    task = "dpo.toml" if name == "recipes/dpo.toml" else TASKS.get(Path(name).parent.name)
+    names = [name] if "env" in tomli.loads(text) else [task, name]
     program, args = "sft" if "uv run sft" in text else "rl", [f"@{CONFIGS / each}" for each in names]
     config = parse([*args, f"--supervised={program == 'sft'}"], {})
     models = [config.model.name, config.teacher and config.teacher.name]
@@ -126,7 +134,7 @@ def train(name, folder, hub, tiny_models, variables):
     for model in filter(None, models):
         stand_in_for(model, tiny_models, folder)
     sizes = f"{SIZES} {IMAGE_SIZES if config.diffusion else TEXT_SIZES}"
-    if program == "rl":
+    if config.uses_servers:
         sizes += " --group-size=2" + " --sampling.max-tokens=8" * (not config.diffusion)
 
     run_folder, lines, output = run(program, [*args, *sizes.split()], folder, hub.environ | variables)

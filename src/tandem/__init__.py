@@ -7,14 +7,28 @@ from shared.errors import InputError, TandemError
 
 if TYPE_CHECKING:
     from orchestrator.algorithms.base import Algorithm
+    from orchestrator.algorithms.dpo import DPO
     from orchestrator.algorithms.grpo import GRPO
     from tandem.api import Client, Reply, Sample, connect
     from tandem.training import Run, train
 
-__all__ = ["GRPO", "Algorithm", "Client", "InputError", "Reply", "Run", "Sample", "TandemError", "connect", "train"]
+__all__ = [
+    "DPO",
+    "GRPO",
+    "Algorithm",
+    "Client",
+    "InputError",
+    "Reply",
+    "Run",
+    "Sample",
+    "TandemError",
+    "connect",
+    "train",
+]
 
 _MODULES = {
     "Algorithm": "orchestrator.algorithms.base",
+    "DPO": "orchestrator.algorithms.dpo",
     "GRPO": "orchestrator.algorithms.grpo",
     **dict.fromkeys(("Client", "Reply", "Sample", "connect"), "tandem.api"),
     **dict.fromkeys(("Run", "train"), "tandem.training"),

@@ -185,3 +185,25 @@ def test_the_report_plots_what_a_loop_logs_and_not_the_steps_that_it_undid(proje
     write_report([project.run.root], project.run.report)
     plots = Page(project.run.report).plots
     assert (plots["mine"][0]["y"], plots["Reward"][0]["y"], plots["Loss"][0]["x"]) == ([1, 30], [0.5, 15], [1, 2])
+
+
+@pytest.mark.parametrize("flags", ["", "--inference.colocate", "--model.lora.rank 8"])
+def test_scores_are_the_models_own_and_change_nothing(use, model_of, flags):
+    samples = [tandem.Sample([0, 9, 5, 6, 7], [2, 4], temperature=0.5), tandem.Sample([0, 4, 5], [1, 2])]
+
+    async def work(client):
+        await client.forward_backward([tandem.Sample([0, 4, 5], [1, 2], advantage=[1, -2])], loss="weighted")
+        await client.optim_step(0.01)
+        found = await client.score(samples), await client.score(samples, reference=True)
+        with pytest.raises(tandem.InputError, match="sample 1 needs loss positions"):
+            await client.score([samples[0], tandem.Sample([0, 4], [0])])
+        assert await client.score([]) == [] and await client.sample("1")
+        assert (await client.optim_step())["update_skipped"]
+        return *found, await client.save_model("trained")
+
+    own, reference, path = use(work, flags)
+    for scores, folder in ((own, path / "merged" if "lora" in flags else path), (reference, model_of("llama"))):
+        for found, each in zip(scores, samples, strict=True):
+            expected = reference_logprobs(load_reference(folder), each.tokens[:1], each.tokens[1:], each.temperature)
+            assert found == pytest.approx(expected[np.array(each.positions) - 1].tolist(), abs=1e-4)
+    assert own[1][1] < reference[1][1]

@@ -7,6 +7,7 @@ from orchestrator.monitor.metrics_file import eval_prefix, num_missing
 
 DISTILLATION_KL = "teacher/kl"
 HEADLINES = ("reward", DISTILLATION_KL, "loss")  # what a run is judged by is the first of these that it has
+_BESIDE_THE_LOSS = ("accuracy", "margin")
 
 
 def headline(metrics: Mapping[str, Any], prefix: str = "") -> tuple[str, str] | None:
@@ -28,6 +29,7 @@ def progress_line(step: int, last_step: int, metrics: dict[str, float]) -> str:
         "reward": ("reward/mean", ".3f"),
         DISTILLATION_KL: (DISTILLATION_KL, ".3f"),
         **({"loss": ("loss", ".4f")} if headline(metrics) == ("loss", "loss") else {}),
+        **{name: (name, ".3f") for name in _BESIDE_THE_LOSS},
         "length": ("length/mean", ".1f"),
         "staleness": ("staleness/max", ".0f"),
         "gap": ("logprob_gap/mean", ".1e"),
@@ -46,6 +48,8 @@ def evaluation_line(step: int, envs: list[str], metrics: dict[str, float]) -> st
     def part(env: str) -> str:
         name, key = headline(metrics, f"eval/{env}/") or ("", "")
         title = env if name == "reward" else f"{env} {name}"
-        return f"{title} {metrics[key]:.3f}" + caveat(metrics, key)
+        others = {each: metrics.get(f"eval/{env}/{each}") for each in _BESIDE_THE_LOSS}
+        beside = "".join(f" {each} {value:.3f}" for each, value in others.items() if value is not None)
+        return f"{title} {metrics[key]:.3f}{beside}" + caveat(metrics, key)
 
     return f"eval at step {step}: {', '.join(map(part, envs))}"

@@ -11,7 +11,7 @@ import msgspec
 from orchestrator.rollouts.rollout import INCOMPLETE
 from shared.runtime.files import write_text
 
-SETUP = "setup"  # see task_hashes.py
+SETUP = "setup"  # see checkpoint/task_hashes.py
 INHERITED = "inherited"  # marks the lines that a branch has copied from its parent
 
 

@@ -36,6 +36,8 @@ _PLOTS = {
     "Reward": ("reward/mean",),
     "Evaluation": ("eval/*/reward",),
     "Loss": ("loss", "eval/*/loss"),
+    "Accuracy": ("accuracy", "eval/*/accuracy"),
+    "Margin": ("margin", "eval/*/margin"),
     "KL in distillation": (DISTILLATION_KL, f"eval/*/{DISTILLATION_KL}"),
     "Reward by environment": ("env/*/reward",),
     "Reward by part": ("env/*/reward/*",),

@@ -21,6 +21,13 @@ class TeacherConfig(ServedModelConfig):
     """A token's advantage gains this times the teacher's log-probability minus the student's."""
 
 
+class DpoConfig(Section):
+    """[dpo]: direct preference optimization, on the columns `chosen` and `rejected`. It needs no server."""
+
+    beta: PositiveFloat = 0.1
+    """This table, or the recipe `dpo`, turns DPO on. A higher beta keeps the model closer to where it started."""
+
+
 @dataclass(frozen=True)
 class AlgorithmKind:
     """All that is known of an algorithm outside its own file."""
@@ -37,12 +44,15 @@ class AlgorithmKind:
 
 GRPO = AlgorithmKind("", "grpo:GRPO", "Reinforcement learning", needs_rewards=True)
 KINDS = (  # the first whose key is set is the run's, and otherwise GRPO
-    AlgorithmKind("supervised", "supervised:Supervised", "Supervised training", 1, lr=2e-5, ignores=("algorithm",)),
+    AlgorithmKind(
+        "supervised", "supervised:Supervised", "Supervised training", 1, lr=2e-5, ignores=("algorithm", "dpo")
+    ),
+    AlgorithmKind("dpo", "dpo:DPO", "DPO", 2, needs_reference=True),
     AlgorithmKind("teacher", "distill:Distillation", "Distillation"),
 )
 SERVED_MODELS = ("teacher",)  # the tables that name a further model
 
-_TASK_KEYS = ("supervised", "teacher.name")
+_TASK_KEYS = ("supervised", "dpo.beta", "teacher.name")
 _RL_KEYS = ("sampling", "advantage", *SERVED_MODELS, "inference")
 _RL_BUFFER_KEYS = ("max_staleness", "order", "filter_equal_rewards", "reward_band", "pools")
 _RL_EVAL_KEYS = ("group_size", "pass_reward", "temperature", "top_p", "top_k", "max_tokens")

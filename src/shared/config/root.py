@@ -11,7 +11,15 @@ from pydantic import (
     model_validator,
 )
 
-from shared.config.algorithms import GRPO, KINDS, SERVED_MODELS, AlgorithmKind, TeacherConfig, leave_out_rl_settings
+from shared.config.algorithms import (
+    GRPO,
+    KINDS,
+    SERVED_MODELS,
+    AlgorithmKind,
+    DpoConfig,
+    TeacherConfig,
+    leave_out_rl_settings,
+)
 from shared.config.buffer import BufferConfig
 from shared.config.diffusion import DiffusionConfig, check_keys_fit_model
 from shared.config.env import BUILT_IN_REWARDS, MAX_GROUP_SIZE, AdvantageConfig, EnvConfig, EvalConfig
@@ -54,6 +62,7 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     advantage: AdvantageConfig = AdvantageConfig()
     teacher: TeacherConfig | None = None
+    dpo: DpoConfig | None = None
     buffer: BufferConfig = BufferConfig()
     inference: InferenceConfig = InferenceConfig()
     trainer: TrainerConfig = TrainerConfig()
