@@ -1,20 +1,36 @@
 """Reading what earlier releases stored. Files are never rewritten: each is brought up to date as it is read.
 
-Format 1 had sizes and no checksums in its manifest, and a rollout was one prompt and one completion.
-Format 2 kept those columns beside `sequences`, and they are not read.
+Format 1 had no checksums and no config in its manifest, and a rollout was one prompt and one completion. Format 2 kept
+those columns beside `sequences`, and they are not read. For older models, see shared/config/migrations.py.
 """
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from shared.config.toml_files import read_last_config
+from shared.errors import InputError
+from shared.runtime.layout import RunFolder
+
 FORMAT = 3
 
 
-def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
-    if manifest["format"] == 1:
-        return manifest | {"checksums": {}, "config": None}
-    return manifest
+def upgrade_manifest(manifest: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
+    """Format 1 gets the config of its run's last start, or an empty one."""
+    if manifest["format"] > 1:
+        return manifest
+    config = {}
+    with suppress(InputError):  # the checkpoint is whole without it
+        config = read_last_config(RunFolder.around(checkpoint))
+    return manifest | {"checksums": {}, "config": config}
+
+
+def upgrade_metrics(line: dict[str, Any]) -> dict[str, Any]:
+    """An evaluation once left every failed rollout out of its means, and did not say that it was incomplete."""
+    failed = [key for key, count in line.items() if count and key.split("/")[::2] == ["eval", "failed"]]
+    return line | {name: line[key] for key in failed if (name := key.removesuffix("failed") + "incomplete") not in line}
 
 
 def upgrade_rollout(record: dict[str, Any]) -> dict[str, Any]:
@@ -32,16 +48,13 @@ def upgrade_rollout(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"kind": "tokens", "sequences": [sequence], "arrays": [], "attachments": [], "metrics": []}
 
 
-def upgrade_step(file: Any, summaries: pa.Table) -> pa.Table:
-    """`summaries` has the columns of today's summary that this `ParquetFile` of `rollouts/` holds."""
+def upgrade_step(file: Any, names: list[str]) -> pa.Table:
+    """Those of today's columns that this `ParquetFile` of `rollouts/` holds, and any that its format lacks."""
+    table = file.read([name for name in file.schema_arrow.names if name in names])
     if b"format" in (file.schema_arrow.metadata or {}):
-        return summaries
+        return table
     tokens = file.read(["completion_ids", "loss_mask"])
-    sizes, masks = (
-        tokens["completion_ids"].combine_chunks().value_lengths().to_pylist(),
-        tokens["loss_mask"].to_pylist(),
-    )
-    lengths = [sum(mask) if mask else size for size, mask in zip(sizes, masks, strict=True)]
-    return summaries.append_column("length", pa.array(lengths, pa.int64())).append_column(
-        "metrics", pa.nulls(len(lengths))
-    )
+    sizes = tokens["completion_ids"].combine_chunks().value_lengths().to_pylist()
+    lengths = [sum(mask) if mask else size for size, mask in zip(sizes, tokens["loss_mask"].to_pylist(), strict=True)]
+    table, nulls = table.append_column("length", pa.array(lengths, pa.int64())), pa.nulls(len(lengths))
+    return table.append_column("metrics", nulls).append_column("attachments", nulls)

@@ -47,8 +47,8 @@ def _config_of(checkpoint: Path, dtype: str) -> Config:
     manifest = read_named_checkpoint(checkpoint, "export")
     if manifest.origin.is_simulated:
         raise InputError(f"{checkpoint} is of a simulated run, so it has no weights")
-    saved = manifest.config or {"model": manifest.origin.model}  # format 1 has no more
-    model = {key: value for key, value in saved["model"].items() if key != "seq_len"}
+    saved = manifest.config
+    model = {key: value for key, value in saved.get("model", manifest.origin.model).items() if key != "seq_len"}
     model |= {"name": base_model(checkpoint, manifest), "dtype": dtype}
     tables = {"model": model, "diffusion": saved.get("diffusion"), "output_dir": str(RunFolder.around(checkpoint).root)}
     return load_config(tables, [], {})

@@ -26,7 +26,7 @@ async def load_state(config: Config, trainer: TrainerClient, path: Path) -> None
     """Another [model] whose tensors fit gets only a warning, since it may be the same one under another name."""
     if not path.exists():
         raise InputError(f"{path} holds no saved state")
-    manifest = await asyncio.to_thread(read_manifest, path) if has_manifest(path) else None  # format 1 has none
+    manifest = await asyncio.to_thread(read_manifest, path) if has_manifest(path) else None
     try:
         await trainer.load_state(path)
     except TrainerRefused as error:

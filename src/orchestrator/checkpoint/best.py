@@ -89,7 +89,7 @@ class BestWeights:
         if best and best.value < 0 == value and metrics.get(f"{env}/failed"):  # a floor of 0 tops negative rewards
             return False
         earlier = [line for line in self.earlier_evaluations if best and line["step"] == best.step]
-        if any(num_missing(line, self._metric) for line in earlier):  # an older release let such a score set a record
+        if any(num_missing(line, self._metric) for line in earlier):  # any complete score beats an incomplete one
             return True
         return not best or (value < best.value if self._metric.endswith(_LOWER_IS_BETTER) else value > best.value)
 

@@ -30,8 +30,7 @@ def write_config(config: Config, run: RunFolder, attempt: int) -> None:
 
 def log_changed_settings(config: Config, start: Start) -> None:
     """A flag that is left out on a resume falls back to its default, so every difference is shown."""
-    last = read_last_config(RunFolder.around(start.path))
-    saved, now = _by_key(start.manifest.config or last), _by_key(config.without_secrets())  # format 1 has no config
+    saved, now = _by_key(start.manifest.config), _by_key(config.without_secrets())
     not_default = _by_key(config.model_dump(mode="json", exclude_defaults=True))
     lines = [
         f"{key}: {_shown(before)} -> {_shown(after)}"

@@ -58,9 +58,9 @@ class Manifest(msgspec.Struct):
     step: int
     attempt: int
     origin: Origin
-    config: dict[str, Any] | None  # all that decided its rollouts and weights; format 1 has none
+    config: dict[str, Any]  # all that decided its rollouts and weights, or empty if that is unknown
     files: dict[str, int]  # each file's size in bytes
-    checksums: dict[str, str]  # each file's XXH3-128; format 1 has none
+    checksums: dict[str, str]  # each file's XXH3-128
 
 
 class _AnyFormat(msgspec.Struct):
@@ -89,7 +89,7 @@ def read_manifest(folder: Path, *, verify: bool = True) -> Manifest:
             raise BrokenCheckpoint(f"{folder} is broken: {_NAME} has changed since it was written")
         if found > FORMAT:
             raise InputError(f"{folder} has format {found}, and this Tandem reads up to {FORMAT}: upgrade Tandem")
-        manifest = msgspec.convert(upgrade_manifest(fields), Manifest)
+        manifest = msgspec.convert(upgrade_manifest(fields, folder), Manifest)
         for name in manifest.files | manifest.checksums:
             if Path(name).is_absolute() or ".." in Path(name).parts or not (folder / name).is_file():
                 raise BrokenCheckpoint(f"{folder} is broken: it has no file {name}")

@@ -20,7 +20,6 @@ from orchestrator.monitor.metrics_file import is_evaluation, read_metrics, setup
 from orchestrator.monitor.trends import Lines
 from shared.config import Config
 from shared.config.base_model import check_trained_on, identify, recorded_base
-from shared.config.toml_files import read_last_config
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
 
@@ -106,8 +105,7 @@ def starting_metrics(config: Config, task_hashes: TaskHashes, step: int, attempt
 def _changes(config: Config, start: Start, origin: Origin) -> dict[str, str | None]:
     """For each environment, why its finished groups are out of date."""
     checkpoint = start.manifest
-    saved = checkpoint.config or read_last_config(RunFolder.around(start.path))  # format 1 saved no config of its own
-    settings = changed_settings(saved, config.without_secrets()) if saved else {}
+    settings = changed_settings(checkpoint.config, config.without_secrets()) if checkpoint.config else {}
     changes = {}
     for env, hashes in origin.code.items():
         names = dict.fromkeys(settings.get(env, []))

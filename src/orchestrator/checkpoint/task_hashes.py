@@ -57,5 +57,5 @@ class TaskHashes:
         )
 
     def is_current(self, evaluation: dict[str, Any], *, if_unknown: bool) -> bool:
-        """Format 1 has no hashes, and an environment may be new."""
+        """`if_unknown` answers for an environment that has no hash in that line, such as one that is new."""
         return all(evaluation[key] == now if key in evaluation else if_unknown for key, now in self.evaluation.items())

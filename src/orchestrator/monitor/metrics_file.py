@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from orchestrator.migrations import upgrade_metrics
 from orchestrator.rollouts.rollout import INCOMPLETE
 from shared.runtime.files import write_text
 
@@ -26,8 +27,8 @@ def setup_key(metric: str) -> str:
 
 
 def num_missing(line: Mapping[str, Any], metric: str) -> float:
-    """Above 0 if this metric of an evaluation is incomplete. An older run's means left out every failed rollout."""
-    return float(line.get(f"{eval_prefix(metric)}/{INCOMPLETE}", line.get(f"{eval_prefix(metric)}/failed", 0)))
+    """Above 0 if this metric of an evaluation is incomplete."""
+    return float(line.get(f"{eval_prefix(metric)}/{INCOMPLETE}", 0))
 
 
 def is_step(line: dict[str, Any]) -> bool:
@@ -61,7 +62,7 @@ def move_lines(path: Path, is_undone: Callable[[dict[str, Any]], bool], aside: P
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """Leaves out a line that a kill cut short."""
-    return [entry for line in _lines_of(path) if (entry := _parse(line))]
+    return [upgrade_metrics(entry) for line in _lines_of(path) if (entry := _parse(line))]
 
 
 def _lines_of(path: Path) -> list[str]:

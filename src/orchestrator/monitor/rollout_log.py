@@ -51,21 +51,18 @@ def write_rows(path: Path, rows: list[dict[str, Any]], fields: dict[str, pa.Data
 
 
 def read_rollouts(path: Path) -> list[dict[str, Any]]:
-    """A step's rows in any format, without their payloads but with `conversations` and base64 `prompt_images`."""
+    """A step's rows, without their payloads but with `conversations` and base64 `prompt_images`."""
     try:
         with pq.ParquetFile(path) as file:
-            names = [
-                name for name in file.schema_arrow.names if name in _GROUP_FIELDS | EVALUATION_FIELDS | SUMMARY_FIELDS
-            ]
-            rows: list[dict[str, Any]] = upgrade_step(file, file.read(names)).to_pylist()
-            has_attachments = "attachments" in file.schema_arrow.names
-            attached = file.read(["attachments"])["attachments"].to_pylist() if has_attachments else [None] * len(rows)
+            names = [*_GROUP_FIELDS, *EVALUATION_FIELDS, *SUMMARY_FIELDS, "attachments"]
+            rows: list[dict[str, Any]] = upgrade_step(file, names).to_pylist()
     except (OSError, KeyError, pa.ArrowException) as error:
         raise InputError(f"cannot read the rollouts in {path}: {error}") from None
-    for row, attachments in zip(rows, attached, strict=True):
-        calls = next((each["data"] for each in attachments or () if each["name"] == CALLS), b"[]")
+    for row in rows:
+        attachments = row.pop("attachments") or ()
+        calls = next((each["data"] for each in attachments if each["name"] == CALLS), b"[]")
         row["conversations"] = conversations_of(json.loads(calls))
-        images = [each["data"] for each in attachments or () if each["name"].startswith(PROMPT_IMAGE)]
+        images = [each["data"] for each in attachments if each["name"].startswith(PROMPT_IMAGE)]
         row["prompt_images"] = [base64.b64encode(each).decode() for each in images]
     return rows
 

@@ -7,11 +7,18 @@ from pathlib import Path
 from filelock import FileLock
 
 from shared.config.base_model import checksum_of, find_base, identify
-from shared.config.merged_models import ROUNDED_MARK, has_results, is_merged, merged_cache, merged_from
+from shared.config.merged_models import ROUNDED_MARK, has_results, is_merged, merged_from
+from shared.config.migrations import is_exact_merge, unkept_starting_model
 from shared.config.model import ModelConfig
-from shared.config.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, has_file, model_file, read_model_json
+from shared.config.model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    has_file,
+    merged_cache,
+    model_file,
+    read_model_json,
+)
 from shared.config.root import Config
-from shared.config.toml_files import read_last_config
 from shared.errors import InputError
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
@@ -45,7 +52,9 @@ def _starting_model(config: Config) -> str:
         return resolve()
     goes_on = config.ckpt.resume_step is not None or config.ckpt.start_from is not None
     if not (kept := run.starting_model).is_dir():
-        return _as_an_earlier_release_did(run, name, may_have_moved=goes_on) or resolve()
+        return (
+            unkept_starting_model(run, name, lambda: _merged(name, "model.name"), may_have_moved=goes_on) or resolve()
+        )
     try:
         model_file(found := resolve(), "config.json")  # it raises if the folder is gone
     except InputError as error:
@@ -56,18 +65,6 @@ def _starting_model(config: Config) -> str:
     # This machine may compute in another type, or merge to other last digits.
     is_same_adapter = merged_from(kept) and merged_from(kept) == merged_from(Path(found))
     return str(kept) if is_same_adapter and identify(found) != identify(str(kept)) else found
-
-
-def _as_an_earlier_release_did(run: RunFolder, name: str, *, may_have_moved: bool) -> str | None:
-    """Those took a merged model as it was, in whatever type, and kept no copy."""
-    model = read_last_config(run).get("model")
-    begun, own = Path(model.get("name", "") if isinstance(model, dict) else ""), Path(name) / "merged"
-    if begun.parent == merged_cache():
-        return merged if (merged := _merged(name, "model.name")) == str(begun) else None
-    for folder in filter(is_merged, (Path(name), own)):
-        if folder == begun or (may_have_moved and folder.name == begun.name):
-            return str(folder)
-    return None
 
 
 def _in_compute_type(model: ModelConfig, key: str) -> str:
@@ -85,8 +82,7 @@ def _in_compute_type(model: ModelConfig, key: str) -> str:
 def _merged(name: str, key: str) -> str:
     if has_file(name, "config.json") is not False or not has_file(name, ADAPTER_CONFIG):
         return name
-    own = Path(name) / "merged"  # a run writes this beside its last adapter; earlier releases did so in 16 bits
-    if own.is_dir() and (read_model_json(str(own), "config.json") or {}).get("dtype") == "float32":
+    if is_exact_merge(own := Path(name) / "merged"):  # a run writes this beside its last adapter
         return str(own)
     files = [model_file(name, each) for each in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
     base = (read_model_json(name, ADAPTER_CONFIG) or {}).get("base_model_name_or_path")

@@ -88,7 +88,7 @@ def _identify_newest(name: str) -> Base | None:
 
 
 def check_same_base(name: str, saved: Base | None, now: Base | None) -> None:
-    """Earlier releases recorded no base, so theirs is taken on trust."""
+    """A base that is unknown is taken on trust."""
     if saved and now and saved != now:
         advice = "Put those weights back, or name a folder that has them."
         if saved.revision:

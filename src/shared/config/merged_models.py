@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 from shared.config.base_model import checksum_of, hub_id, identify
-from shared.config.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_model_json
+from shared.config.migrations import is_merged_by_place
+from shared.config.model_files import ADAPTER_WEIGHTS, read_model_json
 from shared.config.root import Config
 from shared.errors import TandemError
 from shared.runtime.files import publishing
@@ -13,10 +14,6 @@ from shared.runtime.layout import RunFolder, is_kept, steps_in
 
 MERGE_RECORD = "merged_from.json"
 ROUNDED_MARK = ".rounded"  # in a copy for bfloat16
-
-
-def merged_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tandem" / "merged"
 
 
 def record_merge(folder: Path, adapter: Path) -> None:
@@ -30,10 +27,7 @@ def merged_from(folder: Path) -> str | None:
 
 
 def is_merged(folder: Path) -> bool:
-    """Those of earlier releases have no record, and are known by their place."""
-    is_beside_adapter = folder.name == "merged" and (folder.parent / ADAPTER_CONFIG).is_file()
-    is_in_place = folder.parent == merged_cache() or folder == RunFolder(folder.parent).starting_model
-    return folder.is_dir() and (is_beside_adapter or is_in_place or (folder / MERGE_RECORD).is_file())
+    return is_merged_by_place(folder) or (folder / MERGE_RECORD).is_file()
 
 
 def has_results(run: RunFolder) -> bool:

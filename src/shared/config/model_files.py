@@ -1,6 +1,7 @@
 """Finding a model's files, in its folder or on the hub. One of them tells what kind of model it is."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,10 @@ PROCESSOR_FILES = (  # of a model that sees
     *("preprocessor_config.json", "video_preprocessor_config.json"),
     *("processor_config.json", "chat_template.json"),
 )
+
+
+def merged_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tandem" / "merged"
 
 
 def model_file(model: str, name: str) -> Path | None:

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from orchestrator.migrations import FORMAT
+from orchestrator.monitor.metrics_file import num_missing, read_metrics, write_metrics
 from orchestrator.monitor.report import write_report
 from orchestrator.monitor.rollout_log import read_rollouts
 from shared.config.cli import to_toml
@@ -78,3 +79,9 @@ def test_format_1_is_compared_with_the_config_of_its_last_start(project, start_s
     project.run.config.write_text(to_toml(project.config(flags)))
     train(f"{flags} {urls_flag(start_server(flags=flags))} --ckpt.resume-step 2 --advantage.normalize")
     assert "advantage.normalize changed" in caplog.text and project.groups("expired")
+
+
+def test_an_evaluation_that_left_out_its_failed_rollouts_reads_as_incomplete(tmp_path):
+    newer = ({}, {"eval/a/incomplete": 0})
+    write_metrics(path := tmp_path / "metrics.jsonl", [{"step": 0, "eval/a/failed": 3} | each for each in newer])
+    assert [num_missing(line, "eval/a/reward") for line in read_metrics(path)] == [3, 0]
