@@ -1,6 +1,6 @@
 """The report, and the last lines of a run: what went wrong, where the model is, and how to go on."""
 
-from orchestrator.checkpoint.history import newest_attempt
+from orchestrator.checkpoint.history import RESUME_HINT, newest_attempt
 from orchestrator.monitor.best_score import read_record
 from orchestrator.monitor.diagnosis import BROKEN, FALLEN, diagnose
 from orchestrator.monitor.failure_counts import failure_summary
@@ -8,7 +8,6 @@ from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metri
 from orchestrator.monitor.report import write_report
 from orchestrator.monitor.trends import has_updated
 from shared.config import Config
-from shared.config.advice import setting
 from shared.errors import InputError, describe
 from shared.runtime.layout import RunFolder, is_kept, steps_in
 from shared.runtime.logs import log
@@ -42,12 +41,11 @@ async def write_closing(config: Config, run: RunFolder, teardown: Teardown, atte
         if any(finding.title in (BROKEN, FALLEN) for finding in findings):
             return log.warning(f"The last weights are in {kept[-1]}")
         log.info(f"The trained model is in {kept[-1]}")
-    resume = setting("ckpt.resume_step", "latest")
-    without = f", and without {setting('buffer.from_scratch', True)}" if config.buffer.from_scratch else ""
+    without = ", and without buffer.from_scratch" if config.buffer.from_scratch else ""
     if saved and not teardown.failure:
-        end = setting("max_steps" if config.max_steps and saved[-1] >= config.max_steps else "epochs")
-        log.info(f"To train on, run with {resume} and a higher {end}{without}")
+        end = "max_steps" if config.max_steps and saved[-1] >= config.max_steps else "epochs"
+        log.info(f"To train on, run with {RESUME_HINT} and a higher {end}{without}")
     elif saved and config.buffer.from_scratch and newest_attempt(run) <= attempt_before:
         log.info("Continue this run with the same command")
     elif saved:
-        log.info(f"Continue this run from step {saved[-1]} with {resume}{without}")
+        log.info(f"Continue this run from step {saved[-1]} with {RESUME_HINT}{without}")

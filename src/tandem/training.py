@@ -16,7 +16,6 @@ from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
 from shared.config import Config
 from shared.config.adapters import with_adapters_merged
-from shared.config.advice import FROM_PYTHON_VARIABLE
 from shared.config.handover import popen_with_config
 from shared.config.sources import load_config, output_dir_of
 from shared.errors import InputError, Stopped, TandemError
@@ -135,7 +134,7 @@ def _launch(config: Config) -> None:
     last_lines = deque[str](maxlen=200)
     interruption: BaseException | None = None
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    process = popen_with_config("tandem.launcher", config, {FROM_PYTHON_VARIABLE: "1"}, **pipes)
+    process = popen_with_config("tandem.launcher", config, {}, **pipes)
     with _fatal_signals_held_back(process), process:
         assert process.stdout
         while process.returncode is None:

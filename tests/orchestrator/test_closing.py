@@ -9,9 +9,9 @@ from shared.runtime.teardown import Teardown
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
-        ("--max-steps 4 --epochs 2", "a higher --max-steps"),
-        ("--max-steps 9 --epochs 2", "a higher --epochs"),
-        ("--ckpt.resume-step 2 --buffer.from-scratch", "a higher --max-steps, and without --buffer.from-scratch"),
+        ("--max-steps 4 --epochs 2", "a higher max_steps"),
+        ("--max-steps 9 --epochs 2", "a higher epochs"),
+        ("--ckpt.resume-step 2 --buffer.from-scratch", "a higher max_steps, and without buffer.from_scratch"),
     ],
 )
 def test_the_advice_names_the_limit_that_ended_the_run(project, caplog, flags, advice):

@@ -97,7 +97,7 @@ def test_runs_on_the_same_inputs_do_not_differ_and_the_configs_evaluation_is_poi
         tandem.Run(project.folder / "nope")
 
 
-def test_only_the_advice_is_put_in_python_terms(project, server):
+def test_an_error_of_the_run_reaches_python_as_it_was_worded(project, server):
     with pytest.raises(tandem.InputError, match="--max-steps"):
         tandem.train(
             config=project.config_path,

@@ -7,7 +7,6 @@ from orchestrator.buffer.buffer import Buffer
 from orchestrator.checkpoint.manifest import Manifest, read_named_checkpoint
 from orchestrator.monitor.metrics_file import INHERITED, read_metrics, write_metrics
 from shared.config import Config
-from shared.config.advice import setting
 from shared.errors import InputError, TandemError
 from shared.runtime.files import publishing
 from shared.runtime.layout import RunFolder, steps_in
@@ -28,7 +27,7 @@ def check_has_data_left(buffer: Buffer) -> None:
     if buffer.is_finished:
         raise InputError(
             f"epochs: a branch counts on from its checkpoint, which has used up the data at step {buffer.step}. "
-            f"Raise epochs, or add {setting('buffer.from_scratch', True)}."
+            "Raise epochs, or set buffer.from_scratch."
         )
 
 

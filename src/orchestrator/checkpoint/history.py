@@ -14,11 +14,12 @@ from orchestrator.checkpoint.manifest import BrokenCheckpoint, Manifest, read_ma
 from orchestrator.monitor.best_score import read_record
 from orchestrator.monitor.metrics_file import is_evaluation, move_lines
 from shared.config import Config
-from shared.config.advice import setting
 from shared.errors import InputError
 from shared.runtime.files import discard, is_empty, recover, write_text, writing
 from shared.runtime.layout import Identity, RunFolder, is_kept, steps_in
 from shared.runtime.logs import RECOVERY, log
+
+RESUME_HINT = '--ckpt.resume-step latest (in Python, ckpt={"resume_step": "latest"})'
 
 
 def read_identity(run: RunFolder) -> Identity:
@@ -48,7 +49,7 @@ def claim(config: Config) -> Iterator[RunFolder]:
     except filelock.Timeout:
         raise InputError(
             f"a live run is using {run.root}. Choose another output_dir, or stop that run and "
-            f"continue it with {setting('ckpt.resume_step', 'latest')}."
+            f"continue it with {RESUME_HINT}."
         ) from None
     except OSError as error:
         raise InputError(f"output_dir: cannot write in {run.root}: {error.strerror}") from None
@@ -65,8 +66,7 @@ def claim(config: Config) -> Iterator[RunFolder]:
             raise InputError(f"output_dir: {run.root} is no run folder, and a run would overwrite {found[0]} in it")
         if config.ckpt.resume_step is None and has_training(run):
             raise InputError(
-                f"{run.root} holds an earlier run. Continue it with {setting('ckpt.resume_step', 'latest')}, "
-                "or choose another output_dir."
+                f"{run.root} holds an earlier run. Continue it with {RESUME_HINT}, or choose another output_dir."
             )
         yield run
     finally:

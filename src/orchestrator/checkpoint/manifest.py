@@ -13,7 +13,6 @@ import xxhash
 from orchestrator.checkpoint.rollout_settings import hash_code
 from orchestrator.migrations import FORMAT, upgrade_manifest
 from shared.config import Config
-from shared.config.advice import setting
 from shared.config.tables import differences
 from shared.errors import InputError
 from shared.runtime.layout import RunFolder, steps_in
@@ -156,6 +155,6 @@ def check_same_origin(saved: Origin, now: Origin, *, new_buffer: bool) -> None:
     for env, before, after in [] if new_buffer else differences(saved.data, now.data):
         change = "is new" if before is None else "is gone" if after is None else "has other data"
         raise InputError(
-            f"env {env} {change} since the checkpoint. Put it back as it was, or add "
-            f"{setting('buffer.from_scratch', True)} to keep the weights and optimizer and start a new buffer."
+            f"env {env} {change} since the checkpoint. Put it back as it was, or set "
+            "buffer.from_scratch to keep the weights and optimizer and start a new buffer."
         )

@@ -1,11 +1,10 @@
-"""Where a config comes from: flags over files over variables, nested and merged by pydantic-settings.
+"""Where a config comes from: flags over files over variables, merged by pydantic-settings.
 
-The library merges tables key by key, and takes a list as one value. So that `--env.0.data` can reach into a list, that
-list is merged as a table with the keys "0", "1" and so on, and becomes a list again afterwards.
+The library merges tables key by key, and takes a list as one value. It cannot reach into a list, as `--env.0.data`
+does, so dotted keys are assigned here. Such a list is meanwhile a table with the keys "0", "1" and so on.
 """
 
 import copy
-import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,19 +12,12 @@ from typing import Any
 
 import tomli
 from pydantic import ValidationError
-from pydantic_settings import (
-    BaseSettings,
-    CliSettingsSource,
-    EnvSettingsSource,
-    InitSettingsSource,
-    SettingsConfigDict,
-    TomlConfigSettingsSource,
-)
+from pydantic_settings import BaseSettings, InitSettingsSource
 
 from shared.config.diffusion import diffusion_defaults
 from shared.config.env import reward_tables
 from shared.config.kept_secrets import check_no_secret_leaks, with_secrets_restored
-from shared.config.keys import OPTIONAL_TABLES, explain
+from shared.config.keys import FIELDS, OPTIONAL_TABLES, explain
 from shared.config.model_files import MODEL_INDEX, has_file
 from shared.config.paths import anchor_paths
 from shared.config.root import Config
@@ -40,36 +32,12 @@ Assignments = Sequence[tuple[str, str]]  # dotted keys, each with its text
 RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
 
 
-class _Keys(BaseSettings, Config):
-    """Tells the sources which keys there are."""
-
-    model_config = SettingsConfigDict(case_sensitive=True, enable_decoding=False)  # values are TOML, not JSON
-
-
-class _Merged(BaseSettings):
-    """Sources merged, and not yet checked."""
-
-    model_config = SettingsConfigDict(extra="allow")
-
-
-class _Files(TomlConfigSettingsSource):
-    @staticmethod
-    def _existing_files(files: Any) -> Any:
-        return files  # the library would pass over a missing file in silence, and over a pipe too
-
-    def _read_file(self, file_path: Any) -> Tree:
-        is_recipe = not (file_path.suffix or file_path.exists())
-        tree = read_toml(file_path, f". The recipes are {', '.join(RECIPES)}" if is_recipe else "")
-        anchor_paths(tree, file_path.absolute().parent)
-        return tree
-
-
 def load_config(
     files: Sequence[Path] | Tree, flags: Assignments, environ: Mapping[str, str], over_files: Tree | None = None
 ) -> Config:
     """`files` are TOML files and names of recipes, or the tables of one file."""
     tree = _merge(over_files or {}, _files_over_variables(files, environ))
-    tree = _assign(_flag_source(), flags, tree)
+    tree = _assign(flags, tree)
     tree = with_secrets_restored(tree, environ)
     anchor_paths(tree, Path.cwd())
     try:
@@ -89,18 +57,14 @@ def output_dir_of(files: Sequence[Path], environ: Mapping[str, str], over_files:
 
 
 def _files_over_variables(files: Sequence[Path] | Tree, environ: Mapping[str, str]) -> Tree:
-    if isinstance(files, dict):
-        tables = copy.deepcopy(files)
-    else:
-        paths = [path if path.is_file() else RECIPES.get(str(path), path) for path in files]
-        tables = _Files(_Keys, paths, deep_merge=True)()
+    tables = copy.deepcopy(files) if isinstance(files, dict) else _merge(*reversed([_read(path) for path in files]))
     variables = [
         (key, text)
         for name, text in environ.items()
         if name.startswith("TANDEM_")
         and ("." in (key := name.removeprefix("TANDEM_").lower().replace("__", ".")) or key in Config.model_fields)
     ]
-    return _merge(tables, _assign(EnvSettingsSource(_Keys, env_nested_delimiter="."), variables, {}))
+    return _merge(tables, _assign(variables, {}))
 
 
 def _for_its_model(tree: Tree) -> Tree:
@@ -116,37 +80,36 @@ def _for_its_model(tree: Tree) -> Tree:
     return _merge({key: value for key, value in tree.items() if value is not None}, diffusion_defaults(given))
 
 
-@functools.cache
-def _flag_source() -> EnvSettingsSource:
-    return CliSettingsSource(_Keys)  # it takes a while to build
+def _read(path: Path) -> Tree:
+    path = path if path.is_file() else RECIPES.get(str(path), path)
+    tree = read_toml(path, "" if path.suffix or path.exists() else f". The recipes are {', '.join(RECIPES)}")
+    anchor_paths(tree, path.absolute().parent)
+    return tree
 
 
 def _merge(*trees: Tree) -> Tree:
-    """Earlier trees beat later ones."""
-    sources = tuple(InitSettingsSource(_Keys, tree) for tree in trees)
-    return _Merged(_build_sources=(sources, {})).model_extra or {}  # type: ignore[call-arg]
+    """Earlier trees beat later ones. Nothing is checked yet."""
+
+    class Merged(BaseSettings, extra="allow"):
+        @classmethod
+        def settings_customise_sources(cls, *_: Any, **__: Any) -> tuple[InitSettingsSource, ...]:
+            return tuple(InitSettingsSource(cls, tree) for tree in trees)
+
+    return Merged().model_extra or {}
 
 
-def _assign(source: EnvSettingsSource, assignments: Assignments, tree: Tree) -> Tree:
+def _assign(assignments: Assignments, tree: Tree) -> Tree:
     """`tree` with the assignments made in order. One that names a whole table or list replaces it."""
     assignments = [(re.sub(r"\.0+(?=\d+\.)", ".", key), text) for key, text in assignments]
     lists = {key[: place.start()]: key for key, _ in assignments for place in re.finditer(r"\.\d+(?=\.)", key)}
-    tree, values = _by_place(tree, lists), dict[str, Any]()
+    tree = _by_place(tree, lists)
     for key, text in assignments:
-        if key in OPTIONAL_TABLES and text.lower() == "true":
-            values[key] = values.get(key) or {}
-            continue
-        values = {other: value for other, value in values.items() if not other.startswith(f"{key}.")}
-        values[key] = _by_place(_decode(key, text), lists, key)
-        _table_of(key, tree).pop(key.rpartition(".")[2], None)
-    source.env_vars = dict(sorted(values.items()))  # a table before its keys
-    nested = source()
-    for key in values:  # the library drops what it cannot place
-        if (name := key.partition(".")[0]) not in Config.model_fields:
-            nested[name] = None  # for validation to refuse
-        elif key.rpartition(".")[2] not in _table_of(key, nested):
-            raise _no_such_table(key)
-    result: Tree = _as_lists(_merge(nested, tree), lists)
+        table, name = _table_of(key, tree), key.rpartition(".")[2]
+        if not (key in OPTIONAL_TABLES and text.lower() == "true"):
+            table[name] = _by_place(_decode(key, text), lists, key)
+        elif not isinstance(table.get(name), dict):
+            table[name] = {}
+    result: Tree = _as_lists(tree, lists)
     return result
 
 
@@ -166,7 +129,7 @@ def _decode(key: str, text: str) -> Any:
 
 def _table_of(key: str, tree: Tree) -> Tree:
     for name in key.split(".")[:-1]:
-        if not isinstance(tree := tree.get(name, {}), dict):
+        if key.partition(".")[0] in FIELDS or not isinstance(tree := tree.setdefault(name, {}), dict):
             raise _no_such_table(key)
     return tree
 

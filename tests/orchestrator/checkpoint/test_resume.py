@@ -147,7 +147,7 @@ def test_other_data_or_another_model_is_refused_and_from_scratch_is_the_way_forw
     with pytest.raises(InputError, match=r"model.name is .*other.*Set it back"):
         train(f"--ckpt.resume-step 2 --model.name {make_model(project.folder / 'other', seed=1)}")
     project.write_data("train.jsonl", [{"prompt": f"c{number}"} for number in range(8)])
-    with pytest.raises(InputError, match=r"env letters has other data.*--buffer.from-scratch"):
+    with pytest.raises(InputError, match=r"env letters has other data.*set buffer.from_scratch"):
         train("--ckpt.resume-step 2")
     assert project.checkpoints() == [2, 4, 6]
 

@@ -39,6 +39,13 @@ def test_a_flag_turns_an_optional_table_on_or_off(base, tmp_path):
     assert (config.model.lora.rank, config.log.wandb, config.buffer.pools.normal) == (4, None, 0.8)
 
 
+def test_an_empty_table_in_a_later_file_turns_it_on_and_keeps_earlier_keys(base, tmp_path):
+    (tmp_path / "keys.toml").write_text("[model.lora]\nrank = 4")
+    (tmp_path / "empty.toml").write_text("[model.lora]\n[buffer.pools]")
+    config = parse([base, f"@{tmp_path}/keys.toml", f"@{tmp_path}/empty.toml"], {})
+    assert (config.model.lora.rank, config.buffer.pools.normal) == (4, 0.8)
+
+
 def test_paths_are_relative_to_the_file_that_names_them(base, tmp_path, monkeypatch):
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
@@ -117,6 +124,7 @@ def test_a_hub_id_with_a_dot_is_no_path(data, is_path):
         ("--model.overrides.B null", "model.overrides", {"a": 1, "B": "null"}),
         ("--model.lora.rank 4 --model.lora", "model.lora.rank", 4),
         ("--model.lora.rank 4 --model.lora false", "model.lora", None),
+        ("--teacher.name t --teacher false", "teacher", None),
         ("--env.0.system-prompt [brief", "env.0.system_prompt", "[brief"),
     ],
 )
