@@ -14,10 +14,12 @@ from typing import Any
 from orchestrator import clients
 from orchestrator.checkpoint import history
 from orchestrator.data.columns import BadRow
+from orchestrator.data.demonstrations import Demonstration
 from orchestrator.data.messages import as_messages, assistant_message, is_prompt
 from orchestrator.data.prompts import Conversation
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.agents.protocol import MAX_STOP_LENGTH, MAX_STOPS
+from orchestrator.formats import teaching
 from orchestrator.formats.chat_format import ChatFormat
 from orchestrator.rollouts.generation import Completion, Sampling, seed_for
 from orchestrator.servers.attempts import Attempts
@@ -126,9 +128,17 @@ class Client:
         """A sample that teaches this reply, and to stop after it."""
         if not isinstance(reply, str):
             raise InputError(f"the reply should be text, not {reply!r:.80}")
-        ids, stop = self.encode(prompt), self._chat.stop_text_of(assistant_message(reply, []))
-        tokens = ids + self._chat.encode([reply], is_start=False)[0] + self._chat.tokenizer.encode_rest(stop)
-        return Sample(tokens, list(range(len(ids), len(tokens))))
+        ids, message = self.encode(prompt), assistant_message(reply, [])
+        if not is_prompt(prompt):  # token ids have no template around them
+            stop = self._chat.tokenizer.encode_rest(self._chat.stop_text_of(message))
+            tokens = ids + self._chat.encode([reply], is_start=False)[0] + stop
+            return Sample(tokens, list(range(len(ids), len(tokens))))
+        demonstration = Demonstration.of_answer(Conversation(as_messages(prompt)), [message])
+        try:
+            [taught] = teaching.payload_of(self._chat, teaching.in_format(self._chat, demonstration)).sequences
+        except BadRow as error:
+            raise InputError(f"the call {error}") from None
+        return Sample(taught.token_ids.tolist(), taught.positions.tolist())
 
     async def sample(
         self,

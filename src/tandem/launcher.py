@@ -11,7 +11,7 @@ from orchestrator.__main__ import check_trainable
 from orchestrator.checkpoint.history import claim, newest_attempt
 from shared.config import Config
 from shared.config.cli import read_config
-from shared.config.handover import spawn_with_config
+from shared.config.handover import spawn_trainer, spawn_with_config
 from shared.errors import TandemError, describe_exit
 from shared.runtime import exit_reason
 from shared.runtime.grace import end_after_grace
@@ -92,8 +92,7 @@ class Launcher:
     async def _start_trainer(self, config: Config) -> None:
         for old in self._children[1:]:  # it may only be frozen
             await kill(old)
-        self._run.trainer_failure.unlink(missing_ok=True)
-        self._children[1:] = [await spawn_with_config("trainer", config, log_path=self._run.log("trainer"))]
+        self._children[1:] = [await spawn_trainer(config)]
 
     async def _is_new_trainer_wanted(self) -> bool:
         """Otherwise a process has ended, and the other has had time to notice."""

@@ -1,7 +1,7 @@
 """A trainer that a script starts for itself."""
 
 from shared.config import Config
-from shared.config.handover import spawn_with_config
+from shared.config.handover import spawn_trainer
 from shared.runtime import exit_reason
 from shared.runtime.layout import RunFolder
 from shared.runtime.processes import kill
@@ -9,13 +9,11 @@ from shared.runtime.teardown import Teardown
 
 
 async def start_own_trainer(config: Config, teardown: Teardown) -> None:
-    run = RunFolder(config.output_dir)
-    run.trainer_failure.unlink(missing_ok=True)
-    process = await spawn_with_config("trainer", config, log_path=run.log("trainer"))
+    process = await spawn_trainer(config)
 
     async def watch() -> None:
         if (code := await process.wait()) and not teardown.failure:
-            raise exit_reason.explain_exit(run, code)
+            raise exit_reason.explain_exit(RunFolder(config.output_dir), code)
 
     async def stop() -> None:
         watching.cancel()

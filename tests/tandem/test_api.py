@@ -73,6 +73,14 @@ def test_replies_are_trained_at_the_temperature_they_were_sampled_at(use, model_
     torch.testing.assert_close(torch.tensor(reply.logprobs), expected, atol=1e-4, rtol=0)
 
 
+def test_a_reply_is_taught_alike_after_text_messages_and_token_ids(use):
+    async def work(client):
+        prompts = ("1", [{"role": "user", "content": "1"}], client.encode("1"))
+        return [client.supervised_sample(prompt, "abc") for prompt in prompts]
+
+    assert use(work) == [tandem.Sample([0, 13, 24, 23, 4, 5, 6, EOS], [4, 5, 6, 7])] * 3
+
+
 def test_a_mistake_is_an_error_that_leaves_the_client_as_it_was(use):
     async def work(client):
         good = client.supervised_sample("1", "a")

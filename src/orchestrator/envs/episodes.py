@@ -38,6 +38,7 @@ from orchestrator.workers.pool import Method, WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, as_number
 from shared.config import Config, EnvConfig
 from shared.errors import InputError
+from shared.runtime.logs import encodable
 
 _FOR_RESET, _FOR_STEP = ("prompt", "seed"), ("reply", "final_text", "messages", "finish_reason")
 _ANY_PROMPT = "Hello, this is a test."
@@ -246,7 +247,7 @@ class EpisodeRunner:
         return self._begin(prompt, self.opening(row, prompt))
 
     def _begin(self, prompt: Prompt, opening: Conversation) -> Episode:
-        text = self.chat.render(opening).encode(errors="replace").decode()
+        text = encodable(self.chat.render(opening))
         ids = self.chat.tokenizer.with_images(self.chat.encode([text])[0], opening.images)
         return Episode(prompt, opening, as_written(text), TokenSequence.of_prompt(ids))
 

@@ -16,7 +16,7 @@ from orchestrator.formats.call_probe import CALL, QUESTION, CallFormat
 from orchestrator.formats.parser import ParsedReply, ReplyParser
 from orchestrator.formats.template import MARK, OTHER_MARK, ChatTemplate
 from shared.errors import InputError
-from shared.runtime.logs import log
+from shared.runtime.logs import encodable, log
 
 THINKING_ON = {"enable_thinking": True, "thinking": True}  # the variables that templates have for it
 
@@ -167,7 +167,7 @@ class ChatFormat(ChatTemplate):
         end_of_reply, _ = self.first_stop(gap) or (0, "")
         # An answer that spelled MARK would move the cut.
         answers = self.escape_answer(_ESCAPE_MARK(answers))
-        return after_mark(answers)[end_of_reply:].encode(errors="replace").decode()
+        return encodable(after_mark(answers)[end_of_reply:])
 
     def _stand_in(self, reply: Message) -> Message:
         """A message of the same kind that ends with MARK."""

@@ -16,6 +16,7 @@ from orchestrator.rollouts.rollout import CALLS, Rollout
 from orchestrator.scheduling.evaluation import Results
 from shared.config import Config
 from shared.runtime.layout import RunFolder
+from shared.runtime.logs import encodable
 
 _FIELDS: dict[str, pa.DataType] = EVALUATION_FIELDS | SUMMARY_FIELDS | {"attachments": ROLLOUT_FIELDS["attachments"]}
 
@@ -43,7 +44,7 @@ class EvaluationLog:
         if answer is MISSING or answer is None:
             return None
         text = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)
-        return text.encode(errors="replace").decode()
+        return encodable(text)
 
 
 def _row(rollout: Rollout) -> dict[str, Any]:

@@ -35,6 +35,7 @@ from orchestrator.workers.keeper import (
 )
 from orchestrator.workers.results import describe_error
 from shared.errors import InputError, describe_exit
+from shared.runtime.logs import encodable
 from shared.runtime.processes import run_program, stop_signals
 from shared.runtime.usercode import load_callable
 
@@ -151,7 +152,7 @@ def _call(function: Any, job: Job, outcome: int) -> None:
     try:
         value = function(**job["given"])
         value = asyncio.run(value) if inspect.iscoroutine(value) else value
-        value = value.encode(errors="replace").decode() if isinstance(value, str) else value
+        value = encodable(value) if isinstance(value, str) else value
         result = json.dumps({"value": value}, default=plain)
     except BaseException as error:
         exit_if_forked(pid, error)

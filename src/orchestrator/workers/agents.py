@@ -10,9 +10,9 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.workers.pool import LOAD_SECONDS, WorkerPools
+from orchestrator.workers.pool import WorkerPools, await_greeting
 from orchestrator.workers.results import LOST, Result, Signature
-from orchestrator.workers.variables import for_what_the_model_drives, with_hint
+from orchestrator.workers.variables import for_what_the_model_drives
 from shared.config import EnvConfig
 from shared.errors import InputError, TandemError
 from shared.runtime.cores import num_cores
@@ -112,16 +112,7 @@ class AgentProcesses:
         try:
             settings = [config.agent, config.agent_command, config.agent_dir and str(config.agent_dir)]
             await loop.sock_sendall(ours, json.dumps(settings).encode() + b"\n")
-            line = b""
-            with suppress(TimeoutError, ConnectionError):
-                async with asyncio.timeout(LOAD_SECONDS):
-                    while not line.endswith(b"\n") and (more := await loop.sock_recv(ours, 1 << 16)):
-                        line += more
-            greeting: Any = (
-                json.loads(line) if line else {"failure": f"{config.agent} did not load: see {self._output.path}"}
-            )
-            if "failure" in greeting:
-                raise InputError(with_hint(greeting["failure"], self.variables))
+            greeting = await await_greeting(_receive(ours), str(config.agent), self.variables, self._output)
         except BaseException:
             ours.close()
             await kill(process)
@@ -134,6 +125,14 @@ class AgentProcesses:
             self._host = None
             host[1].close()
             await kill(host[0])
+
+
+async def _receive(host: socket.socket) -> Any:
+    line = b""
+    with suppress(ConnectionError):
+        while not line.endswith(b"\n") and (more := await asyncio.get_running_loop().sock_recv(host, 1 << 16)):
+            line += more
+    return json.loads(line) if line else None
 
 
 def _variables(config: EnvConfig, idle_url: str) -> dict[str, str]:

@@ -133,7 +133,7 @@ class WorkerPool:
     schemas: list[dict[str, Any]]  # of a tool, or of a class of them
 
     def __init__(self, code: Code, pools: "WorkerPools") -> None:
-        self._code, self._spec = code, code.spec
+        self._code = code
         self._output, self._teardown = pools.output, pools.teardown
         self.name = code.spec.rpartition(":")[2]
         self._workers: list[_Worker] = []
@@ -225,12 +225,7 @@ class WorkerPool:
         worker = _Worker(process, code.timeout)
         try:
             worker.send([code.spec, code.kind, code.timeout, code.settings])
-            greeting: Any = {"failure": f"{self._spec} did not load within {LOAD_SECONDS} s: see {self._output.path}"}
-            with suppress(TimeoutError):
-                greeting = await asyncio.wait_for(worker.receive(), LOAD_SECONDS)
-            greeting = greeting or {"failure": f"{self._spec} ended its process: see {self._output.path}"}
-            if "failure" in greeting:
-                raise InputError(with_hint(greeting["failure"], code.variables))
+            greeting = await await_greeting(worker.receive(), code.spec, code.variables, self._output)
         except BaseException:
             await worker.end()
             raise
@@ -244,6 +239,19 @@ class WorkerPool:
         if self._closing:
             await asyncio.wait(self._closing, timeout=CLOSE_SECONDS)
         await asyncio.gather(*(worker.end() for worker in self._workers))
+
+
+async def await_greeting(message: Awaitable[Any], name: str, variables: dict[str, str], output: WorkerOutput) -> Any:
+    """A new process's first message, once the user's code has loaded in it. `message` gives None if it has ended."""
+    try:
+        greeting = await asyncio.wait_for(message, LOAD_SECONDS)
+    except TimeoutError:
+        raise InputError(f"{name} did not load within {LOAD_SECONDS} s: see {output.path}") from None
+    if not greeting:
+        raise InputError(f"{name} ended its process: see {output.path}")
+    if "failure" in greeting:
+        raise InputError(with_hint(greeting["failure"], variables))
+    return greeting
 
 
 async def _holding(slots: asyncio.Semaphore, result: asyncio.Future[Result]) -> Result:

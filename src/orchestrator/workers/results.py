@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import pydantic
 
+from shared.runtime.logs import encodable
 from shared.runtime.redaction import hide
 
 LATE, LOST, NO_WORKER = "took more than", "lost its worker", "got no new worker"  # how such failures begin
@@ -52,7 +53,7 @@ def describe_error(error: BaseException) -> dict[str, str]:
         "failure": f"raised {type(error).__name__}: {said}"[:1000],
         "traceback": "".join(traceback.format_exception(type(error), error, frames)).rstrip()[-4000:],
     }
-    return {name: text.encode(errors="replace").decode() for name, text in fields.items()}
+    return {name: encodable(text) for name, text in fields.items()}
 
 
 def as_number(result: Result) -> Result:

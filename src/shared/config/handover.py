@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from shared.config.root import Config
+from shared.runtime.layout import RunFolder
 from shared.runtime.processes import PARENT_VARIABLE, module_command, spawn
 
 _ON_STDIN_VARIABLE = "_TANDEM_CONFIG_ON_STDIN"
@@ -29,6 +30,12 @@ async def spawn_with_config(
     process.stdin.write(config.for_child().encode())
     process.stdin.close()  # once all is written, which the event loop sees to
     return process
+
+
+async def spawn_trainer(config: Config) -> asyncio.subprocess.Process:
+    run = RunFolder(config.output_dir)
+    run.trainer_failure.unlink(missing_ok=True)  # it would be taken for this one's
+    return await spawn_with_config("trainer", config, log_path=run.log("trainer"))
 
 
 def popen_with_config(module: str, config: Config, env: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:

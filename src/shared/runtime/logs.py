@@ -31,6 +31,11 @@ def printable(text: str) -> str:
     )
 
 
+def encodable(text: str) -> str:
+    """With "?" for each lone surrogate, which JSON can hold but UTF-8, a tokenizer and Arrow cannot."""
+    return text.encode(errors="replace").decode()
+
+
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))

@@ -21,6 +21,7 @@ from orchestrator.formats.chat_format import ChatFormat
 from orchestrator.rollouts.generation import Completion
 from orchestrator.rollouts.rollout import TokenSequence
 from shared.rpc.samples import Ints
+from shared.runtime.logs import encodable
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +78,7 @@ class CallTree:
         # Agents put what their tools said into any message, so only the model's own may spell special tokens.
         escaped = [each if each["role"] == "assistant" else chat.escape_answer(each) for each in messages]
         chat.check_shape(whole := replace(conversation, messages=chat.for_template(escaped)))
-        [ids] = chat.encode([chat.render(whole).encode(errors="replace").decode()])
+        [ids] = chat.encode([encodable(chat.render(whole))])
         return Context(None, np.array(ids, np.int32), messages, keys[-1])
 
     def _reply_for(self, key: bytes, message: Message) -> Reply | None:

@@ -14,7 +14,7 @@ from orchestrator.envs.agents.keep_alive import respond
 from orchestrator.envs.agents.protocol import ApiError, overridden_in
 from orchestrator.envs.agents.responses import Response
 from orchestrator.envs.agents.session import Session
-from shared.runtime.logs import log
+from shared.runtime.logs import encodable, log
 from shared.runtime.teardown import Teardown
 
 MAX_BODY_BYTES = 16 << 20
@@ -118,5 +118,5 @@ async def _as_openais_errors(request: web.Request, handler: Callable[[web.Reques
         failure = ApiError(f"A request may have {MAX_BODY_BYTES >> 20} MiB at most.", 413, "request_too_large")
     except web.HTTPException as error:
         failure = ApiError("The gateway has POST chat/completions, POST responses and GET models.", error.status)
-    failure.body["error"]["message"] = str(failure).encode(errors="replace").decode()
+    failure.body["error"]["message"] = encodable(str(failure))
     return _json(failure.body, failure.status)
