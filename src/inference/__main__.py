@@ -4,7 +4,7 @@ import asyncio
 import os
 import subprocess
 
-from inference.access import require_key_beyond_loopback
+from inference.listening import require_key_beyond_loopback
 from inference.stock_vllm import check_vllm_can_start, find_vllm, serve_arguments, serve_environment
 from shared.config.cli import API_KEY_VARIABLE, read_config
 from shared.errors import InputError, TandemError, describe_exit

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from shared.config.adapters import ADAPTER_CONFIG
+from shared.config.model_files import ADAPTER_CONFIG
 
 _KEYS = (f"adapter{number}" for number in itertools.count())
 

@@ -5,9 +5,24 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
 from aiohttp import web
+from torch import nn
 
 from inference.adapters import Adapters
-from inference.progress import LayerCounter
+
+
+class LayerCounter:
+    """Counts the passes through a model's repeated layers. That shows it at work, where a step takes minutes."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def watch(self, model: nn.Module) -> None:
+        for layers in model.modules():
+            for layer in layers.children() if isinstance(layers, nn.ModuleList) else ():  # a list may hold None
+                layer.register_forward_hook(self._add)
+
+    def _add(self, *_: object) -> None:
+        self.count += 1
 
 
 class Job(Protocol):

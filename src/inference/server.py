@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from aiohttp import web
 
 from inference.backend import Backend, Job
 from inference.listening import listening
-from inference.requests import AdapterRequest, LabelRequest, ReloadRequest
 from inference.scheduling import ContinuousBatching, OneAtATime
 from inference.text.backend import TextBackend
 from shared.config import Config
@@ -19,6 +18,26 @@ from shared.runtime.cores import CoreShare
 from shared.runtime.logs import log
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class ReloadRequest(msgspec.Struct):
+    """For /collective_rpc."""
+
+    method: Literal["reload_weights"]
+    kwargs: dict[Literal["weights_path"], str]
+
+
+class LabelRequest(msgspec.Struct):
+    """For /update_weight_version."""
+
+    new_version: str
+
+
+class AdapterRequest(msgspec.Struct):
+    """For loading and unloading a LoRA adapter."""
+
+    lora_name: str
+    lora_path: str = ""
 
 
 class Server:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 import os
+import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 
 from orchestrator import clients
 from orchestrator.checkpoint import history
+from orchestrator.checkpoint.manifest import Origin, has_manifest, model_changes, read_manifest, write_manifest
 from orchestrator.data.columns import BadRow
 from orchestrator.data.demonstrations import Demonstration
 from orchestrator.data.messages import as_messages, assistant_message, is_prompt
@@ -21,6 +23,7 @@ from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.agents.protocol import MAX_STOP_LENGTH, MAX_STOPS
 from orchestrator.formats import teaching
 from orchestrator.formats.chat_format import ChatFormat
+from orchestrator.monitor.metrics_file import append_line, move_lines
 from orchestrator.rollouts.generation import Completion, Sampling, seed_for
 from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.engine import RequestRefused
@@ -30,21 +33,24 @@ from orchestrator.training.model import Model
 from orchestrator.training.probes import TokenProbe
 from shared.config import Config
 from shared.config.adapters import with_adapters_merged
+from shared.config.handover import spawn_trainer
 from shared.config.sources import load_config
 from shared.config.trainer import LOSSES_WITHOUT_SAMPLER
-from shared.errors import InputError, TandemError
+from shared.errors import InputError, TandemError, TrainerRefused
 from shared.rpc import samples as wire_samples
 from shared.rpc import wire
+from shared.runtime import exit_reason
+from shared.runtime.files import partial_of, publish, remove, writing
 from shared.runtime.layout import RunFolder
+from shared.runtime.logs import log
+from shared.runtime.processes import kill
 from shared.runtime.teardown import Teardown
-from tandem import own_states
-from tandem.own_metrics import OwnMetrics
-from tandem.own_trainer import start_own_trainer
 
 Prompt = str | list[dict[str, Any]] | list[int]
 """A user's message, chat messages, or token ids."""
 
 _PROBE = "The orchestrator and the trainer both score the words that follow this sentence, and compare."
+_OUR_METRICS = ("step", "time/step", "time/eval")
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,38 @@ class Reply:
         )
 
 
+class _MetricsFile:
+    """Once the loop goes back to an earlier step, the lines that this undoes move to superseded/."""
+
+    def __init__(self, run: RunFolder, attempt: int) -> None:
+        self._run, self._aside = run, run.superseded(attempt).root
+        self._last_step: int | None = None  # that was written since the start
+        self._num_rewinds = 0
+        self._step_start = time.perf_counter()
+
+    def write_step(self, step: int, metrics: Mapping[str, float]) -> None:
+        start, self._step_start = self._step_start, time.perf_counter()
+        self._go_back_to(step - 1)
+        self._write(step, {**metrics, "time/step": self._step_start - start})
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if name := next((repr(name) for name in metrics if name in _OUR_METRICS or not isinstance(name, str)), None):
+            raise InputError(f"a metric cannot be named {name}: a name is text, other than {', '.join(_OUR_METRICS)}")
+        self._go_back_to(step)
+        self._write(step, metrics)
+
+    def _go_back_to(self, step: int) -> None:
+        if self._last_step is None or step < self._last_step:
+            self._num_rewinds += 1
+            is_new_start = self._last_step is None and step == 0
+            aside = self._aside / f"metrics_{self._num_rewinds}.jsonl"
+            move_lines(self._run.metrics, lambda line: is_new_start or line["step"] > step, aside)
+
+    def _write(self, step: int, metrics: Mapping[str, float]) -> None:
+        append_line(self._run.metrics, {"step": step, **metrics})
+        self._last_step = step
+
+
 class Client:
     """A trainer and its servers, from `connect`. Several tasks may call it; the trainer's calls then take turns."""
 
@@ -99,7 +137,8 @@ class Client:
         self._seeds = (seed_for(config.seed, str(policy.trainer.weights.attempt), each) for each in itertools.count())
         self._num_sampling = 0
         self._run = RunFolder(config.output_dir)
-        self._metrics = OwnMetrics(self._run, policy.trainer.weights.attempt)
+        self._origin = Origin.of(config.model_copy(update={"env": []}), {})
+        self._metrics = _MetricsFile(self._run, policy.trainer.weights.attempt)
 
     @property
     def version(self) -> int:
@@ -265,13 +304,30 @@ class Client:
     async def save_state(self, name: str) -> Path:
         """Write model and optimizer to states/NAME in the run folder, whole or not at all."""
         async with self._trainers_turn():
-            await own_states.save_state(self.config, self._trainer, path := _named(self._run.states, name))
+            partial = partial_of(path := _named(self._run.states, name))
+            attempt = self._trainer.weights.attempt
+            try:
+                await self._trainer.save_state(partial)
+                with writing(path):
+                    await asyncio.to_thread(write_manifest, partial, self.version, attempt, self._origin, self.config)
+                    await asyncio.to_thread(publish, partial, path)
+            finally:
+                remove(partial)
         return path
 
     async def load_state(self, name: str) -> None:
         """Go back to a saved state, and drop the pending gradient. The servers keep their weights."""
         async with self._trainers_turn():
-            await own_states.load_state(self.config, self._trainer, _named(self._run.states, name))
+            if not (path := _named(self._run.states, name)).exists():
+                raise InputError(f"{path} holds no saved state")
+            manifest = await asyncio.to_thread(read_manifest, path) if has_manifest(path) else None
+            try:
+                await self._trainer.load_state(path)
+            except TrainerRefused as error:
+                raise InputError(str(error)) from None
+        # Its tensors fit, so it may be the same model under another name.
+        for key, before, now in model_changes(manifest.origin, self._origin) if manifest else []:
+            log.warning(f"{path} was saved with model.{key} = {before!r}, but the config has {now!r}")
 
     async def save_model(self, name: str) -> Path:
         """Write the model to models/NAME in the run folder, for `from_pretrained` or vLLM."""
@@ -344,8 +400,23 @@ async def connect(config: str | Path | Mapping[str, Any], *, start_trainer: bool
             tokenizer = await asyncio.to_thread(Tokenizer, resolved.model)
             history.write_identity(run, identity := history.next_identity(run))
             if start_trainer:
-                await start_own_trainer(resolved, teardown)
+                await _start_trainer(resolved, teardown)
             probe = TokenProbe(resolved, tokenizer.own.encode(_PROBE)[: resolved.model.seq_len - 1])
             policy = await clients.connect(resolved, teardown, identity, probe)
             await policy.sync_weights()
             yield Client(resolved, tokenizer, policy)
+
+
+async def _start_trainer(config: Config, teardown: Teardown) -> None:
+    process = await spawn_trainer(config)
+
+    async def watch() -> None:
+        if (code := await process.wait()) and not teardown.failure:
+            raise exit_reason.explain_exit(RunFolder(config.output_dir), code)
+
+    async def stop() -> None:
+        watching.cancel()
+        await kill(process)
+
+    watching = teardown.spawn(watch())
+    teardown.push("stopping the trainer", stop)

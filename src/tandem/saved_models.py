@@ -12,9 +12,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from shared.config import Config, LoraConfig, ModelConfig
-from shared.config.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from shared.config.base_model import check_trained_on
-from shared.config.model_files import MODEL_INDEX, SHARD_INDEX, read_model_json
+from shared.config.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_INDEX, SHARD_INDEX, read_model_json
 from shared.config.tables import differences, flatten
 from shared.config.toml_files import read_last_config
 from shared.errors import InputError

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from shared.config import LoraConfig
-from shared.config.adapters import ADAPTER_WEIGHTS
+from shared.config.model_files import ADAPTER_WEIGHTS
 from shared.errors import InputError
 from trainer.export import Source, sources_of
 

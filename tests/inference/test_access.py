@@ -3,7 +3,7 @@ import asyncio
 import aiohttp
 import pytest
 
-from inference.access import require_key_beyond_loopback
+from inference.listening import require_key_beyond_loopback
 from orchestrator.clients import connect_servers
 from shared.config import InferenceConfig
 from shared.errors import InputError

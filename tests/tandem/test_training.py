@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tandem
-from orchestrator.monitor.config_differences import config_differences
+from orchestrator.monitor.report import config_differences
 from shared.config.cli import to_toml
 from shared.runtime.layout import RunFolder
 from shared.runtime.usercode import load_callable

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inference.adapters import Adapters
-from inference.progress import LayerCounter
+from inference.backend import LayerCounter
 from shared.config import Config
 from shared.modeling.diffusion.families import Conditioning, Process
 from shared.modeling.diffusion.loading import load_denoiser, load_pipeline

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from inference.adapters import Adapters
-from inference.progress import LayerCounter
+from inference.backend import LayerCounter
 from inference.text.runners import PlainRunner, TreeRunner
 from inference.text.sampling import sample
 from inference.text.sequences import Sequence

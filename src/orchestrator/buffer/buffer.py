@@ -276,7 +276,7 @@ class Buffer:
         self.contents.dropped.append(group)
 
     def _move(self, group: Group, state: State) -> None:
-        """The only place where a group's state changes."""
+        """Change a pending group's state, and keep the indexes in step. `rewind` rebuilds those instead."""
         self._in_state[group.state].pop(group.id, None)
         group.state = state
         if state in PENDING:

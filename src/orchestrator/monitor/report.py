@@ -1,6 +1,7 @@
 """One HTML file that shows one or more runs, and needs no network."""
 
 import html
+import json
 import math
 import os
 from collections import defaultdict
@@ -15,7 +16,6 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from orchestrator.monitor.best_score import read_record
-from orchestrator.monitor.config_differences import config_differences
 from orchestrator.monitor.diagnosis import diagnose
 from orchestrator.monitor.failure_counts import failure_summary
 from orchestrator.monitor.lines import DISTILLATION_KL, HEADLINES, caveat, headline
@@ -23,6 +23,8 @@ from orchestrator.monitor.metrics_file import SETUP, is_evaluation, is_step, num
 from orchestrator.monitor.report_pictures import evaluation_grid, extremes
 from orchestrator.monitor.rollout_log import read_rollouts
 from orchestrator.monitor.trends import has_updated, since_last_change
+from shared.config.tables import by_place, flatten
+from shared.config.toml_files import read_last_config
 from shared.errors import InputError
 from shared.runtime.files import write_text
 from shared.runtime.layout import RunFolder, steps_in
@@ -58,6 +60,8 @@ _PLOTS = {
 _OF_AN_ALGORITHM = ("algorithm/*", "eval/*/algorithm/*")
 _ONLY_IF_SEVERAL = ("Reward by environment", "Reward by part")
 _ONLY_FOR_TEXT = ("Length in tokens", "Truncated share", "Entropy")  # for denoising steps these are constant
+_LEFT_OUT = ("output_dir", "urls", "vllm_args")  # the first always differs, and the others may hold a secret
+_NOT_SET = "not set"
 
 
 @dataclass(frozen=True)
@@ -234,3 +238,18 @@ def _section(run: _Run, colour: str) -> dict[str, Any]:
         "recoveries": run.recoveries,
         **pictures,
     }
+
+
+def config_differences(runs: list[RunFolder]) -> dict[str, list[str]]:
+    """Each dotted key that is not the same in all of them, with its value in each."""
+    configs = [_settings_of(run) for run in runs]
+    keys = dict.fromkeys(key for config in configs for key in config if not any(map(key.endswith, _LEFT_OUT)))
+    rows = {key: [config.get(key, _NOT_SET if config else "unknown") for config in configs] for key in keys}
+    return {key: row for key, row in rows.items() if len(set(row) - {"unknown"}) > 1}
+
+
+def _settings_of(run: RunFolder) -> dict[str, str]:
+    tables = read_last_config(run)
+    texts = {key: json.dumps(value, ensure_ascii=False) for key, value in flatten(by_place(tables)).items()}
+    inputs = RunFolder(Path(tables.get("output_dir", ""))).inputs  # its files are named after their content
+    return {key: text.replace(f'"{inputs}/', f'"{inputs.name}/') for key, text in texts.items()}

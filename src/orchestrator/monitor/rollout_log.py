@@ -2,7 +2,7 @@
 
 import base64
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 
 from orchestrator.buffer.groups import Group, State
 from orchestrator.migrations import FORMAT, upgrade_step
-from orchestrator.monitor.conversations import conversations_of
 from orchestrator.rollouts.records import ROLLOUT_FIELDS, SUMMARY_FIELDS, to_record
 from orchestrator.rollouts.rollout import CALLS, PROMPT_IMAGE, Rollout
 from shared.errors import InputError
@@ -35,6 +34,33 @@ EVALUATION_FIELDS = {
     **{name: _GROUP_FIELDS[name] for name in ("step", "env", "problem_id", "group_id", "outcome", "reason")},
     "answer": pa.large_string(),
 }
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One message. Those that the model sampled are the ones that were trained."""
+
+    role: str
+    text: str
+    is_sampled: bool
+
+
+def _conversations_of(calls: list[dict[str, Any]]) -> list[tuple[str, list[Turn]]]:
+    """An agent's calls, by title. A call that extends the one before it goes on in the same conversation."""
+    conversations: list[tuple[str, list[Turn]]] = []
+    for number, call in enumerate(calls, 1):
+        if call["after"] != number - 1:
+            origin = f"going on from reply {call['after']}" if call["after"] else "in a new conversation"
+            conversations.append((f"From reply {number}, {origin}", []))
+        *given, reply = call["messages"]
+        conversations[-1][1].extend([*(_turn(each, False) for each in given), _turn(reply, True)])
+    return conversations
+
+
+def _turn(message: dict[str, Any], is_sampled: bool) -> Turn:
+    calls = [call["function"] for call in message.get("tool_calls", [])]
+    lines = [f"-> {call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
+    return Turn(message["role"], "\n".join(filter(None, [message["content"], *lines])), is_sampled)
 
 
 def write_rollouts(path: Path, step: int, groups: list[Group], *, max_staleness: int, first_draw: int) -> None:
@@ -61,7 +87,7 @@ def read_rollouts(path: Path) -> list[dict[str, Any]]:
     for row in rows:
         attachments = row.pop("attachments") or ()
         calls = next((each["data"] for each in attachments if each["name"] == CALLS), b"[]")
-        row["conversations"] = conversations_of(json.loads(calls))
+        row["conversations"] = _conversations_of(json.loads(calls))
         images = [each["data"] for each in attachments if each["name"].startswith(PROMPT_IMAGE)]
         row["prompt_images"] = [base64.b64encode(each).decode() for each in images]
     return rows

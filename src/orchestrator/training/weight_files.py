@@ -49,7 +49,8 @@ class FileTransport:
     async def export(self, weights: WeightsId) -> WeightUpdate | None:
         inference = self.config.inference
         is_held = not inference.urls and weights.version == weights.num_loads == 0  # our servers start with these
-        # A patch needs a base. And a model's last digits can depend on how its file lies in memory.
+        # Skip the export of weights that the servers hold, with two exceptions. Over the network, the next patch is
+        # made against it. And a deterministic run loads only exports, since a file's layout can change last digits.
         if is_held and inference.weight_transport == "files" and not self.config.deterministic:
             return None
         path = await self.trainer.export()

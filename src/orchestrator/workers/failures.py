@@ -20,7 +20,6 @@ from operator import itemgetter
 from typing import Any, Self, TypeVar
 
 from orchestrator.rollouts.rollout import Rollout
-from orchestrator.workers.error_signs import is_about_arguments, is_slip_in_the_code, is_unreachable
 from orchestrator.workers.pool import WorkerPools, alone
 from orchestrator.workers.results import Result
 from shared.errors import TandemError
@@ -37,6 +36,14 @@ LONG_STREAK = 16  # of failures with no success between them
 
 T = TypeVar("T")
 Call = Callable[[], Awaitable[Result]]
+_WRONG_CALL = re.compile(
+    r"raised (Validation|Value|Type|Key|Index|Lookup|Attribute|Name|Syntax|Indentation|Assertion|ZeroDivision|Overflow"
+    r"|JSONDecode|Unicode\w*|FileNotFound|FileExists|IsADirectory|NotADirectory)Error\b"
+)
+_UNREACHABLE = re.compile(
+    r"raised (\w*(Connect|RateLimit|Unavailable|InternalServer)|\w*(HTTP|Status).*\b(429|50[234])\b)"
+)
+_FRAME = re.compile(r'^  File "(.*)", line \d+.*\n(?:    (.*))?', re.MULTILINE)
 
 
 class Outage(Exception):
@@ -121,9 +128,9 @@ class Triage:
     async def _settle(self, call: Call, result: Result, num_successes: int) -> Result:
         if self.expects_errors and self._is_usual(result):
             return result
-        if is_slip_in_the_code(result) and not self.expects_errors:
+        if _is_slip_in_the_code(result) and not self.expects_errors:
             raise TandemError(f"a bug in the code: {self._named(result).failure}\n{result.traceback}")
-        if is_unreachable(result) and self._streak >= LONG_STREAK and not self.expects_errors:
+        if _is_unreachable(result) and self._streak >= LONG_STREAK and not self.expects_errors:
             raise self._outage(result)  # the controls may pass all the same, from a cache
         for _ in range(1 if result.is_late or self.runs_episodes else 2):
             await self._require_working(result, num_successes)
@@ -147,10 +154,10 @@ class Triage:
         """Such an error is not looked into, since a tool's calls may have effects that must not be repeated."""
         if error.was_cut_short:
             return False
-        if not self._recent or (is_about_arguments(error) and not self.runs_episodes):
+        if not self._recent or (_is_about_arguments(error) and not self.runs_episodes):
             return True
         is_known = kind_of(str(error.failure)) in self._known_kinds
-        return is_known and not is_unreachable(error) and self._streak < LONG_STREAK
+        return is_known and not _is_unreachable(error) and self._streak < LONG_STREAK
 
     async def _require_working(self, failed: Result, num_successes: int) -> None:
         """Raises Outage unless the controls pass. If they cannot tell, a success since the call began will do."""
@@ -187,7 +194,7 @@ class Triage:
     async def _run_control(self, call: Call) -> Result:
         """A second try keeps a service that fails now and then from counting as down."""
         result = await call()
-        if self.expects_errors and not self.runs_episodes and is_about_arguments(result):
+        if self.expects_errors and not self.runs_episodes and _is_about_arguments(result):
             return INCONCLUSIVE  # as when it deletes a file for the second time
         if result.is_lost or (result.failure and not result.is_late and result is not INCONCLUSIVE):
             with alone(result.is_lost):
@@ -265,3 +272,23 @@ def with_floor(group: list[Rollout], part_names: Iterable[str] = ()) -> list[Rol
         return replace(rollout, reward=floor if rollout.reward == FLOOR else rollout.reward, reward_parts=parts)
 
     return [floored(each) if each.failure and each.reward is not None else each for each in group]
+
+
+def _is_about_arguments(result: Result) -> bool:
+    """Python's own errors for a value that does not fit."""
+    return _WRONG_CALL.search(result.failure or "") is not None
+
+
+def _is_unreachable(result: Result) -> bool:
+    """A service did not answer, or said that it cannot."""
+    return _UNREACHABLE.search(result.failure or "") is not None
+
+
+def _is_slip_in_the_code(result: Result) -> bool:
+    """A name or an import that fails in the user's own file, and not in code that the model wrote."""
+    frames = _FRAME.findall(result.traceback)
+    if not frames or result.traceback.count("Traceback (most") != 1 or frames[-1][0] != frames[0][0]:
+        return False
+    is_import = frames[-1][1].startswith(("import ", "from "))
+    error = r"raised (Import|ModuleNotFound)Error" if is_import else r"raised NameError"
+    return re.search(error, result.failure or "") is not None

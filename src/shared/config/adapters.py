@@ -25,8 +25,6 @@ from shared.runtime.logs import log
 from shared.runtime.placement import weakest_gpu
 from shared.runtime.processes import module_command
 
-__all__ = ["ADAPTER_CONFIG", "ADAPTER_WEIGHTS", "with_adapters_merged"]
-
 
 def with_adapters_merged(config: Config) -> Config:
     """In place. Trainer and servers then see an ordinary model, which a new adapter can go on top of."""

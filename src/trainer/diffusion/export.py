@@ -10,10 +10,9 @@ import diffusers
 from safetensors.torch import load_file
 
 from shared.config import ModelConfig
-from shared.config.adapters import ADAPTER_WEIGHTS
 from shared.config.base_model import identify, record_base
 from shared.config.merged_models import record_merge
-from shared.config.model_files import MODEL_INDEX
+from shared.config.model_files import ADAPTER_WEIGHTS, MODEL_INDEX
 from shared.modeling.diffusion.families import Process
 from shared.modeling.diffusion.loading import folder_of
 from shared.modeling.loading import compute_dtype

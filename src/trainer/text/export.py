@@ -16,10 +16,16 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from shared.config import Config
-from shared.config.adapters import ADAPTER_WEIGHTS
 from shared.config.base_model import identify, record_base
 from shared.config.merged_models import lasting_name, record_merge
-from shared.config.model_files import PROCESSOR_FILES, SHARD_INDEX, has_file, model_file, read_model_json
+from shared.config.model_files import (
+    ADAPTER_WEIGHTS,
+    PROCESSOR_FILES,
+    SHARD_INDEX,
+    has_file,
+    model_file,
+    read_model_json,
+)
 from shared.modeling.architecture import load_architecture
 from shared.modeling.loading import TOWER_MODULES, compute_dtype
 from shared.modeling.stop_tokens import with_stop_tokens
