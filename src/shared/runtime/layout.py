@@ -19,111 +19,49 @@ class Identity(msgspec.Struct):
     has_checkpointed: bool = False
 
 
+class _Entry:
+    """A path in the run folder, as an attribute of `RunFolder`."""
+
+    def __init__(self, relative: str) -> None:
+        self._relative = relative
+
+    def __get__(self, run: "RunFolder | None", owner: type) -> Path:
+        return run.root / self._relative if run else Path(self._relative)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     """The paths in a run folder."""
 
     root: Path
 
+    config = _Entry("config.toml")
+    metrics = _Entry("metrics.jsonl")
+    recoveries = _Entry("recoveries.jsonl")
+    identity = _Entry("run.json")
+    lock = _Entry(".lock")
+    trainer_address = _Entry(".trainer.json")
+    trainer_failure = _Entry("logs/trainer.failure")  # what brought the trainer down, for the orchestrator to show
+    checkpoints = _Entry("checkpoints")
+    weights = _Entry("weights")
+    starting_model = _Entry("starting_model")  # the run's own copy of a model that was made from an adapter
+    spare_export = _Entry(f"weights/{SPARE_EXPORT}")  # one that the servers have left, to write the next one over
+    best = _Entry("weights/best")  # a link to the newest folder in `best_so_far`
+    best_so_far = _Entry("weights/best_so_far")
+    evaluations = _Entry("evaluations")
+    inputs = _Entry("inputs")  # the data and the functions that `tandem.train` was given
+    states = _Entry("states")  # what a loop of the user's own writes with `save_state`
+    models = _Entry("models")  # and with `save_model`
+    rollouts = _Entry("rollouts")
+    train_images = _Entry("images/train")
+    eval_images = _Entry("images/eval")
+    report = _Entry("report.html")
+    tensorboard = _Entry("tensorboard")
+
     @classmethod
     def around(cls, checkpoint: Path) -> "RunFolder":
         """The one that this checkpoint lies in."""
         return cls(checkpoint.absolute().parent.parent)
-
-    @property
-    def config(self) -> Path:
-        return self.root / "config.toml"
-
-    @property
-    def metrics(self) -> Path:
-        return self.root / "metrics.jsonl"
-
-    @property
-    def recoveries(self) -> Path:
-        return self.root / "recoveries.jsonl"
-
-    @property
-    def identity(self) -> Path:
-        return self.root / "run.json"
-
-    @property
-    def lock(self) -> Path:
-        return self.root / ".lock"
-
-    @property
-    def trainer_address(self) -> Path:
-        return self.root / ".trainer.json"
-
-    @property
-    def trainer_failure(self) -> Path:
-        """What brought the trainer down, left for the orchestrator to show."""
-        return self.root / "logs" / "trainer.failure"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.root / "checkpoints"
-
-    @property
-    def weights(self) -> Path:
-        return self.root / "weights"
-
-    @property
-    def starting_model(self) -> Path:
-        """The run's own copy of a model that was made from an adapter."""
-        return self.root / "starting_model"
-
-    @property
-    def spare_export(self) -> Path:
-        """An export that the servers have left behind, for the trainer to write the next one over."""
-        return self.weights / SPARE_EXPORT
-
-    @property
-    def best(self) -> Path:
-        """A link to the newest folder in `best_so_far`."""
-        return self.weights / "best"
-
-    @property
-    def best_so_far(self) -> Path:
-        return self.weights / "best_so_far"
-
-    @property
-    def evaluations(self) -> Path:
-        return self.root / "evaluations"
-
-    @property
-    def inputs(self) -> Path:
-        """The data and the functions that `tandem.train` was given."""
-        return self.root / "inputs"
-
-    @property
-    def states(self) -> Path:
-        """What a loop of the user's own writes with `save_state`."""
-        return self.root / "states"
-
-    @property
-    def models(self) -> Path:
-        """What such a loop writes with `save_model`."""
-        return self.root / "models"
-
-    @property
-    def rollouts(self) -> Path:
-        return self.root / "rollouts"
-
-    @property
-    def train_images(self) -> Path:
-        return self.root / "images" / "train"
-
-    @property
-    def eval_images(self) -> Path:
-        return self.root / "images" / "eval"
-
-    @property
-    def report(self) -> Path:
-        return self.root / "report.html"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.root / "tensorboard"
 
     def earlier_config(self, attempt: int) -> Path:
         """A config that a later start has replaced, by the last start that used it."""
