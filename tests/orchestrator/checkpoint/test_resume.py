@@ -18,6 +18,7 @@ from orchestrator.checkpoint import buffer_dataset
 from orchestrator.checkpoint.history import claim
 from orchestrator.checkpoint.manifest import read_manifest, write_manifest
 from orchestrator.checkpoint.rollout_settings import hash_code
+from orchestrator.migrations import FORMAT
 from orchestrator.monitor.metrics_file import read_metrics
 from orchestrator.rollouts.generation import seed_for
 from shared.config.cli import parse
@@ -273,7 +274,7 @@ def test_checkpoints_and_weights_can_be_links_to_another_place(project, train):
     assert list(steps_in(project.folder / "checkpoints")) == [2, 4]
 
 
-@pytest.mark.parametrize("change", [('"step": 4', '"step": 2'), ('"format": 2', '"format": 3')])
+@pytest.mark.parametrize("change", [('"step": 4', '"step": 2'), (f'"format": {FORMAT}', '"format": 99')])
 def test_a_changed_manifest_breaks_a_checkpoint(project, train, caplog, change):
     caplog.set_level("INFO", "tandem")
     train()
