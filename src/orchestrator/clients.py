@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from orchestrator.servers.diffusion import DiffusionEngine
+from orchestrator.servers.engine import Settings
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.supervisor import ServerSupervisor, start_servers
 from orchestrator.servers.vllm import VllmEngine
@@ -19,7 +20,6 @@ from orchestrator.training.weight_network import as_configured, check_transport
 from orchestrator.training.weight_sync import WeightSync
 from shared.config import Config
 from shared.runtime.layout import Identity
-from shared.runtime.logs import log
 from shared.runtime.placement import place_servers_alone, visible_gpus
 from shared.runtime.teardown import Teardown
 
@@ -48,7 +48,7 @@ async def connect(
     if placement.is_colocated:  # vLLM sizes its KV cache by the memory that it finds free
         await connection.place(model=False, optimizer=False)
         await supervisor.start()
-    fleet = await _start_fleet(config, supervisor, teardown)
+    fleet = await _start_fleet(config, supervisor)
     devices = Colocation(connection, fleet) if placement.is_colocated else DeviceSharing(connection)
     trainer = TrainerClient(config, identity, connection, devices)
     check = LogprobCheck(config, trainer, fleet, probe)
@@ -65,7 +65,7 @@ async def connect_simulated(
     assert simulate
     weights = WeightsId(identity.run, identity.attempt, version, kind=WeightsKind.SIMULATED)
     trainer = SimulatedTrainer(config, simulate.step_seconds, weights, min_step_seconds=simulate.step_seconds)
-    fleet = await _start_fleet(config, supervisor, teardown)
+    fleet = await _start_fleet(config, supervisor)
     return Model(config.model, trainer, fleet, WeightSync(fleet, SimulatedTransport(simulate.sync_seconds)))
 
 
@@ -73,14 +73,10 @@ async def connect_servers(config: Config, teardown: Teardown) -> Fleet:
     """With no trainer, servers of our own get every GPU and core."""
     supervisor = ServerSupervisor(config, place_servers_alone(config, visible_gpus()), teardown)
     await supervisor.start()
-    return await _start_fleet(config, supervisor, teardown)
+    return await _start_fleet(config, supervisor)
 
 
-async def _start_fleet(config: Config, supervisor: ServerSupervisor, teardown: Teardown) -> Fleet:
-    engine = DiffusionEngine if config.diffusion else VllmEngine
-    urls = config.inference.urls or supervisor.urls
-    fleet = Fleet([engine(url, config, supervisor.key) for url in urls], config, teardown)
-    log.info(f"Waiting for {', '.join(server.url for server in fleet.servers)} to answer")
-    await fleet.start(wait_for_all=not config.inference.urls)
-    supervisor.keep_running(fleet)
-    return fleet
+async def _start_fleet(config: Config, supervisor: ServerSupervisor) -> Fleet:
+    if config.diffusion:
+        return await supervisor.start_fleet(lambda url, key: DiffusionEngine(url, config, key))
+    return await supervisor.start_fleet(lambda url, key: VllmEngine(url, Settings.of(config), key))

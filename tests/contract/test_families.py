@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from orchestrator.rollouts.generation import Sampling
+from orchestrator.servers.engine import Settings
 from orchestrator.servers.vllm import VllmEngine
 from shared.errors import InputError
 from shared.rpc.samples import Sample
@@ -79,7 +80,7 @@ def test_vllm_serves_an_export_with_experts_as_the_trainer_scores_it(tmp_path, k
     flags = f"--model.name {tmp_path}/export"
 
     async def sample(url):
-        engine = VllmEngine(url, project.config(flags))
+        engine = VllmEngine(url, Settings.of(project.config(flags)))
         replies = await engine.generate(PROMPT, Sampling(8, 1.0, 30, 0), cache_salt="a", adapter=None)
         await engine.close()
         places = [range(len(PROMPT), len(PROMPT) + each.size) for each in replies]

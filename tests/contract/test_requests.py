@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from orchestrator.rollouts.generation import Sampling
-from orchestrator.servers.engine import RequestRefused
+from orchestrator.servers.engine import RequestRefused, Settings
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.vllm import VllmEngine
 from orchestrator.servers.weights import WeightsId
@@ -37,7 +37,7 @@ def talk(project, server, exports):
         async def main():
             async with Teardown() as teardown:
                 config = project.config(f"{LONG} --sampling.temperature 0.6")
-                fleet = Fleet([VllmEngine(server.url, config)], config, teardown)
+                fleet = Fleet([VllmEngine(server.url, Settings.of(config))], config, teardown)
                 await fleet.start(wait_for_all=True)
                 [client] = fleet.servers
                 client.install = lambda path: WeightSync(fleet, SavedWeights(path)).sync(

@@ -22,7 +22,7 @@ from orchestrator.scheduling.producer import RolloutProducer
 from orchestrator.scheduling.recovery import TrainerRecovery
 from orchestrator.scheduling.timing import StepTimer
 from orchestrator.servers.fleet import TIMED_OUT, Fleet
-from orchestrator.servers.restarts import keep_running
+from orchestrator.servers.supervisor import keep_running
 from orchestrator.training.model import Model
 from orchestrator.training.weight_sync import WeightSync
 from orchestrator.workers.failures import with_floor

@@ -9,7 +9,7 @@ from orchestrator.rewards.styles import Progress
 from orchestrator.scheduling.evaluation import Evaluator, Results
 from orchestrator.scheduling.producer import progress_of
 from orchestrator.scheduling.timing import StepTimer
-from orchestrator.servers.pinning import PinnedServers, PinnedServersLost
+from orchestrator.servers.routing import PinnedServers, PinnedServersLost
 from orchestrator.training.model import TrainedModel
 from shared.config import Config
 from shared.runtime.clock import now

@@ -1,4 +1,4 @@
-"""Calls to a server: ending those that it will never answer, and repeating a check that failed."""
+"""Calls to a server: spacing them out, repeating a failed check, and ending those that it will never answer."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -50,3 +50,17 @@ class OpenCalls:
         for call in self._calls:
             if not call.expired():
                 call.reschedule(0)
+
+
+class RateLimiter:
+    """Holds requests to `inference.max_requests_per_second`."""
+
+    def __init__(self, per_second: float | None) -> None:
+        self._gap = 1 / per_second if per_second else 0.0
+        self._next = 0.0
+
+    async def wait(self) -> None:
+        turn = max(start := now(), self._next)
+        self._next = turn + self._gap
+        if turn > start:
+            await asyncio.sleep(turn - start)

@@ -115,7 +115,7 @@ class Claim:
         return f"{self._engine.url} is in use by another run"
 
     def _is_free(self, label: Label) -> bool:
-        """An earlier start in our folder is dead, since we hold the folder's lock."""
+        """True of no claim, our own, a lapsed one, and that of an earlier start in our folder, whose lock we hold."""
         if label.start in ("", self._start) or (label.folder == self._folder and not self._was_held):
             return True
         # A server that is slow to answer us holds up the renewals too, so a long gap counts as a short one.
@@ -125,7 +125,7 @@ class Claim:
         return self._unchanged_seconds >= LAPSE_SECONDS
 
     async def _read(self) -> Label:
-        """An answer that is late, as when this process was suspended, may be out of date."""
+        """Reads again if the answer was late, as when this process was suspended, since it may be out of date."""
         for _ in range(2):
             asked_at = now()
             text = await self._engine.read_label(self._timeout)

@@ -1,11 +1,14 @@
 """The engine for a diffusion model: the embedded server's route for trajectories, beside vLLM's for all else."""
 
+from functools import partial
+
 import msgspec
 import numpy as np
 
 from orchestrator.rollouts.generation import Sampling, Trajectory
-from orchestrator.servers.engine import BAD_REPLY, CHECK, ONE_TOKEN, GeneratingImages, ServerError
+from orchestrator.servers.engine import BAD_REPLY, CHECK, ONE_TOKEN, GeneratingImages, ServerError, Settings
 from orchestrator.servers.vllm import PolicyEngine
+from shared.config import Config
 from shared.modeling.diffusion.spec import denoising_of
 from shared.rpc import trajectories as wire
 
@@ -13,12 +16,16 @@ from shared.rpc import trajectories as wire
 class DiffusionEngine(PolicyEngine, GeneratingImages):
     """Its prompts are text. At temperature 0 no step is stochastic, and each image has its own starting noise."""
 
+    def __init__(self, url: str, config: Config, key: str | None = None) -> None:
+        super().__init__(url, Settings.of(config), key)
+        self._denoising = partial(denoising_of, config)
+
     async def generate_anything(self) -> None:
         await self.generate_images("", ONE_TOKEN, adapter=None)
 
     async def generate_images(self, prompt: str, sampling: Sampling, *, adapter: str | None) -> list[Trajectory]:
         model = adapter or self._served_name
-        denoising = denoising_of(self._config, for_evaluation=not sampling.temperature)
+        denoising = self._denoising(for_evaluation=not sampling.temperature)
         request = wire.TrajectoryRequest(model, prompt, denoising, sampling.n, sampling.seed, sampling.purpose == CHECK)
         raw = await self._http.control("POST", wire.ROUTE, request)
         try:

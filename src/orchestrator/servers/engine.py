@@ -5,9 +5,10 @@ Each is an `Engine`, and has those of the other protocols that apply to it. Any 
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, Self, runtime_checkable
 
 from orchestrator.rollouts.generation import Completion, ImagePrompt, Sampling, TokenPrompt, Trajectory
+from shared.config import Config, InferenceConfig, ModelConfig
 from shared.errors import TransientError
 from shared.rpc.samples import Floats
 
@@ -35,7 +36,7 @@ class ServerError(Exception):
 
 
 class RequestFailed(TransientError):
-    """A server that still works has failed on this request, or kept turning it away. Only another can show why."""
+    """A server that still works has failed on this request, or kept turning it away. Another server may succeed."""
 
     def __init__(self, message: str, *, is_turned_away: bool = False) -> None:
         super().__init__(message)
@@ -44,6 +45,24 @@ class RequestFailed(TransientError):
 
 class RequestRefused(Exception):
     """No server would take this request."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keys of a run's config that the engines, the servers and their fleet read."""
+
+    inference: InferenceConfig
+    model: ModelConfig
+    output_dir: Path
+    deterministic: bool
+    temperature: float
+    group_size: int
+    groups_per_step: int
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        batch = config.sampling.temperature, config.group_size, config.groups_per_step
+        return cls(config.inference, config.model, config.output_dir, config.deterministic, *batch)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,18 @@
 """The servers together: keeping each on the current weights, and setting aside one that fails."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from enum import Enum, auto
 from typing import TypeVar
 
 from orchestrator.servers.attempts import Attempts
-from orchestrator.servers.engine import Engine, Part, RequestFailed, ServerError
+from orchestrator.servers.calls import RateLimiter
+from orchestrator.servers.engine import Engine, Part, RequestFailed, ServerError, Settings
 from orchestrator.servers.loader import Loader, WeightUpdate
-from orchestrator.servers.pinning import PinnedServers
-from orchestrator.servers.rate_limit import RateLimiter
-from orchestrator.servers.routing import Lease, Router
+from orchestrator.servers.routing import Lease, PinnedServers, Router
 from orchestrator.servers.server import Server
-from orchestrator.servers.state import Restart, ServerEvent
 from orchestrator.servers.weights import WeightsId
 from shared.config import Config
 from shared.errors import InputError, TandemError, TransientError
@@ -33,21 +33,31 @@ MAX_WAIT_SECONDS = 900  # before a stuck server is tried again
 MAX_FAILURES = 6  # after this many with no group finished, a server's return no longer ends an outage
 
 
+class ProcessState(Enum):
+    """Of a server that Tandem started, for as long as it would restart it."""
+
+    RUNNING = auto()
+    GONE = auto()  # a new one is yet to start
+    STARTING = auto()  # the new one loads its model
+
+
 class Fleet:
     """All servers of a run. Five tasks tend each: for its health, progress, capacity, weights and claim."""
 
     def __init__(self, engines: Sequence[Engine], config: Config, teardown: Teardown) -> None:
-        rate_limiter = RateLimiter(config.inference.max_requests_per_second)
-        self.servers = [Server(each, config, rate_limiter) for each in engines]
+        settings, rate_limiter = Settings.of(config), RateLimiter(config.inference.max_requests_per_second)
+        self.servers = [Server(each, settings, rate_limiter) for each in engines]
         self.changes = Changes()
         self.check_seconds = CHECK_SECONDS
         self.target: WeightsId | None = None  # what every server should hold
         self._update: WeightUpdate | None = None  # how it gets them
-        self._config, self._teardown = config.inference, teardown
-        self.router = Router(self.servers, config, self.changes, lambda server: not server.is_pinned)
+        self._config, self._group_size, self._teardown = settings.inference, settings.group_size, teardown
+        self.router = Router(self.servers, settings, self.changes, set(), lambda each: each not in self.pinned.withheld)
         self._new_target = Changes()
-        self.pinned = PinnedServers(self.servers, config, self.changes, self._new_target.announce)
-        self._group_size = config.group_size
+        self.pinned: PinnedServers = PinnedServers(self.router, settings, self._new_target.announce)
+        self.processes: dict[Server, ProcessState] = {}  # kept by `supervisor.keep_running`
+        self.num_groups: Counter[Server] = Counter()  # that each has finished
+        self._num_handed_on: Counter[Server] = Counter()  # groups since its last one that it failed and another did not
         self._outage_start: float | None = None
         self._has_started = self.is_asleep = False
         self._num_targets = 0
@@ -61,14 +71,10 @@ class Fleet:
         tasks = [self._teardown.spawn(tend(each)) for each in self.servers for tend in duties]
         self._teardown.push("unpausing the servers", lambda: self._stop(tasks))
         enough = all if wait_for_all else any
-        try:
-            async with asyncio.timeout(self._config.startup_timeout):
-                await self.changes.until(lambda: enough(each.state.is_reachable for each in self.servers))
-        except TimeoutError:
-            raise TandemError(
-                f"the servers did not come up within {self._config.startup_timeout:g} s: {self._errors()}"
-            ) from None
-        await self._wait(  # or the quickest to answer would get all the first groups
+        timeout = self._config.startup_timeout
+        if not await self.wait(timeout, unless=lambda: enough(each.state.is_reachable for each in self.servers)):
+            raise TandemError(f"the servers did not come up within {timeout:g} s: {self._errors()}")
+        await self.wait(  # for the others, or the quickest to answer would get all the first groups
             FIRST_ANSWER_SECONDS, unless=lambda: all(each.state.is_reachable or each.error for each in self.servers)
         )
         claims = [each.loader.claim for each in self.servers if each.loader and each.state.is_reachable]
@@ -104,13 +110,13 @@ class Fleet:
         """Give a server the current weights again. Returns when it is back, or known to be down."""
         self.lose(server, ServerError(why))
         self._new_target.announce()
-        await self._wait(self._config.outage_timeout, unless=lambda: bool(server.weights))
+        await self.wait(self._config.outage_timeout, unless=lambda: bool(server.weights))
 
     async def sleep(self) -> None:
         """Free the servers' device. Requests are held meanwhile."""
         self.is_asleep = True
         await self.changes.until(
-            lambda: self._is_none_loading() and all(each.restart is not Restart.STARTING for each in self.servers)
+            lambda: self._is_none_loading() and ProcessState.STARTING not in self.processes.values()
         )
         await self._on_all(lambda server, loader: loader.sleep(server.error))
 
@@ -169,25 +175,26 @@ class Fleet:
 
     def _note_success(self, server: Server, attempts: Attempts) -> None:
         self._outage_start = None
-        server.num_groups += 1
-        server.num_failures = server.num_handed_on = 0
+        server.note_finished_group()
+        self.num_groups[server] += 1
+        self._num_handed_on[server] = 0
         for other in [each for each in attempts.failed_on if each is not server and each.weights]:
-            other.num_handed_on += 1
-            if other.num_handed_on >= MAX_HANDED_ON:
+            self._num_handed_on[other] += 1
+            if self._num_handed_on[other] >= MAX_HANDED_ON:
                 self.lose(other, ServerError(f"{other.url} keeps failing groups that others finish", is_stuck=True))
 
     async def _ping(self, server: Server) -> None:
-        """Apart from `_supply`, so that a server that freezes in the middle of a reload is noticed too."""
+        """Check its health. This is a task of its own, so that it notices a freeze in the middle of a reload."""
         while True:
             was_reachable = server.state.is_reachable
             try:
                 await server.check_health()
             except ServerError as error:
-                self.lose(server, error, ServerEvent.WENT_SILENT)
+                self.lose(server, error, is_silent=True)
             else:
                 if not was_reachable:
                     self.changes.announce()
-            is_starting = server.restart or not self._has_started
+            is_starting = self._is_restarting(server) or not self._has_started
             await asyncio.sleep(STARTUP_CHECK_SECONDS if is_starting else self.check_seconds)
 
     async def _watch(self, server: Server) -> None:
@@ -210,11 +217,11 @@ class Fleet:
     async def _supply(self, server: Server) -> None:
         while True:
             target = self._target_of(server)
-            if target and server.state.is_reachable and (server.weights or not (self.is_asleep or server.restart)):
+            may_join = not (self.is_asleep or self._is_restarting(server))
+            if target and server.state.is_reachable and (server.weights or may_join):
                 await (self._try_again(server) if server.is_stuck else self._bring_up_to_date(server, target))
-            if server.is_pinned and server not in self.pinned.servers and server.weights in (None, self.target):
-                server.is_pinned = False
-                self.changes.announce()
+            if server.weights in (None, self.target):
+                self.pinned.readmit(server)
             if target == self._target_of(server):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self.check_seconds):
@@ -224,12 +231,12 @@ class Fleet:
         return server.weights if server in self.pinned.servers else self.target
 
     async def _try_again(self, server: Server) -> None:
-        """Ever more rarely, since a server that passes and then hangs again holds up the groups that it gets."""
+        """Test a stuck server. The wait grows, since one that passes and hangs again holds up its groups."""
         delay = min(4.0 ** min(server.num_failures, 10), MAX_WAIT_SECONDS)
         soon = min(delay, self._config.outage_timeout / 4)
-        await self._wait(soon, unless=lambda: not server.is_stuck)  # it may get a new process
-        await self._wait(delay - soon, unless=lambda: not (server.is_stuck and any(s.weights for s in self.servers)))
-        if self.is_asleep or not server.is_stuck or server.restart:
+        await self.wait(soon, unless=lambda: not server.is_stuck)  # it may get a new process
+        await self.wait(delay - soon, unless=lambda: not (server.is_stuck and any(s.weights for s in self.servers)))
+        if self.is_asleep or not server.is_stuck or self._is_restarting(server):
             return
         try:
             await server.prove()
@@ -238,10 +245,12 @@ class Fleet:
         else:
             self._outage_start = self._outage_start if server.num_failures > MAX_FAILURES else None
 
-    async def _wait(self, seconds: float, *, unless: Callable[[], bool]) -> None:
+    async def wait(self, seconds: float, *, unless: Callable[[], bool]) -> bool:
+        """Returns early once `unless` holds, and tells whether it does."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self.changes.until(unless)
+        return unless()
 
     async def _bring_up_to_date(self, server: Server, target: WeightsId) -> None:
         cause = server.error if not server.state.is_in_service and server.joined_at is not None else None
@@ -259,30 +268,33 @@ class Fleet:
             self.changes.announce()
 
     def _set_aside(self, server: Server, error: ServerError | InputError) -> None:
-        """A server that only its owner can mend stops the run at its start. Later, the others go on without it."""
+        """Like `lose`, but at the start of a run it raises InputError for a fault that only the user can mend."""
         if isinstance(error, InputError):
             error = ServerError(str(error), needs_restart=True)
         if error.needs_restart and self._num_targets <= 1 and server.joined_at is None:
             raise InputError(str(error)) from None
         self.lose(server, error)
 
-    def lose(self, server: Server, error: ServerError, event: ServerEvent = ServerEvent.FAILED) -> None:
+    def lose(self, server: Server, error: ServerError, *, is_silent: bool = False) -> None:
         """Take a server out of service, and end the run if none has worked for too long."""
         if server.weights and not server.usage.load and now() - (server.joined_at or 0) > self._config.outage_timeout:
-            self._outage_start = None  # it has long been back, and only had no request to show it with
+            self._outage_start = None  # the last outage is over, though no finished group has shown that
         if server.weights or (error.needs_restart and not server.needs_restart):
             log.warning(f"Taking a server out of service: {error}")
-        server.mark_down(error, event)
+        server.mark_down(error, is_silent=is_silent)
         self.changes.announce()
         if not self._has_started or any(each.weights or each.state.is_loading for each in self.servers):
             return
-        if any(each.restart or (each.is_restartable and each.needs_new_process) for each in self.servers):
+        if any(self._is_restarting(each) or each.needs_new_process for each in self.processes):
             self._outage_start = None
             return
         self._outage_start = self._outage_start or now()
         is_hopeless = all(each.needs_restart for each in self.servers)
         if is_hopeless or now() - self._outage_start > self._config.outage_timeout:
             self._teardown.fail(TandemError(f"no server is working: {self._errors()}"))
+
+    def _is_restarting(self, server: Server) -> bool:
+        return self.processes.get(server) in (ProcessState.GONE, ProcessState.STARTING)
 
     def _is_none_loading(self) -> bool:
         return not any(server.state.is_loading for server in self.servers)

@@ -8,12 +8,11 @@ from typing import Protocol
 
 from orchestrator.servers.calls import OpenCalls
 from orchestrator.servers.claim import Claim
-from orchestrator.servers.engine import Part, Reloading, ServerError, Sleeping
+from orchestrator.servers.engine import Part, Reloading, ServerError, Settings, Sleeping
 from orchestrator.servers.progress import ProgressWatch
 from orchestrator.servers.upload import Receiving, Upload
 from orchestrator.servers.usage import Usage
 from orchestrator.servers.weights import INCOMPLETE_LABEL, WeightsId, WeightsKind, has_published_weights
-from shared.config import Config
 from shared.errors import InputError
 
 
@@ -22,10 +21,10 @@ class WeightUpdate(Protocol):
 
     def needs_pause(self, loader: "Loader") -> bool: ...
 
-    async def transfer(self, loader: "Loader") -> None:
-        """Put the weights where the server can read them, while it still generates."""
+    async def transfer(self, loader: "Loader") -> Path:
+        """Put the weights where the server can read them, while it still generates. Returns that place."""
 
-    async def load(self, loader: "Loader") -> None:
+    async def load(self, loader: "Loader", path: Path) -> None:
         """Make them the ones that it generates with."""
 
 
@@ -33,10 +32,10 @@ class Loader:
     """What this run has done to an engine, and must undo whether or not the server is in service."""
 
     def __init__(
-        self, engine: Reloading, usage: Usage, progress: ProgressWatch, calls: OpenCalls, config: Config
+        self, engine: Reloading, usage: Usage, progress: ProgressWatch, calls: OpenCalls, settings: Settings
     ) -> None:
-        self._engine, self.usage, self._progress, self._calls, self._config = engine, usage, progress, calls, config
-        self.claim = Claim(engine, config.output_dir, config.inference.startup_timeout)
+        self._engine, self.usage, self._progress, self._calls, self._settings = engine, usage, progress, calls, settings
+        self.claim = Claim(engine, settings.output_dir, settings.inference.startup_timeout)
         self.adapters: list[WeightsId] = []
         self.has_incomplete_weights = False  # a reload began, and is not known to have ended well
         self._needs_claim = True  # unless the trainer is simulated, and so leaves the weights alone
@@ -45,21 +44,21 @@ class Loader:
     async def install(self, weights: WeightsId, update: WeightUpdate | None) -> None:
         """Transfer, pause, load, label and resume. With no `update`, the engine holds these weights already."""
         if update:
-            await update.transfer(self)
+            path = await update.transfer(self)
             if update.needs_pause(self):
                 await self._pause()
-            await update.load(self)
+            await update.load(self, path)
         await self._write_label(weights)
         await self.resume()
 
     async def prepare_to_join(self, weights: WeightsId, last_error: ServerError | None) -> None:
         """Nothing is assumed of a server that joins: it may have restarted, or have served another run."""
         self._needs_claim = weights.kind.is_loaded
-        await self._check_settings(last_error, needs_published=weights.kind is WeightsKind.ADAPTER)
+        await self._check_settings(weights.kind, last_error)
         with self._progress.command():
             await self.take_over()
         await self.unload_adapters()
-        await self._write_label(weights, suffix="+")  # should we die in the load, it is not taken for untouched
+        await self._write_label(weights, suffix="+")  # so that a run that dies in the load leaves a changed label
 
     async def take_over(self) -> None:
         """Claim and wake the engine. It counts as paused, since a run that was killed may have left it so."""
@@ -71,7 +70,7 @@ class Loader:
 
     async def confirm_claim(self) -> None:
         if self._needs_claim:
-            timeout = self._config.inference.startup_timeout
+            timeout = self._settings.inference.startup_timeout
             await self._calls.check(self.claim.confirm, timeout, lambda: self.usage.is_in_service)
 
     async def send(self, upload: Upload) -> Path:
@@ -114,7 +113,8 @@ class Loader:
         assert isinstance(self._engine, Sleeping)
         async with self._calls.open():
             if not self.usage.is_in_service:  # it has not joined, but it takes up the device all the same
-                await self._check_settings(last_error, needs_published=bool(self._config.model.lora))
+                kind = WeightsKind.ADAPTER if self._settings.model.lora else WeightsKind.FULL
+                await self._check_settings(kind, last_error)
                 await self._take_claim()
             await self.confirm_claim()
             self._is_asleep = True
@@ -134,7 +134,7 @@ class Loader:
 
     async def close(self) -> None:
         with suppress(ServerError, TimeoutError):
-            async with asyncio.timeout(self._config.inference.outage_timeout / 2 if self.usage.is_in_service else 2):
+            async with asyncio.timeout(self._settings.inference.outage_timeout / 2 if self.usage.is_in_service else 2):
                 await self.resume()
                 await self.unload_adapters()
         with suppress(ServerError, TimeoutError):  # otherwise the claim lapses
@@ -144,7 +144,7 @@ class Loader:
     async def _pause(self) -> None:
         with self._progress.command():
             await self.confirm_claim()
-        if not self._is_asleep:  # then it is paused already, and resumes only when its KV cache is back
+        if not self._is_asleep:  # one that sleeps is paused already, until its KV cache is back
             self._is_paused = True
             with self._progress.command():
                 self.usage.set_paused(True)
@@ -158,14 +158,14 @@ class Loader:
     async def _take_claim(self) -> None:
         await (self.claim.take() if self._needs_claim else self.claim.require_free())
 
-    async def _check_settings(self, last_error: ServerError | None, *, needs_published: bool) -> None:
+    async def _check_settings(self, kind: WeightsKind, last_error: ServerError | None) -> None:
         engine = self._engine
         if self.has_incomplete_weights and last_error and last_error.needs_restart and await engine.is_paused():
             raise ServerError(str(last_error), needs_restart=True)
-        await engine.check_settings(will_reload=not (needs_published or self._config.trainer.simulate))
+        await engine.check_settings(will_reload=kind is WeightsKind.FULL)
         label = (await self.claim.require_free()).weights
         if label == INCOMPLETE_LABEL:  # even a good reload may not repair it
             raise ServerError(f"{engine.url} failed to load weights, and stays paused: restart it.", needs_restart=True)
-        if needs_published and not has_published_weights(label):
-            need = "LoRA needs" if self._config.model.lora else "this evaluation is of"
+        if kind is WeightsKind.ADAPTER and not has_published_weights(label):
+            need = "LoRA needs" if self._settings.model.lora else "this evaluation is of"
             raise InputError(f"{engine.url} has another run's weights, and {need} the published ones: restart it.")

@@ -15,7 +15,7 @@ SLOWDOWN = 10  # how many times longer than ever before a load, sleep or wake ma
 
 
 class ProgressWatch:
-    """What a server owes, and when it last showed progress: a reply, or a change of its engine's counter."""
+    """Times how long a server has had calls open with no progress: no reply, and no change of its counter."""
 
     def __init__(self, engine: Engine, usage: Usage, stall_timeout: float) -> None:
         self._engine, self._usage, self._timeout = engine, usage, stall_timeout
@@ -54,7 +54,7 @@ class ProgressWatch:
                 self.note_progress()
 
     async def in_usual_time(self, doing: str, call: Awaitable[None]) -> None:
-        """For a long call that shows no progress. The first of its kind has only inference.startup_timeout."""
+        """Limit a call that shows no progress by its earlier durations. The first has inference.startup_timeout."""
         start, longest = now(), self._longest.get(doing)
         try:
             async with asyncio.timeout(None if longest is None else self._timeout + SLOWDOWN * longest):

@@ -1,4 +1,4 @@
-"""Which server gets the next rollouts, and when there is room for them."""
+"""Which server gets the next rollouts, when there is room for them, and which servers are kept for an evaluation."""
 
 import asyncio
 import math
@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from orchestrator.servers.server import Server
-from orchestrator.servers.state import ServerState
-from shared.config import Config
+from orchestrator.servers.engine import Settings
+from orchestrator.servers.server import Server, ServerState
 from shared.runtime.changes import Changes
 from shared.runtime.tasks import together
 
@@ -27,7 +26,8 @@ class Lease:
     def __init__(self, router: "Router", server: Server, size: int, *, is_alone: bool = False) -> None:
         self.router, self.server, self.size = router, server, size
         self._num_left = size
-        server.is_reserved = is_alone
+        if is_alone:
+            router.reserved.add(server)
         server.usage.add_load(size)
         router.num_leases[server] += 1
 
@@ -47,7 +47,7 @@ class Lease:
 
     def release(self, _: object = None) -> None:
         if self._num_left:
-            self.server.is_reserved = False
+            self.router.reserved.discard(self.server)
             self.router.num_leases[self.server] -= 1
             self._free(self._num_left)
 
@@ -72,18 +72,26 @@ async def play_episodes(episodes: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 class Router:
     """Picks the least loaded of its servers among those with the newest weights."""
 
-    def __init__(self, fleet: list[Server], config: Config, changes: Changes, is_own: Callable[[Server], bool]) -> None:
+    def __init__(
+        self,
+        fleet: list[Server],
+        settings: Settings,
+        changes: Changes,
+        reserved: set[Server],
+        is_own: Callable[[Server], bool],
+    ) -> None:
         self.changes = changes
+        self.reserved = reserved  # the servers on which a group runs alone, whichever of the fleet's routers sent it
         self.num_leases: Counter[Server] = Counter()
-        self._fleet, self._is_own = fleet, is_own
-        self._max_inflight = config.inference.max_inflight
-        groups_for_a_version = config.groups_per_step * config.inference.sync_interval
-        self._fair_share = math.ceil(groups_for_a_version / len(fleet)) * config.group_size
+        self.fleet, self._is_own = fleet, is_own
+        self._max_inflight = settings.inference.max_inflight
+        groups_for_a_version = settings.groups_per_step * settings.inference.sync_interval
+        self._fair_share = math.ceil(groups_for_a_version / len(fleet)) * settings.group_size
         self._queue = asyncio.Lock()
 
     @property
     def servers(self) -> list[Server]:
-        return list(filter(self._is_own, self._fleet))
+        return list(filter(self._is_own, self.fleet))
 
     @property
     def has_waiters(self) -> bool:
@@ -97,7 +105,7 @@ class Router:
         return None if self.has_waiters else self._pick(size)
 
     async def lease(self, size: int, *, among: Callable[[], list[Server]] | None = None, alone: bool = False) -> Lease:
-        """With `alone`, it waits for one `among` those that has no other work, and keeps all other work off it."""
+        """Wait for room, on a server of `among` if given. With `alone`, wait for an idle one, and reserve it."""
         try:
             async with self._queue:
                 while not (server := self._pick_among(among(), alone) if among else self._pick(size)):
@@ -107,13 +115,13 @@ class Router:
         return Lease(self, server, size, is_alone=alone)
 
     def _pick_among(self, servers: list[Server], alone: bool) -> Server | None:
-        """For a group that is admitted already, so not one that is still on its way to the group's version."""
-        ready = [each for each in servers if each.state is ServerState.SERVING and not each.is_reserved]
+        """For a group that has its version already. It skips a server that is updating, and may be behind that."""
+        ready = [each for each in servers if each.state is ServerState.SERVING and each not in self.reserved]
         best = min(ready, key=lambda server: server.usage.load, default=None)
         return None if best and alone and best.usage.load else best
 
     def _pick(self, size: int) -> Server | None:
-        versions = {each: each.weights.version for each in self.servers if each.weights and not each.is_reserved}
+        versions = {each: each.weights.version for each in self.servers if each.weights and each not in self.reserved}
         if not (versions and self._is_within_the_cap(size)):
             return None
         # A server that is still on older weights must not keep work from one that is ahead.
@@ -133,7 +141,7 @@ class Router:
         """`inference.max_inflight` is for the whole fleet, and a router gets its servers' share of it."""
         if not (cap := self._max_inflight):
             return True
-        return _fits(self._fleet, size, cap) and _fits(own := self.servers, size, cap * len(own) / len(self._fleet))
+        return _fits(self.fleet, size, cap) and _fits(own := self.servers, size, cap * len(own) / len(self.fleet))
 
 
 def _fits(servers: list[Server], size: int, limit: float) -> bool:
@@ -142,9 +150,52 @@ def _fits(servers: list[Server], size: int, limit: float) -> bool:
 
 
 def _least_loaded(servers: list[Server]) -> Server:
-    """Those with the groups that the trainer waits for are kept lighter, since every rollout slows the others."""
+    """A server with a group of the oldest batch gets less work, since the trainer waits for that group."""
     oldest = min(server.capacity.oldest_batch for server in servers)
     return min(
         servers,
         key=lambda each: each.capacity.occupancy * (STRAGGLER_WEIGHT if each.capacity.oldest_batch == oldest else 1),
     )
+
+
+class PinnedServersLost(Exception):
+    """Every server that held the weights has failed."""
+
+
+class PinnedServers:
+    """The servers that keep their weights for an evaluation while training goes on, with a router of their own."""
+
+    def __init__(self, router: Router, settings: Settings, on_release: Callable[[], None]) -> None:
+        self.servers: list[Server] = []
+        self.withheld: set[Server] = set()  # from the fleet's `router`: these, and unpinned ones that are still behind
+        self.router = Router(router.fleet, settings, router.changes, router.reserved, lambda each: each in self.servers)
+        self._on_release = on_release
+
+    def begin(self) -> bool:
+        """Pin half of the servers that are in service. Returns False if that is none."""
+        in_service = [server for server in self.router.fleet if server.weights and server not in self.withheld]
+        in_service.sort(key=lambda server: server.capacity.occupancy)
+        self.servers = in_service[: len(in_service) // 2]
+        self.withheld.update(self.servers)
+        return bool(self.servers)
+
+    async def watch(self) -> NoReturn:
+        """Unpin the servers that are done or have failed, but keep one that works. Raises if none does."""
+        while any(server.weights for server in self.servers):
+            for server in [each for each in self.servers if not self.router.num_leases[each]]:
+                has_other = any(each.weights for each in self.servers if each is not server)
+                if not server.weights or (has_other and not self.router.has_waiters):
+                    self.servers.remove(server)
+                    self._on_release()
+            await self.router.changes.next()
+        raise PinnedServersLost
+
+    def readmit(self, server: Server) -> None:
+        """Give a server back to the fleet's router, unless it is pinned. Call once it has caught up, or has failed."""
+        if server in self.withheld and server not in self.servers:
+            self.withheld.remove(server)
+            self.router.changes.announce()
+
+    def end(self) -> None:
+        self.servers = []
+        self._on_release()

@@ -6,26 +6,26 @@ from dataclasses import replace
 
 from orchestrator.rollouts.generation import ImagePrompt
 from orchestrator.servers.completions import read_scores, request_body
-from orchestrator.servers.engine import CHECK, ONE_TOKEN, Scoring
+from orchestrator.servers.engine import CHECK, ONE_TOKEN, Scoring, Settings
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.supervisor import ServerSupervisor
 from orchestrator.servers.vllm import HttpEngine
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from shared.config import Config, ModelConfig
 from shared.rpc.samples import Floats
-from shared.runtime.logs import log
 from shared.runtime.placement import Placement, served_gpus, visible_gpus
 from shared.runtime.teardown import Teardown
+
+Check = Callable[[str], None]  # gets a model's name, and raises InputError if that model does not fit
 
 
 class ScoringEngine(HttpEngine, Scoring):
     """It uses none of vLLM's development routes, so a plain `vllm serve` will do, and other runs can share it."""
 
-    def __init__(
-        self, url: str, config: Config, api_key: str | None, key: str, check_vocabulary: Callable[[str], None]
-    ) -> None:
-        super().__init__(url, config, api_key)
-        self._key, self._name, self._check_vocabulary = key, config.served_models[key].name, check_vocabulary
+    def __init__(self, url: str, settings: Settings, api_key: str | None, key: str, check: Check | None) -> None:
+        """`key` is that of the model's table. With a `check`, any model that passes it will do."""
+        super().__init__(url, settings, api_key)
+        self._key, self._check = key, check
 
     async def score(self, prompts: list[list[int]] | ImagePrompt, *, cache_salt: str) -> list[Floats]:
         purpose = CHECK if cache_salt == CHECK else self._key
@@ -37,16 +37,14 @@ class ScoringEngine(HttpEngine, Scoring):
         await self.score([[3, 3]], cache_salt=CHECK)
 
     async def check_settings(self, *, will_reload: bool) -> None:
-        card = await self._find_model(self._name, f"{self._key}.urls")
-        if not self._name:
-            await asyncio.to_thread(self._check_vocabulary, str(card.get("root") or card["id"]))
-        if self._config.deterministic:
+        card = await self._find_model(None if self._check else self._settings.model.name, f"{self._key}.urls")
+        if self._check:
+            await asyncio.to_thread(self._check, str(card.get("root") or card["id"]))
+        if self._settings.deterministic:
             await self._require_batch_invariance()
 
 
-async def start_scoring_fleet(
-    key: str, config: Config, check_vocabulary: Callable[[str], None], teardown: Teardown
-) -> Fleet:
+async def start_scoring_fleet(key: str, config: Config, check_vocabulary: Check, teardown: Teardown) -> Fleet:
     """Start or reach the servers of the model in the table `key`. Returns when one is in service.
 
     If the table names no model, `check_vocabulary` is called on a thread with the name that each server reports.
@@ -56,12 +54,8 @@ async def start_scoring_fleet(
     serving = _serving_config(key, config, is_sharing=len(gpus) == 1)
     supervisor = ServerSupervisor(serving, placement, teardown, log_name=key)
     await supervisor.start()
-    urls = own.urls or supervisor.urls
-    engines = [ScoringEngine(url, serving, supervisor.key, key, check_vocabulary) for url in urls]
-    fleet = Fleet(engines, serving, teardown)
-    log.info(f"Waiting for the {key} at {', '.join(each.url for each in engines)}")
-    await fleet.start(wait_for_all=not own.urls)
-    supervisor.keep_running(fleet)
+    settings, check = Settings.of(serving), None if own.name else check_vocabulary
+    fleet = await supervisor.start_fleet(lambda url, api_key: ScoringEngine(url, settings, api_key, key, check))
     await fleet.update(WeightsId(key, 0, 0, kind=WeightsKind.FIXED))
     return fleet
 

@@ -1,24 +1,21 @@
-"""One server of the fleet: its state, the weights that it holds, and what was done to its engine."""
+"""One server of the fleet: its state, the weights that it holds, and the requests to it."""
 
 import asyncio
 import itertools
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from enum import Enum, auto
 from functools import partial
 from typing import TypeVar, overload
 
 from orchestrator.rollouts.generation import Completion, ImagePrompt, Sampling, TokenPrompt, Trajectory
 from orchestrator.servers import engine as engines
-from orchestrator.servers.calls import RETRY_SECONDS, OpenCalls
+from orchestrator.servers.calls import RETRY_SECONDS, OpenCalls, RateLimiter
 from orchestrator.servers.capacity import Capacity
-from orchestrator.servers.engine import CHECK, ONE_TOKEN, Engine, RequestFailed, RequestRefused, ServerError
+from orchestrator.servers.engine import CHECK, ONE_TOKEN, Engine, RequestFailed, RequestRefused, ServerError, Settings
 from orchestrator.servers.loader import Loader, WeightUpdate
 from orchestrator.servers.progress import ProgressWatch
-from orchestrator.servers.rate_limit import RateLimiter
-from orchestrator.servers.state import Restart, ServerEvent, ServerState, transition
 from orchestrator.servers.usage import Usage
 from orchestrator.servers.weights import WeightsId
-from shared.config import Config
 from shared.errors import InputError
 from shared.rpc.samples import Floats
 from shared.runtime.clock import now
@@ -30,10 +27,37 @@ Request = Callable[[WeightsId], Awaitable[T]]  # one call to the engine, while i
 MAX_TRIES = 4
 
 
-class Server:
-    """An engine, with all that the orchestrator knows about it."""
+class ServerState(Enum):
+    """Whether a server answers, and whether it may be given work.
 
-    def __init__(self, engine: Engine, config: Config, rate_limiter: RateLimiter) -> None:
+    UNREACHABLE -> WAITING -> JOINING -> SERVING <-> UPDATING
+
+    A failure leads back to WAITING, and silence to UNREACHABLE. From there, a server comes back only by joining.
+    """
+
+    UNREACHABLE = auto()  # it did not answer its last health check, or has had none
+    WAITING = auto()  # it answers, but what it holds is not known
+    JOINING = auto()  # it is being checked, and given the current weights
+    SERVING = auto()
+    UPDATING = auto()  # it is taking newer weights, and still takes requests
+
+    @property
+    def is_reachable(self) -> bool:
+        return self is not ServerState.UNREACHABLE
+
+    @property
+    def is_in_service(self) -> bool:
+        return self in (ServerState.SERVING, ServerState.UPDATING)
+
+    @property
+    def is_loading(self) -> bool:
+        return self in (ServerState.JOINING, ServerState.UPDATING)
+
+
+class Server:
+    """An engine, with all that the orchestrator knows about it. Only its own methods assign to its attributes."""
+
+    def __init__(self, engine: Engine, settings: Settings, rate_limiter: RateLimiter) -> None:
         self.engine = engine
         self.url = engine.url
         self.state = ServerState.UNREACHABLE
@@ -41,23 +65,17 @@ class Server:
         self.error: ServerError | None = None  # why it is out of service
         self.joined_at: float | None = None  # when it last came into service
         self.usage = Usage()
-        self.capacity = Capacity(engine, self.usage, config.group_size)
-        self.progress = ProgressWatch(engine, self.usage, config.inference.stall_timeout)
+        self.capacity = Capacity(engine, self.usage, settings.group_size)
+        self.progress = ProgressWatch(engine, self.usage, settings.inference.stall_timeout)
         self.is_stuck = False  # it stopped generating, and must generate something before it rejoins
-        self.is_reserved = False  # for one group that runs alone
-        self.is_pinned = False  # it was kept on its weights for an evaluation, and has not caught up since
-        self.num_groups = 0  # that it has finished
-        self.num_failures = 0  # times that it left service or hung as it joined, since the last of them
-        self.num_handed_on = 0  # groups since then that it failed and another server did not
+        self.num_failures = 0  # times that it left service or hung as it joined, since it last finished a group
         self.failed_at = 0.0  # when it last left service
-        self.is_restartable = False  # it is one of our own
-        self.restart: Restart | None = None
-        self._config, self._rate_limiter = config, rate_limiter
+        self._settings, self._rate_limiter = settings, rate_limiter
         self._calls = OpenCalls()
-        self._requests: Counter[WeightsId] = Counter()
+        self._in_use: list[WeightsId] = []  # the weights of each open request
         self.loader: Loader | None = None  # None if its weights are fixed
         if isinstance(engine, engines.Reloading):
-            self.loader = Loader(engine, self.usage, self.progress, self._calls, config)
+            self.loader = Loader(engine, self.usage, self.progress, self._calls, settings)
 
     @property
     def needs_restart(self) -> bool:
@@ -87,7 +105,7 @@ class Server:
 
         replies = await self._with_retries(request, sampling)
         self.usage.add_tokens(sum(reply.size for reply in replies))
-        if self._config.deterministic and (failure := next(filter(None, (each.failure for each in replies)), None)):
+        if self._settings.deterministic and (failure := next(filter(None, (each.failure for each in replies)), None)):
             raise RequestFailed(failure)
         return replies
 
@@ -108,9 +126,8 @@ class Server:
 
     async def _complete(self, prompt: TokenPrompt, sampling: Sampling, weights: WeightsId) -> list[Completion]:
         assert isinstance(self.engine, engines.Generating)
-        return await self.engine.generate(
-            prompt, sampling, cache_salt=weights.label, adapter=self._adapter_for(weights)
-        )
+        adapter = self._adapter_for(weights)
+        return await self.engine.generate(prompt, sampling, cache_salt=weights.label, adapter=adapter)
 
     def _adapter_for(self, weights: WeightsId) -> str | None:
         return weights.label if self.loader and weights in self.loader.adapters else None
@@ -125,7 +142,7 @@ class Server:
                     raise
                 if error.status == 429:
                     self.progress.note_progress()
-                    if self.usage.clock() - start > self._config.inference.stall_timeout:
+                    if self.usage.clock() - start > self._settings.inference.stall_timeout:
                         raise RequestFailed(str(error), is_turned_away=True) from None
                 num_failures += error.status != 429
                 if num_failures >= MAX_TRIES and await self._generates():
@@ -149,10 +166,10 @@ class Server:
 
     async def prove(self) -> None:
         """Have a stuck server generate something, while nothing waits for it."""
-        # Otherwise it must load first, since this run or one that was killed may have left half of a reload.
+        # One that may hold half of a reload, ours or a killed run's, is excused: it must load before it generates.
         if self.joined_at is not None and not (self.loader and self.loader.has_incomplete_weights):
             try:
-                async with self._calls.open(), asyncio.timeout(self._config.inference.stall_timeout):
+                async with self._calls.open(), asyncio.timeout(self._settings.inference.stall_timeout):
                     if self.loader:
                         await self.loader.take_over()
                         await self.loader.resume()
@@ -162,9 +179,10 @@ class Server:
         self.is_stuck = False
 
     async def check_health(self) -> None:
-        timeout = self._config.inference.outage_timeout / 2
+        timeout = self._settings.inference.outage_timeout / 2
         await self._calls.check(partial(self.engine.check_health, timeout), timeout, lambda: self.state.is_in_service)
-        self._on(ServerEvent.ANSWERED)
+        if not self.state.is_reachable:
+            self._enter(ServerState.WAITING)
 
     async def check_label(self) -> None:
         """Raises ServerError if the server has restarted, or another run has had it, since it joined."""
@@ -177,14 +195,12 @@ class Server:
         await self._rate_limiter.wait()
         if (weights := self.weights) is None:
             raise ServerError(str(self.error))
-        self._requests[weights] += 1
+        self._in_use.append(weights)
         try:
             async with self._calls.open():
                 return await self._send(request, sampling, weights)
         finally:
-            self._requests[weights] -= 1
-            if not self._requests[weights]:
-                del self._requests[weights]
+            self._in_use.remove(weights)
 
     async def _send(self, request: Request[T], sampling: Sampling, weights: WeightsId) -> T:
         with self.progress.request():
@@ -203,7 +219,7 @@ class Server:
         sampling = Sampling(1, 0.01, 1, 0, purpose=CHECK)
         for token in range(3, 11):  # a prompt can have two tokens in a tie
             try:
-                async with asyncio.timeout(self._config.inference.group_timeout):
+                async with asyncio.timeout(self._settings.inference.group_timeout):
                     [reply] = await self._send(partial(self._complete, [token], sampling), sampling, weights)
             except (TimeoutError, RequestRefused) as error:
                 raise ServerError(f"{self.url} does not generate: {error!r}") from None
@@ -218,8 +234,9 @@ class Server:
 
     async def update(self, weights: WeightsId, update: WeightUpdate | None) -> None:
         """Raises InputError if the server is joining and its settings do not fit the run."""
-        self._on(ServerEvent.UPDATE_BEGAN)
-        is_joining = self.state is ServerState.JOINING
+        assert self.state in (ServerState.WAITING, ServerState.SERVING), self.state
+        is_joining = self.state is ServerState.WAITING
+        self._enter(ServerState.JOINING if is_joining else ServerState.UPDATING)
         async with self._calls.open():
             if self.loader:
                 if is_joining:
@@ -227,33 +244,36 @@ class Server:
                 await self.loader.install(weights, update)
             else:
                 await self.engine.check_settings(will_reload=False)
-            if is_joining and weights.kind.is_loaded and self._config.sampling.temperature != 1:
+            if is_joining and weights.kind.is_loaded and self._settings.temperature != 1:
                 await self._check_logprobs(weights)
             if self.state.is_loading:
                 self.weights = weights
                 if self.loader:
-                    await self.loader.unload_adapters(keep={weights, *self._requests})
+                    await self.loader.unload_adapters(keep={weights, *self._in_use})
         if not self.state.is_loading:  # it was marked down just as its last call came back
             raise ServerError(str(self.error))
         self.error = None
         self.joined_at = now() if is_joining else self.joined_at
-        self._on(ServerEvent.UPDATE_ENDED)
+        self._enter(ServerState.SERVING)
 
-    def mark_down(self, error: ServerError, event: ServerEvent = ServerEvent.FAILED) -> None:
-        """The first error is the one that stays, unless a later one needs a restart or the server never joined."""
+    def note_finished_group(self) -> None:
+        self.num_failures = 0
+
+    def mark_down(self, error: ServerError, *, is_silent: bool = False) -> None:
+        """Leave service. It keeps its first error, unless a later one needs a restart or it has never joined."""
         if not self.needs_restart and (error.needs_restart or self.error is None or self.joined_at is None):
             self.error = error
         self.failed_at = now() if self.weights else self.failed_at
         self.num_failures += bool(self.weights) or (error.is_stuck and self.state.is_loading)  # either holds work up
         self.is_stuck |= error.is_stuck
         self.weights = None
-        self._on(event)
+        self._enter(ServerState.UNREACHABLE if is_silent or not self.state.is_reachable else ServerState.WAITING)
         self._calls.drop_all(str(error))
 
     def forget_process(self, cause: Exception) -> None:
-        """Before a new one starts. What was done to the old one is gone with it, and so are its late answers."""
+        """Call before a new process starts. It ends the calls to the old one, and forgets what was done to it."""
         self.error = None
-        self.mark_down(ServerError(str(cause)), ServerEvent.WENT_SILENT)
+        self.mark_down(ServerError(str(cause)), is_silent=True)
         self.is_stuck = False
         if self.loader:
             self.loader.forget_process()
@@ -264,6 +284,6 @@ class Server:
             await self.loader.close()
         await self.engine.close()
 
-    def _on(self, event: ServerEvent) -> None:
-        self.state = transition(self.state, event)
-        self.usage.set_in_service(self.state.is_in_service)
+    def _enter(self, state: ServerState) -> None:
+        self.state = state
+        self.usage.set_in_service(state.is_in_service)

@@ -1,4 +1,4 @@
-"""The servers that the orchestrator starts for itself."""
+"""The servers that the orchestrator starts for itself, and replacing one that died, froze or hangs."""
 
 import asyncio
 import os
@@ -6,13 +6,15 @@ import secrets
 import shutil
 import socket
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.servers.fleet import Fleet
-from orchestrator.servers.restarts import keep_running
-from shared.config import Config
+from orchestrator.servers.engine import Engine, ServerError
+from orchestrator.servers.fleet import Fleet, ProcessState
+from orchestrator.servers.server import Server
+from shared.config import Config, InferenceConfig
 from shared.config.cli import API_KEY_VARIABLE
 from shared.config.handover import spawn_with_config
 from shared.errors import InputError, TandemError, describe_exit
@@ -21,12 +23,16 @@ from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log, tail
 from shared.runtime.placement import Placement, place, place_servers_alone, visible_gpus
 from shared.runtime.processes import kill
+from shared.runtime.tasks import first_of
 from shared.runtime.teardown import Teardown
+
+MAX_BACK_OFF_SECONDS = 30
+EXIT_SECONDS = 2  # from a killed process closing its sockets to its exit
 
 
 @dataclass
-class _Process:
-    """An `inference` command."""
+class ServerProcess:
+    """The `inference` command behind one server's address."""
 
     config: Config
     env: dict[str, str]
@@ -36,6 +42,7 @@ class _Process:
         self._process = await spawn_with_config("inference", self.config, self.env, self.log_path)
 
     async def wait(self) -> TandemError:
+        """Returns when it has ended, with the account of that."""
         code = await self._process.wait()
         account = f"the server {describe_exit(code)}; see {self.log_path}\n{tail(self.log_path)}"
         return InputError(account) if code == InputError.exit_code else TandemError(account)
@@ -44,20 +51,57 @@ class _Process:
         await kill(self._process)
 
 
+async def keep_running(fleet: Fleet, server: Server, process: ServerProcess, config: InferenceConfig) -> None:
+    """Restart a server that has answered whenever it fails. Returns when it has failed too many times in a row."""
+
+    async def wait_for_fault() -> Exception:
+        if not await fleet.wait(config.startup_timeout, unless=lambda: server.state.is_reachable):
+            return ServerError(f"{server.url} did not come up within {config.startup_timeout:g} s")
+        fleet.processes[server] = ProcessState.RUNNING
+        fleet.changes.announce()
+        await fleet.changes.until(lambda: server.needs_new_process)
+        error = server.error or ServerError(f"{server.url} stopped answering")
+        if not server.state.is_reachable:  # wait in case its process is ending, which gives a better account
+            await asyncio.sleep(EXIT_SECONDS)
+        return error
+
+    num_restarts, num_groups = 0, fleet.num_groups[server]
+    fleet.processes[server] = ProcessState.RUNNING
+    while True:
+        cause = await first_of(process.wait(), wait_for_fault())
+        num_restarts = num_restarts + 1 if fleet.num_groups[server] == num_groups else 1
+        num_groups = fleet.num_groups[server]
+        if num_restarts > config.max_restarts:
+            del fleet.processes[server]
+            server.forget_process(cause)
+            limit = f"It is not restarted{' again' * (num_restarts > 1)}: inference.max_restarts = {num_restarts - 1}."
+            fleet.lose(server, ServerError(f"{cause}\n{limit}", needs_restart=True), is_silent=True)
+            return await process.kill()
+        fleet.processes[server] = ProcessState.GONE
+        fleet.lose(server, ServerError(str(cause).splitlines()[0]), is_silent=True)
+        await process.kill()
+        log.debug(f"Restarting {server.url} ({num_restarts} of {config.max_restarts} in a row): {cause}")
+        await asyncio.sleep(min(2 ** min(num_restarts - 1, 10) - 1, MAX_BACK_OFF_SECONDS))
+        await fleet.changes.until(lambda: not fleet.is_asleep)  # a colocated server needs the device to start
+        fleet.processes[server] = ProcessState.STARTING
+        server.forget_process(cause)
+        await process.start()
+
+
 class ServerSupervisor:
     """Starts a server for each place in the placement, keeps them running, and stops them."""
 
     def __init__(self, config: Config, placement: Placement, teardown: Teardown, log_name: str = "inference") -> None:
         self._log_name = log_name
         self._config, self.placement, self._teardown = config, placement, teardown
-        self._processes: list[_Process] = []
+        self._processes: list[ServerProcess] = []
         self._watching: list[asyncio.Task[None]] = []
         with ExitStack() as stack:
             probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in placement.server_gpus]
             self._ports = [probe.getsockname()[1] for probe in probes]
-        self.urls = [f"http://127.0.0.1:{port}" for port in self._ports]
-        # Every user of this machine can reach loopback, and so can the tools that the model drives.
-        self.key = os.environ.get(API_KEY_VARIABLE) or (secrets.token_hex(32) if self._ports else None)
+        self._urls = [f"http://127.0.0.1:{port}" for port in self._ports]
+        # They get a key even on loopback, which other users of this machine and the model's tools can reach.
+        self._key = os.environ.get(API_KEY_VARIABLE) or (secrets.token_hex(32) if self._ports else None)
         self._scratch: Path | None = None  # for the weights that they receive, which a killed server would leave
         teardown.push("stopping the servers", self._stop)
 
@@ -75,35 +119,40 @@ class ServerSupervisor:
             config.inference.colocate = self.placement.is_colocated
             config.inference.weights_dir = self._scratch or config.inference.weights_dir
             config.trainer.simulate = None
-            env = {API_KEY_VARIABLE: self.key or ""}
+            env = {API_KEY_VARIABLE: self._key or ""}
             if gpus:
                 env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
             if gpus or not self.placement.ranks:  # otherwise it splits the CPU with the trainer by itself
                 env |= fixed_share(len(self._ports) + self.placement.ranks)
             log_path = RunFolder(config.output_dir).log(self._log_name + (f"_{index}" if index else ""))
-            await (process := _Process(config, env, log_path)).start()
+            await (process := ServerProcess(config, env, log_path)).start()
             self._processes.append(process)
             self._watching.append(self._teardown.spawn(self._require(process)))
             log.info(f"Starting a server; its log is {log_path}")
 
-    def keep_running(self, fleet: Fleet) -> None:
-        """Call once all have answered. Until then, a server that ends is taken for one that cannot start."""
-        self._cancel_watching()
+    async def start_fleet(self, engine_for: Callable[[str, str | None], Engine]) -> Fleet:
+        """Wait for all of our servers, or one of `inference.urls`. `engine_for` gets each one's URL and API key.
+
+        A server that ends before this returns is taken for one that cannot start. Later it is restarted.
+        """
+        urls = self._config.inference.urls or self._urls
+        fleet = Fleet([engine_for(url, self._key) for url in urls], self._config, self._teardown)
+        log.info(f"Waiting for {', '.join(server.url for server in fleet.servers)} to answer")
+        await fleet.start(wait_for_all=not self._config.inference.urls)
+        await self._stop_watching()
         self._watching = [
             self._teardown.spawn(keep_running(fleet, server, process, self._config.inference))
             for server, process in zip(fleet.servers, self._processes, strict=False)  # none are ours, or all
         ]
         self._teardown.push("ending the restarts", self._stop_watching)
+        return fleet
 
-    async def _require(self, process: _Process) -> None:
+    async def _require(self, process: ServerProcess) -> None:
         raise await process.wait()
 
-    def _cancel_watching(self) -> None:
+    async def _stop_watching(self) -> None:
         for task in self._watching:
             task.cancel()
-
-    async def _stop_watching(self) -> None:
-        self._cancel_watching()
         await asyncio.gather(*self._watching, return_exceptions=True)
 
     async def _stop(self) -> None:

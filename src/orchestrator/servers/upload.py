@@ -86,7 +86,7 @@ class Upload:
         return await put(None), num_bytes
 
     async def _offer(self, http: HttpClient) -> bool:
-        """Whether the server has the base. A refusal comes here, and not in the middle of a large body."""
+        """Ask whether the server has the base. Asking first also gets any refusal before a large body is sent."""
         try:
             return msgspec.json.decode(
                 await http.upload("POST", wire.ROUTE, *self._opening(self._base)), type=wire.Offer

@@ -12,21 +12,11 @@ from typing import Any
 import msgspec
 
 from orchestrator.rollouts.generation import Completion, Sampling, TokenPrompt
+from orchestrator.servers import engine as engines
 from orchestrator.servers.completions import IMAGE_ROUTE, read_reply, request_body
-from orchestrator.servers.engine import (
-    CHECK,
-    ONE_TOKEN,
-    Activity,
-    Engine,
-    Generating,
-    Part,
-    Reloading,
-    ServerError,
-    Sleeping,
-)
+from orchestrator.servers.engine import CHECK, ONE_TOKEN, Activity, Part, ServerError, Settings
 from orchestrator.servers.http import HttpClient
 from orchestrator.servers.upload import Receiving, Upload
-from shared.config import Config
 from shared.config.cli import API_KEY_VARIABLE
 from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
@@ -37,16 +27,15 @@ _PROGRESS = ("generation_tokens_total", "prompt_tokens_total", "layers_total")
 _ACTIVITY = ("num_requests_running", "num_requests_waiting", "generation_tokens_total")
 _BUSY_SECONDS = (0.2, 1.0, 3.0)  # before each further try of a load that was turned away
 _SEE_THE_FOLDER = 'see that it has the run folder at the same path, or set inference.weight_transport = "network"'
-_FIT_THE_ADAPTER = "see that it has the LoRA flags which the `inference` command gives vLLM"
 
 
-class HttpEngine(Engine):
+class HttpEngine(engines.Engine):
     """The routes that a plain `vllm serve` has."""
 
-    def __init__(self, url: str, config: Config, key: str | None = None) -> None:
-        self._http, self._config = HttpClient(url, key), config
+    def __init__(self, url: str, settings: Settings, key: str | None = None) -> None:
+        self._http, self._settings = HttpClient(url, key), settings
         self.url = self._http.url
-        self._served_name = config.model.name
+        self._served_name = settings.model.name
 
     async def read_progress(self, timeout: float) -> float | None:
         counters = await self._read_metrics(_PROGRESS, timeout)
@@ -59,7 +48,7 @@ class HttpEngine(Engine):
         return Activity(int(running + waiting), int(waiting), tokens)
 
     async def _read_metrics(self, names: tuple[str, ...], timeout: float) -> dict[str, float]:
-        """Those that it has, each summed over the engines behind it."""
+        """Those of the named metrics that it reports, each summed over the engines behind it."""
         with suppress(ServerError, TimeoutError, ValueError):
             async with asyncio.timeout(timeout):
                 lines = _METRIC.findall((await self._http.control("GET", "/metrics")).decode())
@@ -94,7 +83,7 @@ class HttpEngine(Engine):
                 f"{self.url} serves {names}, not {name}: start it with that model, "
                 f"or with --served-model-name {name} if this is a copy of it."
             )
-        seq_len = self._config.model.seq_len
+        seq_len = self._settings.model.seq_len
         if (context := card.get("max_model_len") or seq_len) < seq_len:
             raise InputError(
                 f"{self.url} has a context of {context} tokens: start it with --max-model-len {seq_len}, "
@@ -112,7 +101,7 @@ class HttpEngine(Engine):
     async def _require(self, method: str, route: str, fix: str, body: Any = None) -> Any:
         """A call that turns a missing route or a wrong key into one sentence with its fix."""
         try:
-            return await self._call(method, route, body, timeout=self._config.inference.outage_timeout)
+            return await self._call(method, route, body, timeout=self._settings.inference.outage_timeout)
         except ServerError as error:
             if error.status in (401, 403):
                 raise InputError(f"{self.url} refuses the API key: set {API_KEY_VARIABLE} to its key.") from None
@@ -123,7 +112,7 @@ class HttpEngine(Engine):
         return {}
 
     async def _call(self, method: str, route: str, body: Any = None, *, timeout: float | None = None) -> Any:
-        timeout = timeout or self._config.inference.startup_timeout
+        timeout = timeout or self._settings.inference.startup_timeout
         try:
             async with asyncio.timeout(timeout):
                 raw = await (
@@ -137,13 +126,14 @@ class HttpEngine(Engine):
             return {}
 
 
-class PolicyEngine(HttpEngine, Reloading, Receiving, Sleeping):
+class PolicyEngine(HttpEngine, engines.Reloading, engines.Sleeping, Receiving):
     """For the model that is trained, with vLLM's development routes."""
 
     _has_loaded = False
+    _adapter_fixes: tuple[str, ...] = ()  # what to try if its first adapter does not load
 
     async def check_settings(self, *, will_reload: bool) -> None:
-        model = self._config.model
+        model = self._settings.model
         card = await self._find_model(model.name, "inference.urls")
         if will_reload and card.get("owned_by") == "vllm" and load_architecture(model).model_type == "gpt_oss":
             raise InputError(
@@ -154,7 +144,7 @@ class PolicyEngine(HttpEngine, Reloading, Receiving, Sleeping):
         if model.lora:
             fix = "start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
             await self._require("POST", "/v1/load_lora_adapter", fix, {})
-        if self._config.deterministic:
+        if self._settings.deterministic:
             await self._require_batch_invariance()
 
     async def read_label(self, timeout: float) -> str:
@@ -173,7 +163,7 @@ class PolicyEngine(HttpEngine, Reloading, Receiving, Sleeping):
         return bool((await self._call("GET", "/is_paused")).get("is_paused"))
 
     async def send_weights(self, upload: Upload, *, may_patch: bool) -> tuple[Path, int]:
-        timeout = self._config.inference.startup_timeout
+        timeout = self._settings.inference.startup_timeout
         try:
             async with asyncio.timeout(timeout):
                 return await upload.send(self._http, may_patch=may_patch)
@@ -211,7 +201,7 @@ class PolicyEngine(HttpEngine, Reloading, Receiving, Sleeping):
             except ServerError as error:
                 if error.status not in (None, 429, 502, 503, 504):
                     raise self._failed_load(path, error) from None
-                if delay is None or error.status is None:  # it can be made again, when the server rejoins
+                if delay is None or error.status is None:  # the load is repeated when the server rejoins
                     raise
                 await asyncio.sleep(delay)
                 if undo:  # a proxy may have given up on a load that went through
@@ -223,14 +213,16 @@ class PolicyEngine(HttpEngine, Reloading, Receiving, Sleeping):
     def _failed_load(self, path: Path, error: ServerError) -> ServerError:
         fixes = []
         if not self._has_loaded:  # otherwise its settings are known to be right
-            fixes += [_SEE_THE_FOLDER] if self._config.inference.weight_transport == "files" else []
-            fixes += [_FIT_THE_ADAPTER] if self._config.model.lora and not self._config.diffusion else []
+            fixes += [_SEE_THE_FOLDER] if self._settings.inference.weight_transport == "files" else []
+            fixes += self._adapter_fixes if self._settings.model.lora else ()
         message = f"a server cannot load {path}: {'; then '.join([*fixes, 'restart it'])} ({error})"
         return ServerError(message, error.status, needs_restart=True)
 
 
-class VllmEngine(PolicyEngine, Generating):
+class VllmEngine(PolicyEngine, engines.Generating):
     """For a language model that is trained."""
+
+    _adapter_fixes = ("see that it has the LoRA flags which the `inference` command gives vLLM",)
 
     async def generate(
         self, prompt: TokenPrompt, sampling: Sampling, *, cache_salt: str, adapter: str | None

@@ -75,9 +75,9 @@ class SimulatedTransport(WeightUpdate):
     def needs_pause(self, loader: Loader) -> bool:
         return loader.usage.is_in_service
 
-    async def transfer(self, loader: Loader) -> None:
-        pass
+    async def transfer(self, loader: Loader) -> Path:
+        return Path()
 
-    async def load(self, loader: Loader) -> None:
+    async def load(self, loader: Loader, path: Path) -> None:
         if self.needs_pause(loader):
             await asyncio.sleep(self.pause_seconds)

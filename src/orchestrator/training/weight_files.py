@@ -25,13 +25,11 @@ class FolderUpdate(WeightUpdate):
         """An adapter is loaded under a new name, so running requests finish on their own."""
         return self.weights.kind is not WeightsKind.ADAPTER
 
-    async def transfer(self, loader: Loader) -> None:
+    async def transfer(self, loader: Loader) -> Path:
         loader.usage.add_sync_bytes(self.num_bytes)
+        return self.path
 
-    async def load(self, loader: Loader) -> None:
-        await self.load_from(self.path, loader)
-
-    async def load_from(self, path: Path, loader: Loader) -> None:
+    async def load(self, loader: Loader, path: Path) -> None:
         await (loader.load_weights(path) if self.needs_pause(loader) else loader.load_adapter(self.weights, path))
 
 

@@ -16,19 +16,11 @@ from shared.rpc.weight_patches import Signer, require_secret_beyond_loopback
 
 
 @dataclass
-class _NetworkUpdate(WeightUpdate):
-    local: FolderUpdate
-    upload: Upload
-    paths: dict[Loader, Path] = field(default_factory=dict)
+class _NetworkUpdate(FolderUpdate):
+    upload: Upload = field(kw_only=True)
 
-    def needs_pause(self, loader: Loader) -> bool:
-        return self.local.needs_pause(loader)
-
-    async def transfer(self, loader: Loader) -> None:
-        self.paths[loader] = await loader.send(self.upload)
-
-    async def load(self, loader: Loader) -> None:
-        await self.local.load_from(self.paths[loader], loader)
+    async def transfer(self, loader: Loader) -> Path:
+        return await loader.send(self.upload)
 
 
 class NetworkTransport:
@@ -49,7 +41,7 @@ class NetworkTransport:
             upload = self._uploads[weights] = await asyncio.to_thread(Upload, local.path, base, keep, self._sign)
         except OSError as error:
             raise TandemError(f"cannot prepare {local.path} for the servers: {error}") from None
-        return _NetworkUpdate(local, upload)
+        return _NetworkUpdate(local.path, weights, upload=upload)
 
     async def prune(self, in_use: set[WeightsId]) -> None:
         for weights in self._uploads.keys() - in_use:

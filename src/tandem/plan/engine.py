@@ -3,20 +3,21 @@
 import asyncio
 import itertools
 import math
+from pathlib import Path
 
 from orchestrator.rollouts.generation import Completion, Sampling, TokenPrompt
-from orchestrator.servers.engine import Activity
-from orchestrator.servers.null import NullEngine
+from orchestrator.servers.engine import Activity, Generating, Reloading
+from orchestrator.servers.weights import UNTOUCHED_LABEL
 from shared.runtime.clock import now
 from tandem.plan.decoding import Decoder
 from tandem.plan.workload import Workload
 
 
-class ModelledEngine(NullEngine):
+class ModelledEngine(Generating, Reloading):
     """An `Engine` that only takes time. A prompt is the number of one of the workload's groups."""
 
     def __init__(self, url: str, workload: Workload) -> None:
-        super().__init__(url)
+        self.url = url
         self.cancelled_tokens = 0.0
         self._is_paused = False
         self._workload = workload
@@ -57,6 +58,22 @@ class ModelledEngine(NullEngine):
 
     async def is_paused(self) -> bool:
         return self._is_paused
+
+    async def read_progress(self, timeout: float) -> float:
+        return now()
+
+    async def read_label(self, timeout: float) -> str:
+        return UNTOUCHED_LABEL
+
+    # It never fails, and its weights are simulated.
+    async def check_health(self, timeout: float) -> None: ...
+    async def check_settings(self, *, will_reload: bool) -> None: ...
+    async def generate_anything(self) -> None: ...
+    async def write_label(self, label: str) -> None: ...
+    async def load_weights(self, path: Path) -> None: ...
+    async def load_adapter(self, name: str, path: Path) -> None: ...
+    async def unload_adapter(self, name: str) -> None: ...
+    async def close(self) -> None: ...
 
     def _set_paused(self, is_paused: bool) -> None:
         self._catch_up()

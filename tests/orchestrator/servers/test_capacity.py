@@ -10,7 +10,6 @@ from orchestrator.rollouts.generation import Sampling
 from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.capacity import FIRST_LIMIT
 from orchestrator.servers.fleet import Fleet
-from orchestrator.servers.null import NullEngine
 from orchestrator.servers.routing import play_episodes
 from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.simulated import SimulatedTransport
@@ -39,7 +38,8 @@ class Watched(ModelledEngine):
 
 
 class Silent(Watched):
-    read_activity = NullEngine.read_activity
+    async def read_activity(self, timeout):
+        return None
 
 
 class SlowPrompts(Watched):

@@ -7,11 +7,21 @@ import pytest
 
 from orchestrator.servers.claim import LAPSE_SECONDS, RENEW_SECONDS, Claim
 from orchestrator.servers.engine import ServerError
-from orchestrator.servers.null import NullEngine
+from orchestrator.servers.weights import UNTOUCHED_LABEL
 from shared.errors import InputError
 from shared.runtime.clock import now
 from tandem.plan.clock import run_virtually
 from tests.support.models import make_model
+
+
+class LabelledEngine:
+    url, label = "server", UNTOUCHED_LABEL
+
+    async def read_label(self, timeout):
+        return self.label
+
+    async def write_label(self, label):
+        self.label = label
 
 
 async def keep_renewing(claim):
@@ -22,7 +32,7 @@ async def keep_renewing(claim):
 
 def test_a_claim_keeps_others_out_until_it_is_released_or_lapses(tmp_path):
     async def main():
-        engine = NullEngine("server")
+        engine = LabelledEngine()
         (tmp_path / "run").mkdir()
         first, second = (
             Claim(engine, folder, 1)
@@ -57,7 +67,7 @@ def test_a_claim_keeps_others_out_until_it_is_released_or_lapses(tmp_path):
 
 def test_a_resume_takes_over_from_its_own_crashed_start_at_once(tmp_path):
     async def main():
-        engine, began = NullEngine("server"), now()
+        engine, began = LabelledEngine(), now()
         await Claim(engine, tmp_path, 1).take()
         await (resumed := Claim(engine, tmp_path, 1)).wait_until_free(1)
         await resumed.take()

@@ -10,8 +10,8 @@ from aiohttp import web
 from inference.text.engine import Engine
 from orchestrator.monitor.metrics_file import read_metrics
 from orchestrator.monitor.report import write_report
-from orchestrator.servers.engine import ServerError
-from orchestrator.servers.rate_limit import RateLimiter
+from orchestrator.servers.calls import RateLimiter
+from orchestrator.servers.engine import ServerError, Settings
 from orchestrator.servers.server import Server
 from orchestrator.servers.usage import Usage
 from shared.runtime.clock import now
@@ -159,7 +159,7 @@ def test_a_reload_that_is_turned_away_is_made_again(project, start_server, serve
 def test_a_stuck_server_that_never_joined_is_not_resumed_since_a_killed_run_may_have_left_it_half_loaded(project):
     async def main():
         engine = mock.AsyncMock(url="s")
-        server = Server(engine, project.config(), RateLimiter(None))
+        server = Server(engine, Settings.of(project.config()), RateLimiter(None))
         server.mark_down(ServerError("it hangs", is_stuck=True))
         await server.prove()
         return engine.method_calls, server.is_stuck

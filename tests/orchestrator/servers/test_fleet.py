@@ -11,7 +11,7 @@ from torch.distributed.checkpoint import FileSystemReader
 
 from orchestrator.checkpoint import buffer_dataset
 from orchestrator.servers import fleet
-from orchestrator.servers.rate_limit import RateLimiter
+from orchestrator.servers.calls import RateLimiter
 from shared.errors import InputError, TandemError
 from shared.runtime.layout import steps_in
 from tandem.audit import audit
