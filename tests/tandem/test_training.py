@@ -40,7 +40,7 @@ def test_a_list_a_dataset_and_a_closure_train_inside_an_event_loop(project, serv
     assert [step["reward/mean"] // 10 for step in run.steps] == [12, 12] and run.steps[0]["grad_norm"] > 0
     assert [line["eval/default/reward"] // 10 for line in run.evaluations] == [22, 22]
     assert "step 2/2" in capsys.readouterr().out and not audit(run.folder).breaches
-    with pytest.raises(tandem.InputError, match=r"holds an earlier run. Continue it with ckpt=\{"):
+    with pytest.raises(tandem.InputError, match=r"holds an earlier run. Continue it with .*in Python, ckpt=\{"):
         tandem.train(config=project.config_path)
 
 
