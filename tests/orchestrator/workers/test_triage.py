@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from orchestrator.envs.environment import open_environments
+from orchestrator.algorithms.loading import open_algorithm
 from orchestrator.rewards.styles import Progress
 from orchestrator.rollouts.generation import Sampling
 from orchestrator.workers.failures import Outage
@@ -83,13 +83,14 @@ def with_groups(folder, env, scenario):
 
     async def main():
         async with Teardown() as teardown:
-            envs, _ = await open_environments(config, config.env, WorkerPools(folder / "log", teardown))
+            algorithm = await open_algorithm(config, config.env, WorkerPools(folder / "log", teardown))
+            envs = algorithm.envs
 
             async def group(replies, n=None):
                 server = SeededServer(tokenizer, replies)
                 server.sent = {}
                 episodes = await envs["default"].generate(0, server, Sampling(n or len(replies), 1.0, 300, 0))
-                return await envs["default"].score(0, episodes, Progress(0, 1))
+                return await algorithm.assign_advantages(await envs["default"].score(0, episodes, Progress(0, 1)))
 
             await scenario(group)
 
