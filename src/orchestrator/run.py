@@ -97,9 +97,8 @@ async def orchestrate(
             save = partial(trainer.save_model, is_final=False)
             best = BestWeights(config, save, hashes.evaluation[setup_key(metric)], evaluated)
     # A deterministic run needs all servers on the schedule's version, and a colocated trainer's turn stops them all.
-    pinned = (
-        policy.fleet.pinned if policy.fleet and not (config.deterministic or servers.placement.is_colocated) else None
-    )
+    may_overlap = not (config.deterministic or servers.placement.is_colocated)
+    pinned = policy.fleet.pinned if policy.fleet and may_overlap else None
     evaluator, steps = Evaluator(config, policy.fleet, algorithm), {line["step"] for line in evaluated}
     evaluations = EvalSchedule(config, evaluator, policy, buffer, timer, run_log, pinned, steps, best)
 

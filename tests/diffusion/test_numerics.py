@@ -46,7 +46,8 @@ def samples_of(trajectories):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_with_no_noise_the_image_is_the_pipelines_own(project, server, kind):
+def test_with_no_noise_the_image_is_the_pipelines_own(project, start_server, kind):
+    server = start_server(flags="--deterministic")  # or a pixel could depend on when the other request arrives
     config = project.config("--diffusion.eval-steps 5")  # it divides 1,000, so diffusers' DDIM lands on each timestep
     pipeline = diffusers.DiffusionPipeline.from_pretrained(config.model.name)
     ours = generate(server, config, Sampling(2, 0, 1, seed=7))
@@ -172,7 +173,7 @@ def test_packing_trains_each_step_once_and_computes_each_state_once(rollouts, ma
         actions += [(bytes([prompt]), step, latents[step], latents[step + 1]) for step in range(length)]
     passes, found = pack(samples, max_states, ranks), []
     for each in passes:
-        for sample, source, result in zip(each.samples, each.sources, each.results, strict=True):
+        for (sample, result, _), source in zip(each.actions, each.sources, strict=True):
             state = each.states[source]
             found.append((state.conditioning, state.step, *np.frombuffer(bytes(state.latent) + bytes(result), "<f4")))
             assert sample.logprobs.tolist() == [found[-1][3]]

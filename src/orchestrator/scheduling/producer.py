@@ -73,8 +73,8 @@ class RolloutProducer:
     async def take(self) -> list[Group]:
         """More of the coming step's groups, or none once the batch is whole.
 
-        After the first, it waits a little for others: one call to the trainer costs less than two. A
-        deterministic run waits for all, since the gradient's last digits depend on how the batch is cut.
+        After the first, it waits a little for others: one call to the trainer costs less than two. A deterministic run
+        waits for all, since the gradient's last digits depend on how the batch is cut.
         """
         groups: list[Group] = []
         with suppress(TimeoutError):
