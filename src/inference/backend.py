@@ -1,13 +1,16 @@
 """What the embedded server needs of a kind of model. Pausing, reloading, sleeping and adapters are the same for all."""
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from aiohttp import web
 from torch import nn
 
 from inference.adapters import Adapters
+from shared.modeling.loading import choose_device
+from shared.runtime.cores import CoreShare
 
 
 class LayerCounter:
@@ -35,25 +38,46 @@ class Job(Protocol):
         """The trainer waits for it, so it goes before rollouts."""
 
 
-class Engine(Protocol):
-    """Generates on one thread. Another may append to `waiting`, or set a job's `finish_reason`."""
+J = TypeVar("J", bound=Job)
+
+
+class BaseEngine(ABC, Generic[J]):
+    """Generates on one thread. Another may `add` jobs, or set a job's `finish_reason`.
+
+    It batches continuously, so a request's last digits depend on what else is in its batches.
+    """
 
     adapters: Adapters
-    progress: LayerCounter
-    waiting: deque[Any]
-    running: list[Any]
-    num_actions: int  # tokens or denoising steps, since it started
 
-    def step(self) -> Sequence[Job]:
-        """One pass of the model. Returns the jobs that finished."""
+    def __init__(self, cores: CoreShare | None) -> None:
+        self._cores, self._device = cores, choose_device()
+        self.progress = LayerCounter()
+        self.waiting: deque[J] = deque()
+        self.running: list[J] = []
+        self.num_actions = 0  # tokens or denoising steps, since it started
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def add(self, jobs: Sequence[J]) -> None:
+        self.waiting.extend(jobs)
+
+    @abstractmethod
+    def step(self) -> list[J]:
+        """One pass of the model. Returns the jobs that finished. A pause, reload or sleep comes between two calls."""
+
+    @abstractmethod
     def forget(self) -> None:
         """Drop all that earlier requests have left in a cache."""
 
+    @abstractmethod
     def sleep(self) -> None: ...
 
+    @abstractmethod
     def wake(self) -> None: ...
 
+    @abstractmethod
     def reload(self, path: str) -> None: ...
 
 
@@ -63,7 +87,7 @@ class Backend(Protocol):
     request_types: ClassVar[dict[str, type[Any]]]  # for each route, a msgspec struct with a `model`
 
     @property
-    def engine(self) -> Engine: ...
+    def engine(self) -> BaseEngine[Any]: ...
 
     def jobs(self, request: Any, adapter: str | None) -> Sequence[Job]:
         """Raises ValueError for a request that cannot be served."""

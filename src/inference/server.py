@@ -1,23 +1,22 @@
 """The embedded server: the engine behind the routes of vLLM that Tandem uses."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from inference.backend import Backend, Job
+from inference.backend import Backend, BaseEngine, Job
 from inference.listening import listening
-from inference.scheduling import ContinuousBatching, OneAtATime
 from inference.text.backend import TextBackend
 from shared.config import Config
 from shared.modeling.loading import use_deterministic_kernels
 from shared.runtime.cores import CoreShare
 from shared.runtime.logs import log
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class ReloadRequest(msgspec.Struct):
@@ -40,6 +39,29 @@ class AdapterRequest(msgspec.Struct):
     lora_path: str = ""
 
 
+class OneAtATime:
+    """Each request runs alone, from an empty cache to its end, so its result depends on it and the weights alone."""
+
+    def __init__(self, engine: BaseEngine[Job]) -> None:
+        self._engine = engine
+        self._requests: deque[Sequence[Job]] = deque()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._requests)
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        (self._requests.appendleft if jobs[0].is_urgent else self._requests.append)(jobs)
+
+    def step(self) -> Sequence[Job]:
+        jobs = self._requests.popleft()
+        self._engine.forget()
+        self._engine.add(jobs)
+        while self._engine.has_work:
+            self._engine.step()
+        return jobs
+
+
 class Server:
     """The HTTP side. It runs the engine on one thread, and holds requests while paused or asleep."""
 
@@ -49,7 +71,7 @@ class Server:
             use_deterministic_kernels()
         self._backend = _backend_for(config, cores)
         self._engine = self._backend.engine
-        self._scheduler = (OneAtATime if config.deterministic else ContinuousBatching)(self._engine)
+        self._scheduler = OneAtATime(self._engine) if config.deterministic else self._engine
         self._thread = ThreadPoolExecutor(1)  # every call to the engine, one after the other
         self._unfinished: dict[Job, asyncio.Event] = {}
         self._wake_up = asyncio.Event()

@@ -1,6 +1,5 @@
 """Each step takes a batch of latents one denoising step further, whichever requests and steps they belong to."""
 
-from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,13 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inference.adapters import Adapters
-from inference.backend import LayerCounter
+from inference.backend import BaseEngine
 from shared.config import Config
 from shared.modeling.diffusion.families import Conditioning, Process
 from shared.modeling.diffusion.loading import load_denoiser, load_pipeline
 from shared.modeling.diffusion.schedules import log_density
 from shared.modeling.diffusion.spec import read_spec
-from shared.modeling.loading import borrow_idle_cores, choose_device, compute_dtype
+from shared.modeling.loading import borrow_idle_cores, compute_dtype
 from shared.runtime.cores import CoreShare
 
 
@@ -57,26 +56,22 @@ class Job:
         return self if self.step else (self.request, self.start_seed)
 
 
-class Engine:
-    """Generates on one thread. Another may append to `waiting`, or set a job's `finish_reason`."""
+class Engine(BaseEngine[Job]):
+    """Generates the trajectories of a diffusion pipeline."""
 
     def __init__(self, config: Config, cores: CoreShare | None = None) -> None:
         assert config.diffusion
-        self._cores, self._batch_size = cores, config.diffusion.batch_size
-        self._device = choose_device()
+        super().__init__(cores)
+        self._batch_size = config.diffusion.batch_size
         self._dtype = compute_dtype(config.model, self._device)
         self.spec = read_spec(config.model.name)
         self._pipeline = load_pipeline(self.spec, self._dtype).to(self._device)
         self._model = getattr(self._pipeline, self.spec.denoiser_name)
         self._empty_prompt: Conditioning | None = None
         self.adapters = Adapters(self._model)
-        self.progress = LayerCounter()
         for component in self._pipeline.components.values():
             if isinstance(component, torch.nn.Module):
                 self.progress.watch(component)
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []
-        self.num_actions = 0
 
     def step(self) -> list[Job]:
         """Returns the jobs that finished. The oldest go first, so that groups reach the trainer one by one."""

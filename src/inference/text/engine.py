@@ -1,20 +1,19 @@
 """Continuous batching: each step admits what fits, and gives every running sequence one more token."""
 
-from collections import deque
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
 
 from inference.adapters import Adapters
-from inference.backend import LayerCounter
+from inference.backend import BaseEngine
 from inference.text.runners import PlainRunner, TreeRunner
 from inference.text.sampling import sample
 from inference.text.sequences import Sequence
 from shared.config import Config
 from shared.modeling.architecture import load_architecture
 from shared.modeling.fast_path import use_tree_attention
-from shared.modeling.loading import attention_shapes, borrow_idle_cores, choose_device, compute_dtype, load_model
+from shared.modeling.loading import attention_shapes, borrow_idle_cores, compute_dtype, load_model
 from shared.modeling.vision.encoder import EncodedPrompt, ImageEncoder
 from shared.runtime.cores import CoreShare
 from shared.runtime.logs import log
@@ -23,12 +22,11 @@ MAX_RUNNING = 512
 MAX_SLOTS = 1 << 20
 
 
-class Engine:
-    """Generates on one thread. Another may append to `waiting`, or set a sequence's `finish_reason`."""
+class Engine(BaseEngine[Sequence]):
+    """Generates the completions of a language model."""
 
     def __init__(self, config: Config, cores: CoreShare | None = None) -> None:
-        self._cores = cores
-        self._device = choose_device()
+        super().__init__(cores)
         self._architecture = load_architecture(config.model)
         self._dtype = compute_dtype(config.model, self._device)
         model = load_model(config.model.name, self._architecture, self._dtype)
@@ -40,13 +38,9 @@ class Engine:
             log.warning(f"This model generates one sequence at a time, which is exact but slower: {reason}")
         self._runner = PlainRunner(model) if reason else TreeRunner(model, self._capacity)
         self.adapters = Adapters(model)
-        self.progress = LayerCounter()
         self.progress.watch(model)
         self._encoder = ImageEncoder(config.model, self._dtype, self._device)
         self._encoder.on_load = self.progress.watch
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
-        self.num_actions = 0
 
     def step(self) -> list[Sequence]:
         """Returns the sequences that finished."""
