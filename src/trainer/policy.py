@@ -36,20 +36,28 @@ class Actions(NamedTuple):
     means: Tensor | None = None  # [P, D], where actions are Gaussian: in units of their deviation, for the exact KL
 
 
+class ExportsWeights(Protocol):
+    """Writes one kind of model in its published form."""
+
+    def export(self, path: Path) -> Callable[[], None]: ...
+    def merge(self, adapter: Path) -> Callable[[], None]: ...
+
+
 class Policy(nn.Module, ABC):
     """A model under training, and FSDP's root unit."""
 
     model: Any  # an nn.Module. A checkpoint holds its trained parameters, under their names.
     blocks: list[nn.Module]  # its repeated layers
+    _exporter: ExportsWeights
 
     @classmethod
     @abstractmethod
     def load(cls, config: Config, world: World, *, is_frozen: bool = False) -> Self:
         """Sharded over the ranks, and on their devices."""
 
-    @abstractmethod
     def limits(self) -> dict[str, float]:
         """What a client must know to send samples that fit. It gets them in answer to its Hello."""
+        return {}
 
     @abstractmethod
     def fault_in(self, sample: Sample) -> str | None:
@@ -63,13 +71,13 @@ class Policy(nn.Module, ABC):
     def forward(self, batch: Any, temperature: float) -> Actions:
         """Score one of the micro-batches from `pack`."""
 
-    @abstractmethod
     def export(self, path: Path) -> Callable[[], None]:
         """Give the function that writes the weights for a server. Every rank runs both, before the next update."""
+        return self._exporter.export(path)
 
-    @abstractmethod
     def merge_adapter(self, adapter: Path) -> Callable[[], None]:
         """The same for the whole model with this exported adapter merged in."""
+        return self._exporter.merge(adapter)
 
     def release(self) -> None:
         """Call after a forward with no backward. FSDP would keep the root's weights gathered, past the next update."""

@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -76,9 +75,6 @@ class Denoiser(Policy):
         )
         return policy
 
-    def limits(self) -> dict[str, float]:
-        return {}
-
     def fault_in(self, sample: Sample) -> str | None:
         process, steps = self._process, sample.positions
         if not len(steps) or (np.diff(steps) != 1).any() or steps[0] < 0 or steps[-1] >= process.num_actions:
@@ -107,12 +103,6 @@ class Denoiser(Policy):
         logprobs = log_density(self._stacked([action.result for action in batch.actions]), means, deviations)
         entropy = deviations.log() + math.log(2 * math.pi * math.e) / 2
         return Actions(logprobs, entropy, means.flatten(1) / deviations[:, None])
-
-    def export(self, path: Path) -> Callable[[], None]:
-        return self._exporter.export(path)
-
-    def merge_adapter(self, adapter: Path) -> Callable[[], None]:
-        return self._exporter.merge(adapter)
 
     def _stacked(self, latents: Sequence[memoryview]) -> Tensor:
         array = np.frombuffer(bytearray().join(latents), "<f4").reshape(-1, *self._process.latent_shape)

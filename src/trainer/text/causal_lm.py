@@ -1,9 +1,7 @@
 """A causal language model as a policy: a prefix tree in, its targets' log-probabilities out."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -112,12 +110,6 @@ class CausalLM(Policy):
             return Actions(*own_head_logprobs(self.model, output, *wanted))
         hidden, head = output.last_hidden_state[0], self.model.get_output_embeddings()
         return Actions(*target_logprobs(hidden, head, *wanted, self._transform, fuse=self.runner.compiles))
-
-    def export(self, path: Path) -> Callable[[], None]:
-        return self._exporter.export(path)
-
-    def merge_adapter(self, adapter: Path) -> Callable[[], None]:
-        return self._exporter.merge(adapter)
 
     def _image_runs(self, tree: Tree) -> list[Run]:
         if not any(sample.conditioning for sample in tree.samples):
