@@ -1,19 +1,36 @@
 """Saving and loading model and optimizer, in a form that does not depend on the number of ranks."""
 
+import pickle
 import threading
 from operator import attrgetter
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.tensor import DTensor
 
 from shared.runtime.files import writing
 from trainer.learner import Learner
 from trainer.policy import Policy
-from trainer.state_index import SafeReader, read_index
+
+_RECORDS = {
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
+}
 
 
 class Snapshot(dcp.DefaultSavePlanner):
@@ -72,6 +89,40 @@ def _to_host(tensor: Tensor) -> Tensor:
     With non_blocking it would be pinned, in blocks that torch rounds up to powers of two and never gives back.
     """
     return tensor.to("cpu", copy=True)
+
+
+class _RecordsOnly(pickle.Unpickler):
+    """torch stores the index of a saved state as a pickle, and a plain pickle can run any code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib" and name == "PosixPath":
+            return PurePosixPath  # where it was written, with no methods that reach a disk
+        if name not in _RECORDS.get(module, ()):
+            raise pickle.UnpicklingError(f"it would call {module}.{name}, which is no part of an index")
+        return super().find_class(module, name)
+
+
+def read_index(folder: Path) -> Metadata:
+    """Raises ValueError unless it lists only tensors, in files of this folder. torch reads those as plain data."""
+    if not (path := folder / ".metadata").is_file():
+        raise ValueError(f"{folder} holds no saved state")
+    try:
+        with path.open("rb") as file:
+            index: Metadata = _RecordsOnly(file).load()
+        if not all(isinstance(each, TensorStorageMetadata) for each in index.state_dict_metadata.values()):
+            raise ValueError("it lists more than tensors")
+        if any(Path(each.relative_path).name != each.relative_path for each in index.storage_data.values()):
+            raise ValueError("it names a file outside its folder")
+    except Exception as error:  # a pickle can be wrong in any way
+        raise ValueError(f"{path} is refused: {error}") from None
+    return index
+
+
+class SafeReader(dcp.FileSystemReader):
+    """torch's reader, with the index read by `read_index`."""
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return read_index(Path(self.path))
 
 
 def check_fits(learner: Learner, path: Path) -> None:

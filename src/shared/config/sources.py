@@ -15,8 +15,7 @@ from pydantic import ValidationError
 from pydantic_settings import BaseSettings, InitSettingsSource
 
 from shared.config.diffusion import diffusion_defaults
-from shared.config.env import reward_tables
-from shared.config.kept_secrets import check_no_secret_leaks, with_secrets_restored
+from shared.config.env import public_source, reward_tables
 from shared.config.keys import FIELDS, OPTIONAL_TABLES, explain
 from shared.config.model_files import MODEL_INDEX, has_file
 from shared.config.paths import anchor_paths
@@ -24,7 +23,7 @@ from shared.config.root import Config
 from shared.config.tables import flatten
 from shared.config.toml_files import read_toml
 from shared.errors import InputError
-from shared.runtime.redaction import hide, redacted
+from shared.runtime.redaction import HIDDEN, has_key, hide, redacted
 
 Tree = dict[str, Any]
 Assignments = Sequence[tuple[str, str]]  # dotted keys, each with its text
@@ -38,13 +37,13 @@ def load_config(
     """`files` are TOML files and names of recipes, or the tables of one file."""
     tree = _merge(over_files or {}, _files_over_variables(files, environ))
     tree = _assign(flags, tree)
-    tree = with_secrets_restored(tree, environ)
+    tree = _with_secrets_restored(tree, environ)
     anchor_paths(tree, Path.cwd())
     try:
         config = Config.model_validate(_for_its_model(tree))
     except ValidationError as error:
         raise InputError(hide("\n".join(dict.fromkeys(explain(detail) for detail in error.errors())))) from None
-    check_no_secret_leaks(config)
+    _check_no_secret_leaks(config)
     return config
 
 
@@ -65,6 +64,38 @@ def _files_over_variables(files: Sequence[Path] | Tree, environ: Mapping[str, st
         and ("." in (key := name.removeprefix("TANDEM_").lower().replace("__", ".")) or key in Config.model_fields)
     ]
     return _merge(tables, _assign(variables, {}))
+
+
+def _with_secrets_restored(tree: dict[str, Any], environ: Mapping[str, str]) -> dict[str, Any]:
+    """Each value that was saved without its secret comes from a variable, which is named after its key."""
+    missing: list[str] = []
+
+    def restore(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: restore(each, f"{key}.{name}".lstrip(".")) for name, each in value.items()}
+        if isinstance(value, list):
+            return [restore(each, f"{key}.{place}") for place, each in enumerate(value)]
+        if not isinstance(value, str) or HIDDEN not in value:
+            return value
+        variable = re.sub(r"[\W_]+", "_", f"TANDEM_{key}_SECRET").upper()
+        if not environ.get(variable):
+            missing.append(f"{key}: was saved as {value!r}. Put the whole value in the variable {variable}.")
+        return environ.get(variable)
+
+    restored: dict[str, Any] = restore(tree, "")
+    if missing:
+        advice = "A run folder keeps no secrets. Set these variables, or use the config that the run was started with."
+        raise InputError("\n".join([*missing, advice]))
+    return restored
+
+
+def _check_no_secret_leaks(config: Config) -> None:
+    for key, env in config.named_envs:
+        if public_source(env.data) and has_key([env.data, env.data_args]):
+            raise InputError(
+                f"{key}.data: it or data_args holds a secret, which would be saved with every problem. "
+                "Give the secret to that server itself, or to a proxy in front of it."
+            )
 
 
 def _for_its_model(tree: Tree) -> Tree:
