@@ -71,9 +71,8 @@ class WeightStore:
 
     async def _read_parcel(self, http: web.Request) -> wire.Parcel:
         frame = await _read_frame(http)
-        if not hmac.compare_digest(
-            http.headers.get(wire.SIGNATURE_HEADER, "").encode(errors="replace"), self._sign(frame).encode()
-        ):
+        signature = http.headers.get(wire.SIGNATURE_HEADER, "").encode(errors="replace")
+        if not hmac.compare_digest(signature, self._sign(frame).encode()):
             raise web.HTTPForbidden(text=f"{SECRET_VARIABLE} differs on the two sides")
         try:
             return msgspec.json.decode(frame, type=wire.Parcel)

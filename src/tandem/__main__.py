@@ -31,9 +31,8 @@ def evaluate(args: argparse.Namespace) -> int:
 
     metrics = asyncio.run(evaluate(config, args.weights, args.output))
     print(json.dumps({name: value if value == value else None for name, value in metrics.items()}, indent=2))
-    return (
-        1 if any(value != value or (value and name.endswith("/incomplete")) for name, value in metrics.items()) else 0
-    )
+    has_gaps = any(value != value or (value and name.endswith("/incomplete")) for name, value in metrics.items())
+    return 1 if has_gaps else 0
 
 
 def export(args: argparse.Namespace) -> int:

@@ -46,7 +46,8 @@ async def evaluate(config: Config, weights: Path | None, output: Path | None = N
         raise InputError(f"{key}: `tandem eval` samples and scores replies. Remove that key, and set a `reward`.")
     if weights:
         check_transport(config)
-    output = output or config.output_dir.with_name(f"{config.output_dir.name}-eval") / _unique_name()
+    unique_name = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
+    output = output or config.output_dir.with_name(f"{config.output_dir.name}-eval") / unique_name
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output: {output} exists already. Name a new folder for the completions.")
     step = _step_of(weights)
@@ -56,10 +57,6 @@ async def evaluate(config: Config, weights: Path | None, output: Path | None = N
         elif weights:
             check_weights(config, weights)
         return await _evaluate(config, weights, step, RunFolder(output))
-
-
-def _unique_name() -> str:
-    return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
 
 
 def _step_of(weights: Path | None) -> int:
@@ -81,15 +78,8 @@ def _exported(config: Config, checkpoint: Path, output: Path) -> Iterator[Path]:
     log.info(f"Exporting {checkpoint}")
     folder = output / "weights"
     dtype = "bfloat16" if config.model.dtype == "bfloat16" else "float32"
-    command = [
-        *module_command("tandem"),
-        "export",
-        f"--dtype={dtype}",
-        "--no-merge",
-        "--",
-        f"{checkpoint}",
-        f"{folder}",
-    ]
+    options = [f"--dtype={dtype}", "--no-merge"]
+    command = [*module_command("tandem"), "export", *options, "--", str(checkpoint), str(folder)]
     try:
         if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:  # it needs torch
             raise InputError(f"--weights: {done.stderr[-1000:].strip().removeprefix('error: ')}")

@@ -18,7 +18,7 @@ from shared.runtime.grace import end_after_grace
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
 from shared.runtime.placement import place, visible_gpus, weakest_gpu
-from shared.runtime.processes import kill, run_program, stop_signals, stop_with_parent
+from shared.runtime.processes import kill, kill_group, run_program, stop_signals, stop_with_parent
 from shared.runtime.restarts import NEW_TRAINER_SIGNAL, RESTARTS_VARIABLE
 from shared.runtime.tasks import first_of
 
@@ -120,8 +120,7 @@ class Launcher:
 
     def _kill_children(self) -> None:
         for process in self._children:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            kill_group(process.pid)
 
 
 def _suspend() -> None:

@@ -5,7 +5,8 @@ import queue
 import secrets
 import threading
 import time
-from typing import Any, Self
+from types import SimpleNamespace
+from typing import Self
 
 import filelock
 import msgspec
@@ -88,7 +89,8 @@ class Endpoint:
         if keys := sockets.key_pairs():
             self._authenticator = ThreadAuthenticator(self._context)
             self._authenticator.start()
-            self._authenticator.configure_curve_callback("*", _OnlyKey(keys[1].public))
+            only_ours = SimpleNamespace(callback=lambda domain, key: secrets.compare_digest(key, keys[1].public))
+            self._authenticator.configure_curve_callback("*", only_ours)
             self._socket.curve_secretkey, self._socket.curve_server = keys[0].secret, True
         try:
             self._socket.bind(address)
@@ -176,11 +178,3 @@ def _is_claimed(run: RunFolder) -> bool:
             return False
     except filelock.Timeout:
         return True
-
-
-class _OnlyKey:
-    def __init__(self, key: bytes) -> None:
-        self._key = key
-
-    def callback(self, domain: Any, key: bytes) -> bool:
-        return secrets.compare_digest(key, self._key)

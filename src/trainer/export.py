@@ -10,7 +10,8 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,7 +86,8 @@ class TensorFile:
         partial, self._errno = path.with_name(path.name + PARTIAL), 0
         try:
             if world.rank == 0:
-                self._try(lambda: self._create(partial_of(path) / self.name, path.with_name(SPARE_EXPORT) / self.name))
+                with self._noting_failure():
+                    self._create(partial_of(path) / self.name, path.with_name(SPARE_EXPORT) / self.name)
             self._agree(world, path)
             self._fill(partial / self.name, world)
             self._agree(world, path)
@@ -120,17 +122,15 @@ class TensorFile:
                     self._write(path, name, tensor)
 
     def _write(self, path: Path, name: str, piece: Tensor, first_row: int = 0) -> None:
-        def write() -> None:
-            with path.open("r+b") as file:
-                file.seek(len(self._header) + self._offsets[name] + (first_row and first_row * piece[0].nbytes))
-                file.write(piece.contiguous().view(-1).view(torch.uint8).numpy().data)
+        with self._noting_failure(), path.open("r+b") as file:
+            file.seek(len(self._header) + self._offsets[name] + (first_row and first_row * piece[0].nbytes))
+            file.write(piece.contiguous().view(-1).view(torch.uint8).numpy().data)
 
-        self._try(write)
-
-    def _try(self, work: Callable[[], None]) -> None:
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
         """A rank that cannot write must go on, since the others wait for its pieces."""
         try:
-            work()
+            yield
         except OSError as error:
             self._errno = error.errno or errno.EIO
 

@@ -1,11 +1,10 @@
 """Starting `trainer.ranks` ranks on this machine, and watching them."""
 
-import os
 import signal
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from shared.config import Config
 from shared.config.handover import popen_with_config
@@ -13,7 +12,7 @@ from shared.errors import TandemError, describe_exit
 from shared.runtime import exit_reason
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
-from shared.runtime.processes import is_child, stop_signals
+from shared.runtime.processes import is_child, kill_group, stop_signals
 from trainer.world import STORE_VARIABLE
 
 FOLLOW_SECONDS = 3  # for the other ranks to end once one has failed
@@ -40,14 +39,9 @@ def _run_once(config: Config, num_ranks: int) -> int:
         processes = []
         for rank in map(str, range(num_ranks)):
             processes.append(popen_with_config("trainer", config, env | {"RANK": rank, "LOCAL_RANK": rank}))
-            stack.callback(_kill, processes[-1])
+            stack.callback(processes[-1].wait)
+            stack.callback(kill_group, processes[-1].pid)  # callbacks run from the last to the first
         return _watch(processes, RunFolder(config.output_dir))
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
 
 
 def _watch(processes: list[subprocess.Popen[bytes]], run: RunFolder) -> int:

@@ -32,7 +32,7 @@ class KVCache:
 
     def clear(self) -> None:
         self._children: dict[tuple[object, int], int] = {}  # from a parent slot, or a root, and a token
-        self._paths: dict[Sequence, NDArray[np.int64]] = {}
+        self.paths: dict[Sequence, NDArray[np.int64]] = {}
         self._free, self._num_taken = np.arange(self.capacity), 0
 
     def release(self) -> None:
@@ -42,8 +42,8 @@ class KVCache:
 
     def make_room(self, running: list[Sequence]) -> None:
         """Forget every other sequence, and see that these can be extended."""
-        self._paths = {sequence: self._paths.get(sequence, np.empty(0, np.int64)) for sequence in running}
-        if sum(len(sequence) - len(path) for sequence, path in self._paths.items()) > len(self._free) - self._num_taken:
+        self.paths = {sequence: self.paths.get(sequence, np.empty(0, np.int64)) for sequence in running}
+        if sum(len(sequence) - len(path) for sequence, path in self.paths.items()) > len(self._free) - self._num_taken:
             self._evict()
 
     def extend(self, sequences: list[Sequence]) -> tuple[list[Span], list[int]]:
@@ -52,7 +52,7 @@ class KVCache:
         computed: set[int] = set()
         this_call = object()  # a prompt that is to be scored needs all of its logits, so it takes nothing from before
         for sequence in sequences:
-            path = self._paths[sequence]
+            path = self.paths[sequence]
             tokens, slots, num_new = sequence.tokens_from(len(path)), [], 0
             root = sequence.adapter, sequence.cache_salt, sequence.images
             parent = int(path[-1]) if len(path) else (*root, this_call if sequence.needs_scores else None)
@@ -63,15 +63,12 @@ class KVCache:
                     self._num_taken += 1
                     num_new += 1
                 slots.append(parent := slot)
-            self._paths[sequence] = path = np.concatenate([path, slots])
+            self.paths[sequence] = path = np.concatenate([path, slots])
             if slots[-1] not in computed:
                 num_new = max(1, num_new)  # the cache holds no logits, so a last token is computed even if it is known
                 spans.append(Span(path, tokens[-num_new:], sequence.encoded))
                 computed.update(slots[-num_new:])
-        return spans, [int(self._paths[sequence][-1]) for sequence in sequences]
-
-    def path_of(self, sequence: Sequence) -> NDArray[np.int64]:
-        return self._paths[sequence]
+        return spans, [int(self.paths[sequence][-1]) for sequence in sequences]
 
     def store(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._layers:  # memory is only taken up as slots are written
@@ -83,7 +80,7 @@ class KVCache:
 
     def _evict(self) -> None:
         is_used = np.zeros(self.capacity, bool)
-        for path in self._paths.values():
+        for path in self.paths.values():
             is_used[path] = True
         self._children = {edge: slot for edge, slot in self._children.items() if is_used[slot]}
         self._free, self._num_taken = np.flatnonzero(~is_used), 0

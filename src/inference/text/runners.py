@@ -39,7 +39,7 @@ class TreeRunner:
         """Logits [R, V], and the row of each sequence. Equal sequences share a row."""
         spans, last_slots = self._cache.extend(sequences)
         last, rows, logits = set(last_slots), dict[int, int](), []
-        scoring = {each: self._cache.path_of(each)[:-1].tolist() for each in sequences if each.needs_scores}
+        scoring = {each: self._cache.paths[each][:-1].tolist() for each in sequences if each.needs_scores}
         scores: dict[int, dict[int, float]] = {}  # by slot, for each token that follows it in some prompt
         for sequence, path in scoring.items():
             for slot, token in zip(path, sequence.prompt[1:], strict=True):
@@ -85,9 +85,8 @@ def _fill_scores(scores: dict[int, dict[int, float]], slots: list[int], logits: 
     """`logits` has a row for each of `slots`."""
     if wanted := [(row, slot, token) for row, slot in enumerate(slots) for token in scores.get(slot, ())]:
         rows, _, tokens = map(list, zip(*wanted, strict=True))
-        for (_, slot, token), logprob in zip(
-            wanted, logits.float().log_softmax(-1)[rows, tokens].tolist(), strict=True
-        ):
+        logprobs = logits.float().log_softmax(-1)[rows, tokens].tolist()
+        for (_, slot, token), logprob in zip(wanted, logprobs, strict=True):
             scores[slot][token] = logprob
 
 

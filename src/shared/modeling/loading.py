@@ -68,7 +68,7 @@ def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) ->
     """On the CPU and without dropout, which would set trainer and sampler apart. No weight is left random."""
     # SDPA silently leaves out the soft cap on attention scores.
     soft_capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
-    loaded: Any = _loader_of(architecture).from_pretrained(
+    model, report = _loader_of(architecture).from_pretrained(
         path,
         config=copy.deepcopy(architecture),
         dtype=dtype,
@@ -76,8 +76,6 @@ def load_model(path: str, architecture: PreTrainedConfig, dtype: torch.dtype) ->
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
-    model: PreTrainedModel = loaded[0]
-    report = loaded[1]
     if unfit := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
         raise InputError(
             f"{path} has no weights of the right shape for {unfit[0]} ({len(unfit)} tensors in all). "

@@ -79,9 +79,8 @@ class TextClassifier:
             last |= {"content": completion} if last["role"] == "assistant" else {}
             texts = [self._tokenizer.apply_chat_template([*before, last], tokenize=False)]
         else:
-            texts = {"completion": [completion], "text": [question + completion], "pair": [question, completion]}[
-                self._input
-            ]
+            by_input = {"completion": [completion], "text": [question + completion], "pair": [question, completion]}
+            texts = by_input[self._input]
         options = {"add_special_tokens": self._input != "chat", "truncation": True, "max_length": self._max_length}
         encoded = dict(self._tokenizer(*texts, **options))
         if not encoded["input_ids"]:

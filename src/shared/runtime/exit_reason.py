@@ -10,10 +10,8 @@ from shared.runtime.redaction import hide
 
 def leave(run: RunFolder, error: BaseException, *, overrule: bool = False) -> None:
     """The first rank to fail makes the others fail, so the first account is the one that stays."""
-    with (
-        suppress(OSError),
-        run.trainer_failure.open("w" if overrule else "x", encoding="utf-8", errors="replace") as file,
-    ):
+    mode = "w" if overrule else "x"
+    with suppress(OSError), run.trainer_failure.open(mode, encoding="utf-8", errors="replace") as file:
         file.write(f"{exit_code_of(error)}\n{hide(describe(error))}")
 
 

@@ -10,11 +10,10 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 
 from shared.errors import Stopped, describe, exit_code_of
@@ -50,10 +49,14 @@ async def spawn(
         )
 
 
+def kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies
+        os.killpg(pid, signal.SIGKILL)
+
+
 async def kill(process: asyncio.subprocess.Process) -> None:
     """End a child from `spawn`, with whatever it started."""
-    with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies
-        os.killpg(process.pid, signal.SIGKILL)
+    kill_group(process.pid)
     await process.wait()
 
 
@@ -74,11 +77,9 @@ def stop_signals() -> list[signal.Signals]:
 
 class _FinderWithoutTorch(PathFinder):
     @classmethod
-    def find_spec(
-        cls, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(cls, fullname: str, *args: Any, **options: Any) -> ModuleSpec | None:
         # Also torchvision, torchcodec and the like, which libraries import if they find them.
-        return None if fullname.startswith("torch") else super().find_spec(fullname, path, target)
+        return None if fullname.startswith("torch") else super().find_spec(fullname, *args, **options)
 
 
 def without_torch() -> None:

@@ -49,11 +49,7 @@ _known: list[str] = []  # with those of the variables
 def redacted(settings: Any) -> Any:
     """A copy of these tables, lists and values, with HIDDEN in place of each secret."""
     keys = [secret for secret in _known if _looks_like_a_key(secret)]
-
-    def redact(text: str, secrets: list[str]) -> str:
-        return _without(text, [*secrets, *keys])
-
-    return _map_texts(settings, redact)
+    return _map_texts(settings, lambda text, secrets: _without(text, [*secrets, *keys]))
 
 
 def hide(text: str) -> str:

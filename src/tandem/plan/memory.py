@@ -76,12 +76,10 @@ class MemoryPlan:
         recompute = "with" if self.settings.recompute else "without"
         yield f"Each of {self.placement.ranks} trainer ranks: {_listed(self.trainer)}"
         yield f"  with {self.settings.tokens} tokens a pass, {recompute} activation checkpointing"
-        if self.gpu:
-            yield (
-                "  It fits."
-                if self._trainer_fits
-                else f"  It does not fit in {USABLE_SHARE:.0%} of a GPU. {self._advice()}"
-            )
+        if not self._trainer_fits:
+            yield f"  It does not fit in {USABLE_SHARE:.0%} of a GPU. {self._advice()}"
+        elif self.gpu:
+            yield "  It fits."
         if reason := self.gpu and why_whole(load_architecture(config.model), self.num_shards):
             whole = size.whole * (self.footprint.itemsize if config.model.lora else 4) / GIB
             yield f"  Each rank first loads the whole model, in {whole:.0f} GiB of host memory, since {reason}."

@@ -52,9 +52,8 @@ class Exporter:
 
     def export(self, path: Path) -> Callable[[], None]:
         if not self._config.lora:
-            return partial(
-                self._model_file(sources_of(self._model, self._dtype)).publish, path, self._world, self._finish
-            )
+            file = self._model_file(sources_of(self._model, self._dtype))
+            return partial(file.publish, path, self._world, self._finish)
         from trainer.lora import adapter_sources
 
         sources = {self._adapter_keys[name]: each for name, each in adapter_sources(self._model).items()}

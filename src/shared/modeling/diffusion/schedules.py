@@ -1,7 +1,7 @@
 """Each denoising step as a Gaussian over the next latent. A deterministic step is one with no deviation."""
 
 import math
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from diffusers import DDIMScheduler, FlowMatchEulerDiscreteScheduler
@@ -9,15 +9,6 @@ from torch import Tensor
 
 from shared.modeling.diffusion.spec import ddim_spacing
 from shared.rpc.trajectories import Denoising
-
-
-class Schedule(Protocol):
-    """The steps of one sampler."""
-
-    scheduler: Any  # the diffusers scheduler that takes the same steps without noise
-    deviations: list[float]  # of each step
-
-    def mean(self, step: int, latents: Tensor, prediction: Tensor) -> Tensor: ...
 
 
 class DdimSchedule:
@@ -91,6 +82,10 @@ class FlowSchedule:
     def mean(self, step: int, latents: Tensor, prediction: Tensor) -> Tensor:
         of_latents, of_prediction = self._factors[step]
         return latents * of_latents + prediction * of_prediction
+
+
+# Each has the `deviations` of its steps, and as `scheduler` the one of diffusers that takes them without noise.
+Schedule = DdimSchedule | FlowSchedule
 
 
 def log_density(latents: Tensor, means: Tensor, deviations: Tensor) -> Tensor:
