@@ -2,15 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import (
-    Field,
-    JsonValue,
-    PositiveFloat,
-    PositiveInt,
-    PrivateAttr,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from shared.config.section import Section, Url
 from shared.errors import InputError

@@ -3,12 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import (
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-)
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from shared.config.section import Section
 
