@@ -2,11 +2,10 @@
 
 from orchestrator.checkpoint.history import RESUME_HINT, newest_attempt
 from orchestrator.monitor.best_score import read_record
-from orchestrator.monitor.diagnosis import BROKEN, FALLEN, diagnose
+from orchestrator.monitor.diagnosis import BROKEN, FALLEN, diagnose, has_updated
 from orchestrator.monitor.failure_counts import failure_summary
 from orchestrator.monitor.metrics_file import is_evaluation, is_step, read_metrics
 from orchestrator.monitor.report import write_report
-from orchestrator.monitor.trends import has_updated
 from shared.config import Config
 from shared.errors import InputError, describe
 from shared.runtime.layout import RunFolder, is_kept, steps_in

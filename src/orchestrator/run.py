@@ -7,13 +7,19 @@ from rich.console import Console
 
 from orchestrator.algorithms.base import Algorithm
 from orchestrator.algorithms.loading import open_algorithm
-from orchestrator.checkpoint import algorithm_state, history
+from orchestrator.checkpoint import history
 from orchestrator.checkpoint.best import BestWeights
-from orchestrator.checkpoint.branch import check_has_data_left, copy_history
-from orchestrator.checkpoint.checkpointer import Checkpointer
+from orchestrator.checkpoint.checkpointer import Checkpointer, restore_algorithm
 from orchestrator.checkpoint.config_changes import log_changed_settings, write_config
 from orchestrator.checkpoint.manifest import Origin, check_same_origin
-from orchestrator.checkpoint.resume import Start, choose_start, starting_buffer, starting_metrics
+from orchestrator.checkpoint.resume import (
+    Start,
+    check_has_data_left,
+    choose_start,
+    copy_history,
+    starting_buffer,
+    starting_metrics,
+)
 from orchestrator.checkpoint.task_hashes import TaskHashes
 from orchestrator.clients import connect, connect_simulated
 from orchestrator.loop import Loop
@@ -58,7 +64,7 @@ async def orchestrate(
         verb, mark = ("Branching", None) if start.is_branch else ("Resuming", RECOVERY)
         log.info(f"{verb} from {start.path}", extra=mark)
         log_changed_settings(config, start)
-        algorithm_state.restore(algorithm, start.path)
+        restore_algorithm(algorithm, start.path)
     buffer = starting_buffer(config, start, origin, algorithm)
     if start and start.is_branch:
         check_has_data_left(buffer)

@@ -14,7 +14,7 @@ from pathlib import Path
 from orchestrator.algorithms.loading import open_algorithm
 from orchestrator.checkpoint.manifest import is_checkpoint, read_manifest
 from orchestrator.clients import connect_servers
-from orchestrator.monitor.evaluation_log import EvaluationLog
+from orchestrator.monitor.run_log import EvaluationLog
 from orchestrator.rewards.styles import Progress
 from orchestrator.scheduling.evaluation import Evaluator
 from orchestrator.servers.weights import WeightsId, WeightsKind

@@ -17,11 +17,10 @@ from numpy.typing import NDArray
 from orchestrator.algorithms.base import Algorithm
 from orchestrator.buffer.groups import Group
 from orchestrator.data.columns import MISSING, BadRow, Row, names_in, shown, unquoted, value_of
-from orchestrator.data.demonstrations import Demonstration
+from orchestrator.data.demonstrations import Demonstration, UnreadColumns
 from orchestrator.data.messages import as_messages, is_prompt
 from orchestrator.data.prompt_images import split_images
 from orchestrator.data.prompts import Conversation, read_if_messages
-from orchestrator.data.unread_columns import UnreadColumns
 from orchestrator.envs.demonstrations import Demonstrated, DemonstrationRunner
 from orchestrator.envs.episodes import EpisodeRunner
 from orchestrator.formats import teaching

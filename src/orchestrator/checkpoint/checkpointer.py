@@ -6,10 +6,13 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from orchestrator.algorithms.base import Algorithm
 from orchestrator.buffer.buffer import Buffer, BufferState
-from orchestrator.checkpoint import algorithm_state, buffer_dataset, history
+from orchestrator.checkpoint import buffer_dataset, history
 from orchestrator.checkpoint.history import write_identity
 from orchestrator.checkpoint.manifest import BrokenCheckpoint, Origin, read_manifest, write_manifest
 from orchestrator.monitor.run_log import RunLog
@@ -20,6 +23,8 @@ from shared.runtime.files import discard, partial_of, publish, remove, writing
 from shared.runtime.layout import Identity, RunFolder, steps_in
 from shared.runtime.logs import log
 from shared.runtime.teardown import Teardown
+
+_STATE_FILE = "algorithm.msgpack"  # with `Algorithm.state`. An algorithm that keeps nothing has no such file.
 
 
 @dataclass
@@ -59,8 +64,9 @@ class Checkpointer:
 
     def _algorithm_state(self) -> bytes:
         """One that cannot be saved stops the run, and must not cost the weights too."""
+        saved = type(self.algorithm).__name__, self.algorithm.state
         try:
-            return algorithm_state.encode(self.algorithm)
+            return msgspec.msgpack.encode(saved, enc_hook=_as_plain) if self.algorithm.state else b""
         except (TypeError, OverflowError) as error:
             self.teardown.fail(InputError(f"algorithm: its `state` takes numbers, texts, lists and dicts: {error}"))
             return b""
@@ -101,7 +107,7 @@ class Checkpointer:
         write_identity(self._run, self.identity)
         history.rewind(self._run, step, self.identity.attempt)
         self.algorithm.state = copy.deepcopy(self._first_state)
-        algorithm_state.restore(self.algorithm, path)
+        restore_algorithm(self.algorithm, path)
         return path / "trainer" if is_saved else None
 
     async def _write(
@@ -130,7 +136,7 @@ class Checkpointer:
 
     def _commit(self, step: int, state: bytes, partial: Path) -> None:
         if state:
-            (partial / algorithm_state.FILE).write_bytes(state)
+            (partial / _STATE_FILE).write_bytes(state)
         write_manifest(partial, step, self.identity.attempt, self.origin, self.config)
         publish(partial, self._run.checkpoint_at(step))
         if not self.identity.has_checkpointed:
@@ -140,6 +146,21 @@ class Checkpointer:
         for num_newer, path in enumerate(reversed(steps_in(self._run.checkpoints).values())):
             if num_newer >= keep and num_newer >= _keep_when_saved(path):
                 discard(path)
+
+
+def _as_plain(value: Any) -> Any:
+    """Raises TypeError unless it is one of numpy's."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a {type(value).__name__} cannot be saved")
+    return value.tolist()
+
+
+def restore_algorithm(algorithm: Algorithm, checkpoint: Path) -> None:
+    """What another class saved there is not for this one."""
+    if (checkpoint / _STATE_FILE).exists():
+        name, state = msgspec.msgpack.decode((checkpoint / _STATE_FILE).read_bytes())
+        if name == type(algorithm).__name__:
+            algorithm.state = state
 
 
 def _keep_when_saved(checkpoint: Path) -> int:

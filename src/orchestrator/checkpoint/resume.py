@@ -1,5 +1,6 @@
 """Where a run starts, and what it takes over from there: all that still fits the config."""
 
+import shutil
 from collections import Counter
 from dataclasses import dataclass
 from itertools import takewhile
@@ -9,18 +10,19 @@ from orchestrator.algorithms.base import Algorithm
 from orchestrator.buffer.buffer import Buffer, BufferState
 from orchestrator.buffer.sampler import ProblemSampler
 from orchestrator.checkpoint import buffer_dataset
-from orchestrator.checkpoint.branch import read_parent
 from orchestrator.checkpoint.history import choose_checkpoint, supersede_best, supersede_evaluation
-from orchestrator.checkpoint.manifest import Manifest, Origin, model_changes
+from orchestrator.checkpoint.manifest import Manifest, Origin, model_changes, read_named_checkpoint
 from orchestrator.checkpoint.rollout_settings import changed_settings
 from orchestrator.checkpoint.task_hashes import TaskHashes
 from orchestrator.data.problems import Problems
 from orchestrator.monitor.best_score import read_record
-from orchestrator.monitor.metrics_file import is_evaluation, read_metrics, setup_key
-from orchestrator.monitor.trends import Lines
+from orchestrator.monitor.diagnosis import Lines
+from orchestrator.monitor.metrics_file import INHERITED, is_evaluation, read_metrics, setup_key, write_metrics
 from shared.config import Config
 from shared.config.base_model import check_trained_on, identify, recorded_base
-from shared.runtime.layout import RunFolder
+from shared.errors import InputError, TandemError
+from shared.runtime.files import publishing
+from shared.runtime.layout import RunFolder, steps_in
 from shared.runtime.logs import log
 
 
@@ -38,7 +40,7 @@ def choose_start(config: Config, run: RunFolder) -> Start | None:
     if own := choose_checkpoint(run, config.ckpt.resume_step):
         return _with_its_base_found(config, Start(run.checkpoint_at(own.step), own, is_branch=False))
     if path := config.ckpt.start_from:
-        return _with_its_base_found(config, Start(path, read_parent(config, path), is_branch=True))
+        return _with_its_base_found(config, Start(path, _read_parent(config, path), is_branch=True))
     if config.ckpt.resume_step is not None:
         log.info("No checkpoint was ever committed here, so the run starts from step 0")
     return None
@@ -115,3 +117,38 @@ def _changes(config: Config, start: Start, origin: Origin) -> dict[str, str | No
         names |= {"sampling.temperature": None} if checkpoint.origin.temperature != origin.temperature else {}
         changes[env] = f"{', '.join(names)} changed after it was made" if names else None
     return changes
+
+
+def _read_parent(config: Config, path: Path) -> Manifest:
+    """With `ckpt.start_from`, a new run begins at a checkpoint of another, which it only reads."""
+    manifest = read_named_checkpoint(path, "ckpt.start_from")
+    if config.max_steps and config.max_steps <= manifest.step:
+        raise InputError(
+            f"max_steps: a branch counts on from its checkpoint, so it must be more than {manifest.step}, "
+            f"but it is {config.max_steps}"
+        )
+    return manifest
+
+
+def check_has_data_left(buffer: Buffer) -> None:
+    if buffer.is_finished:
+        raise InputError(
+            f"epochs: a branch counts on from its checkpoint, which has used up the data at step {buffer.step}. "
+            "Raise epochs, or set buffer.from_scratch."
+        )
+
+
+def copy_history(checkpoint: Path, step: int, run: RunFolder) -> None:
+    """The parent's metrics and rollouts up to the step, so that the branch's report and audit cover all of it."""
+    parent = RunFolder.around(checkpoint)
+    try:
+        for source, target in zip(parent.step_logs, run.step_logs, strict=True):
+            for path in (path for each, path in steps_in(source).items() if each <= step):
+                with publishing(target / path.name) as partial:
+                    (shutil.copytree if path.is_dir() else shutil.copyfile)(path, partial)
+        lines = [line | {INHERITED: 1} for line in read_metrics(parent.metrics) if line["step"] <= step]
+        write_metrics(run.metrics, lines)
+    except OSError as error:
+        raise TandemError(f"cannot copy the history of {parent.root}: {error}") from None
+    if len(steps_in(run.rollouts)) < step:
+        log.warning(f"{parent.root} lacks rollouts of the steps up to {step}, so `tandem audit` will miss them here")

@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from orchestrator.data.arrow_rows import image_columns, tidied, undecoded
-from orchestrator.data.binary import pack_bytes
+from orchestrator.data.binary import pack_bytes, pack_image
 from orchestrator.data.columns import Row
 from orchestrator.data.files import MAX_BYTES, MAX_ROW_BYTES, format_of, read_file, too_large
 from orchestrator.data.hub import has_dataset_card, load_split
+from orchestrator.data.prompt_images import ImageFiles
 from orchestrator.data.prompts import Prompts
 from orchestrator.data.public_rows import public_rows
 from orchestrator.data.splits import files_of_split
@@ -104,20 +104,24 @@ def _file_rows(path: Path, prompts: Prompts) -> Rows:
         return
     first = list(islice(rows, 1))  # this reports a file that cannot be read
     schema = pq.read_schema(path)
-    images = (
-        image_columns(datasets.Features.from_arrow_schema(schema)) if b"huggingface" in (schema.metadata or {}) else []
-    )
-    yield from _tidied(chain(first, rows), images, prompts)
+    features = datasets.Features.from_arrow_schema(schema) if b"huggingface" in (schema.metadata or {}) else {}
+    yield from _tidied(chain(first, rows), features, prompts)
 
 
 def _dataset_rows(dataset: Any, prompts: Prompts) -> Rows:
-    return _tidied(undecoded(dataset), image_columns(dataset.features), prompts)
+    return _tidied(_undecoded(dataset), dataset.features, prompts)
 
 
-def _tidied(rows: Iterable[Row], images: list[str], prompts: Prompts) -> Rows:
+def _tidied(rows: Iterable[Row], features: Any, prompts: Prompts) -> Rows:
+    """Rows from Parquet and `datasets`, made like those from JSON Lines.
+
+    Arrow gives each object every field that any object of its column has, so the template gets no null fields.
+    """
+    images = [name for name, each in features.items() if isinstance(getattr(each, "feature", each), datasets.Image)]
     for number, row in enumerate(rows, 1):
         try:
-            yield row, tidied(row, images, prompts.source_columns(row), prompts.image_files)
+            changed = {name: _without_nulls(row[name]) for name in prompts.source_columns(row)}
+            yield row, row | changed | {name: _packed(row[name], prompts.image_files) for name in images}
         except (OSError, ValueError) as error:
             raise InputError(f"row {number}: an image of the data cannot be read: {error}") from None
 
@@ -145,3 +149,33 @@ def _saved_rows(path: Path, env: str, prompts: Prompts) -> tuple[Rows, pa.Table 
         table = table.filter(pc.equal(table["env"], env))
     rows = (json.loads(text.as_py()) for text in table["problem"])
     return ((row, row) for row in rows), table.select(["num_groups", "mean_reward"])
+
+
+def _undecoded(dataset: Any) -> Any:
+    """With images and other media as their files' bytes. The decoded objects have no JSON form."""
+    for name, feature in dataset.features.items():
+        if getattr(inner := getattr(feature, "feature", feature), "decode", False) and _is_file(inner):
+            raw = type(inner)(decode=False)
+            dataset = dataset.cast_column(name, raw if inner is feature else datasets.List(raw))
+    return dataset
+
+
+def _is_file(feature: Any) -> bool:
+    return "bytes" in getattr(getattr(feature, "pa_type", None), "names", ())
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def _packed(image: Any, files: ImageFiles) -> Any:
+    """A path is from the working directory, as `datasets` takes it, or else from the data's folder."""
+    if isinstance(image, list):
+        return [_packed(each, files) for each in image]
+    if not image or image["bytes"]:
+        return image and pack_image(image["bytes"])
+    name = image["path"] or ""
+    with files.open(str(Path(name).absolute()) if Path(name).is_file() else name) as file:
+        return pack_image(file.read(MAX_ROW_BYTES))  # packed, that much is over the limit

@@ -10,9 +10,8 @@ import jinja2.sandbox
 from orchestrator.data import alpaca
 from orchestrator.data.binary import is_packed_image
 from orchestrator.data.columns import MISSING, BadRow, Row, names_in, shown, unquoted, value_of
-from orchestrator.data.image_files import ImageFiles
 from orchestrator.data.messages import Messages, Prompt, as_messages, as_tool_schemas, is_prompt
-from orchestrator.data.prompt_images import IMAGE_MARK, split_images, with_images
+from orchestrator.data.prompt_images import IMAGE_MARK, ImageFiles, split_images, with_images
 from shared.config import EnvConfig
 from shared.errors import InputError
 

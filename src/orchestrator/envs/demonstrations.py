@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from orchestrator.data.columns import MISSING, BadRow, Row, names_in, value_of
-from orchestrator.data.demonstrations import Demonstration, answer_columns, answer_in
+from orchestrator.data.demonstrations import Demonstration, UnreadColumns, answer_columns, answer_in
 from orchestrator.data.messages import as_messages
 from orchestrator.data.problems import Problems
-from orchestrator.data.unread_columns import UnreadColumns
 from orchestrator.envs.episodes import EpisodeRunner
 from orchestrator.envs.row_check import checked_batches, refuse_too_long
 from orchestrator.formats import teaching

@@ -2,17 +2,17 @@
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import groupby
 
 from orchestrator.data.messages import REASONING, Message, Messages, assistant_message, results_of
 from orchestrator.data.prompts import Conversation
 from orchestrator.data.tokenizer import Escaper
-from orchestrator.formats import call_probe
 from orchestrator.formats.argument_types import Schemas
-from orchestrator.formats.call_probe import CALL, QUESTION, CallFormat
+from orchestrator.formats.calls import IN_TEXT, SYNTAXES, Writer, json_after, name_then_json
 from orchestrator.formats.parser import ParsedReply, ReplyParser
 from orchestrator.formats.template import MARK, OTHER_MARK, ChatTemplate
 from shared.errors import InputError
@@ -24,6 +24,23 @@ _CONTEXT_TOKENS = 64  # of a prompt, which are enough to see whether it has open
 _ESCAPE_MARK = Escaper([MARK])
 _ANSWER = assistant_message(MARK, [])
 _SYSTEM = {"role": "system", "content": OTHER_MARK}
+CALL = {"name": "its_name", "arguments": {"argument": "value"}}  # a prompt may show it to the model, as an example
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"argument": {"type": "string", "description": "?"}},
+    "required": ["argument"],
+}
+TOOLS = [{"type": "function", "function": {"name": CALL["name"], "description": "?", "parameters": _PARAMETERS}}]
+QUESTION = {"role": "user", "content": "?"}
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """How the model is expected to call tools."""
+
+    parser: ReplyParser
+    example: str  # of a call
+    write: Writer | None = None  # unless the template does that
 
 
 class ChatFormat(ChatTemplate):
@@ -85,10 +102,10 @@ class ChatFormat(ChatTemplate):
     @cached_property
     def writes_calls(self) -> bool:
         """A template may write calls and list no tools, as DeepSeek-V3's does. The system prompt then lists them."""
-        if not call_probe.shows_calls(self):
+        if not _shows_calls(self):
             return False
         with suppress(InputError):
-            return bool(call_probe.format_of_template(self))
+            return bool(_format_of_template(self))
         return self.shows_tools
 
     @cached_property
@@ -103,10 +120,10 @@ class ChatFormat(ChatTemplate):
     def call_format(self) -> CallFormat:
         """Raises InputError if the model's calls cannot be read."""
         if self.writes_calls:
-            return call_probe.format_of_template(self)
+            return _format_of_template(self)
         if not self.shows_tools:
             _note_plain_format()
-        return call_probe.format_in_text(self)
+        return _format_in_text(self)
 
     def require_readable_calls(self) -> None:
         """So that a format which cannot be read is refused before anything is sampled."""
@@ -248,3 +265,60 @@ class ChatFormat(ChatTemplate):
 @cache
 def _note_plain_format() -> None:
     log.info("The chat template has no tool format, so the system prompt describes one, with <tool_call>")
+
+
+def _shows_calls(template: ChatTemplate) -> bool:
+    """Whether a conversation keeps a call and its result."""
+    reply = assistant_message("", [CALL | {"arguments": {"argument": MARK}}])
+    messages = [QUESTION, reply, *results_of(reply, [OTHER_MARK])]
+    text = template.try_render(messages, tools=TOOLS if template.shows_tools else None)
+    return MARK in text and OTHER_MARK in text
+
+
+def _format_in_text(template: ChatTemplate) -> CallFormat:
+    """For a template that writes no calls. If it lists no tools either, the format is Tandem's plain one."""
+    own, sign = template.tokenizer.own, "<tool_call>"
+    if template.shows_tools:
+        signs = (each for text in (str(own.chat_template), own.get_added_vocab()) for each in IN_TEXT if each in text)
+        if not (sign := next(signs, "")):
+            raise InputError(
+                f"tools: the chat template of {template.tokenizer.model.name} lists tools, but does not show how to "
+                "call one. Give it a template that writes `tool_calls`, or read the calls in an environment class."
+            )
+    syntax, write = IN_TEXT[sign]
+    return CallFormat(ReplyParser.of(template.reasoning, syntax), write([CALL | {"name": "its name"}]), write)
+
+
+def _format_of_template(template: ChatTemplate) -> CallFormat:
+    """Found by reading back a call that the template wrote. Raises InputError if no parser gets it back."""
+    reply, model = assistant_message("", [CALL]), template.tokenizer.model.name
+    opening = Conversation([QUESTION], TOOLS if template.shows_tools else [])
+    shown = (template.shown_reply(opening, [reply, *results_of(reply, [OTHER_MARK])]) or "").partition(OTHER_MARK)[0]
+    if not (stop := template.first_stop(shown)):
+        raise InputError(
+            f"tools: no stop token of {model} ends a tool call, which looks like {shown!r:.200}. "
+            "Add the token that does to model.overrides.eos_token_id."
+        )
+    written = shown[: stop[0]]
+    example = ReplyParser.of(template.reasoning).parse("", written, []).content.strip()
+    for parser in _candidates(template, example):
+        with suppress(ValueError):
+            parsed = parser.parse("", written, TOOLS)
+            if parsed.calls == [CALL] and not parsed.content:
+                return CallFormat(parser, example)
+    raise InputError(
+        f"tools: Tandem cannot read the tool calls of {model}, which look like {example!r:.200}. "
+        "Give its tokenizer a `response_template`, or read them in an environment class."
+    )
+
+
+def _candidates(template: ChatTemplate, example: str) -> Iterator[ReplyParser]:
+    for syntax in SYNTAXES.values():
+        yield ReplyParser.of(template.reasoning, syntax)
+    if published := getattr(template.tokenizer.own, "response_template", None):
+        yield ReplyParser.published(published)
+    before_json, closer = example.partition("{")[0], example.rpartition("}")[2].strip().removeprefix("]").strip()
+    opener, name, separator = (part.strip() for part in before_json.partition(str(CALL["name"])))
+    if opener := opener if name else opener.removesuffix("[").strip():
+        inferred = name_then_json(opener, separator, closer) if name else json_after(opener, closer)
+        yield ReplyParser.of(template.reasoning, inferred)

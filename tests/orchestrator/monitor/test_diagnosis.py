@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.closing import write_closing
-from orchestrator.monitor.diagnosis import LiveDiagnosis, diagnose
+from orchestrator.monitor.diagnosis import LiveDiagnosis, Trends, diagnose
 from orchestrator.monitor.metrics_file import read_metrics
-from orchestrator.monitor.trends import Trends
 from shared.runtime.teardown import Teardown
 from tests.orchestrator.monitor.test_report import Page
 from tests.support.threads import urls_flag

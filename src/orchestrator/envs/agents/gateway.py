@@ -1,7 +1,8 @@
 """The OpenAI-compatible server that agents call. It is on loopback, with an address and a key for each episode."""
 
+import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,7 +11,6 @@ import msgspec
 from aiohttp import web
 
 from orchestrator.envs.agents.chat_completions import ChatCompletion
-from orchestrator.envs.agents.keep_alive import respond
 from orchestrator.envs.agents.protocol import ApiError, overridden_in
 from orchestrator.envs.agents.responses import Response
 from orchestrator.envs.agents.session import Session
@@ -18,6 +18,8 @@ from shared.runtime.logs import encodable, log
 from shared.runtime.teardown import Teardown
 
 MAX_BODY_BYTES = 16 << 20
+# A call may wait for the model longer than its client waits for a byte, which is 10 minutes in OpenAI's.
+QUIET_SECONDS = 20.0
 
 
 class Gateway:
@@ -86,7 +88,7 @@ class Gateway:
                 reply = body.reply(request, await session.answer(request), session.stored)
                 return b"".join(_event(*each) for each in body.events(reply)) if body.stream else _encode(reply)
 
-            return await respond(http, answer(), "text/event-stream" if body.stream else "application/json")
+            return await _respond(http, answer(), "text/event-stream" if body.stream else "application/json")
 
     def _note_overrides(self, names: list[str]) -> None:
         if new := [name for name in names if name not in self._overridden]:
@@ -95,6 +97,33 @@ class Gateway:
                 f"An agent sets {', '.join(new)}, which Tandem overrides: the trainer must score the distribution that "
                 "was sampled. [sampling] and [eval] decide how replies are drawn."
             )
+
+
+async def _respond(http: web.Request, body: Coroutine[Any, Any, bytes], content_type: str) -> web.StreamResponse:
+    """A body that takes long is preceded by newlines, which mean nothing in JSON or in a stream of events."""
+    response = web.StreamResponse(headers={"Content-Type": content_type})
+
+    async def send_newlines() -> None:
+        while True:
+            await asyncio.sleep(QUIET_SECONDS)
+            await response.prepare(http)
+            await response.write(b"\n")
+
+    sender = asyncio.create_task(send_newlines())
+    try:
+        whole = await body
+    except Exception:
+        if response.prepared and http.transport:  # too late for a status, so the client is left to ask again
+            http.transport.abort()
+            return response
+        raise
+    finally:
+        sender.cancel()
+        await asyncio.gather(sender, return_exceptions=True)
+    if not response.prepared:
+        return web.Response(body=whole, content_type=content_type)
+    await response.write_eof(whole)
+    return response
 
 
 _encode = msgspec.json.encode

@@ -8,7 +8,6 @@ import openai
 import pydantic
 import pytest
 
-from orchestrator.envs.agents import keep_alive
 from tests.orchestrator.envs.agents.test_gateway import HELLO
 from tests.support.families import ANSWER, THOUGHT, TOOLS, family_of
 
@@ -140,5 +139,5 @@ def test_a_call_may_wait_for_the_model_longer_than_its_client_waits_for_a_byte(s
         parts = [each.choices[0].delta async for each in reply] if stream else [reply.choices[0].message]
         assert "".join(each.content or "" for each in parts) == "7"
 
-    monkeypatch.setattr(keep_alive, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr("orchestrator.envs.agents.gateway.QUIET_SECONDS", 0.05)
     serve(test, ["7"])
