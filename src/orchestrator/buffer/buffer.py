@@ -108,9 +108,7 @@ class Buffer:
         self._lengths = {env: np.zeros(len(each.order), np.int32) for env, each in contents.samplers.items()}
         self.undo = UndoLog(contents.step, config.ckpt.interval)
         pools = config.buffer.pools
-        self.pools = (
-            {env: DifficultyPools(sampler, pools) for env, sampler in contents.samplers.items()} if pools else {}
-        )
+        self.pools = {env: DifficultyPools(each, pools) for env, each in contents.samplers.items()} if pools else {}
         self._expire_stale()
 
     @property

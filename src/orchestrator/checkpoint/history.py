@@ -54,14 +54,9 @@ def claim(config: Config) -> Iterator[RunFolder]:
     except OSError as error:
         raise InputError(f"output_dir: cannot write in {run.root}: {error.strerror}") from None
     try:
-        foreign = [
-            run.config,
-            run.weights,
-            run.evaluations,
-            run.train_images,
-            run.eval_images,
-            *([] if steps_in(run.checkpoints) else [run.metrics, run.rollouts]),
-        ]
+        foreign = [run.config, run.weights, run.evaluations, run.train_images, run.eval_images]
+        if not steps_in(run.checkpoints):
+            foreign += [run.metrics, run.rollouts]
         if not run.identity.exists() and (found := [path.name for path in foreign if _has_content(path)]):
             raise InputError(f"output_dir: {run.root} is no run folder, and a run would overwrite {found[0]} in it")
         if config.ckpt.resume_step is None and has_training(run):

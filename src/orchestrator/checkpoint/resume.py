@@ -111,9 +111,8 @@ def _changes(config: Config, start: Start, origin: Origin) -> dict[str, str | No
     changes = {}
     for env, hashes in origin.code.items():
         names = dict.fromkeys(settings.get(env, []))
-        names |= {
-            name: None for name, old in checkpoint.origin.code.get(env, {}).items() if hashes.get(name, old) != old
-        }
+        old_hashes = checkpoint.origin.code.get(env, {})
+        names |= {name: None for name, old in old_hashes.items() if hashes.get(name, old) != old}
         names |= {"sampling.temperature": None} if checkpoint.origin.temperature != origin.temperature else {}
         changes[env] = f"{', '.join(names)} changed after it was made" if names else None
     return changes

@@ -20,6 +20,7 @@ from shared.config.tables import flatten
 
 _COMMON_KEYS: dict[str, Any] = {"model": {"seq_len", "image_args"}}
 _PICTURE_KEYS = {"guidance", "height", "width"}
+_STEP_KEYS = {"sampling": True, "group_size": True, "diffusion": {*_PICTURE_KEYS, "steps", "stochastic_steps", "noise"}}
 
 
 @dataclass(frozen=True)
@@ -38,21 +39,14 @@ class TaskHashes:
             tasks = [[float(env.config.weight), env.problems.fingerprint, describe_task(env.config)] for env in envs]
             return xxhash.xxh32_intdigest(msgspec.json.encode([settings, tasks], order="sorted"))
 
-        step_keys = {
-            "sampling": True,
-            "group_size": True,
-            "diffusion": {*_PICTURE_KEYS, "steps", "stochastic_steps", "noise"},
-        }
+        eval_steps = "eval_steps" if config.diffusion and config.diffusion.eval_steps else "steps"
         eval_keys = {
             "eval": set(EvalConfig.model_fields) - {"env", "interval"},
             "sampling": set() if config.eval.max_tokens else {"max_tokens"},
-            "diffusion": {
-                *_PICTURE_KEYS,
-                "eval_steps" if config.diffusion and config.diffusion.eval_steps else "steps",
-            },
+            "diffusion": {*_PICTURE_KEYS, eval_steps},
         }
         return cls(
-            {SETUP: setup(list(envs.values()), step_keys)},
+            {SETUP: setup(list(envs.values()), _STEP_KEYS)},
             {f"eval/{name}/{SETUP}": setup([env], eval_keys) for name, env in eval_envs.items()},
         )
 

@@ -1,6 +1,6 @@
 """Rows whose prompt is spread over several columns, as in Alpaca and Dolly: an instruction, and what it is about."""
 
-from orchestrator.data.columns import MISSING, BadRow, Row, shown, unquoted, value_of
+from orchestrator.data.columns import MISSING, BadRow, Row, is_scalar, shown, unquoted, value_of
 from orchestrator.data.messages import Messages, Prompt
 
 INSTRUCTION = "instruction"
@@ -17,7 +17,7 @@ def alpaca_prompt(instruction: str, row: Row, answer_column: str) -> Prompt:
 
 
 def columns_read(row: Row) -> set[str]:
-    return {"history", *(name for name in (*MATERIAL, "system") if _is_text(value_of(row, name)))}
+    return {"history", *(name for name in (*MATERIAL, "system") if is_scalar(value_of(row, name)))}
 
 
 def _ends_with(instruction: str, material: str) -> bool:
@@ -25,14 +25,10 @@ def _ends_with(instruction: str, material: str) -> bool:
     return instruction.rstrip().endswith(f"\n{material.strip()}")
 
 
-def _is_text(value: object) -> bool:
-    """A list or an object under these names is for a reward, as a test's input is."""
-    return isinstance(value, str | int | float) and value == value
-
-
 def _text_in(row: Row, name: str) -> str:
+    """A list or an object under these names is for a reward, as a test's input is."""
     value = value_of(row, name)
-    return str(value) if _is_text(value) and str(value).strip() not in ("", "<noinput>") else ""
+    return str(value) if is_scalar(value) and str(value).strip() not in ("", "<noinput>") else ""
 
 
 def _history(row: Row) -> Messages:

@@ -32,6 +32,11 @@ def value_of(row: Mapping[str, Any], name: str) -> Any:
     return value_of(container, field) if isinstance(container, dict) else MISSING
 
 
+def is_scalar(value: object) -> bool:
+    """Whether it is a text or a number, and not the NaN of an empty cell."""
+    return isinstance(value, str | int | float) and value == value
+
+
 def names_in(row: Row) -> list[str]:
     """The columns, for a message. One that has fields is listed by their dotted names."""
     fields = {name: [f"{name}.{key}" for key in value] for name, value in row.items() if isinstance(value, dict)}

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from orchestrator.data.columns import MISSING, BadRow, Row, names_in, shown, unquoted, value_of
+from orchestrator.data.columns import MISSING, BadRow, Row, is_scalar, names_in, shown, unquoted, value_of
 from orchestrator.data.loss_marks import doubtful_marks_beside, is_learnt
 from orchestrator.data.messages import REASONING, Messages, as_messages
 from orchestrator.data.prompt_images import IMAGE_MARK
@@ -86,7 +86,7 @@ def answer_in(row: Row, env: EnvConfig, prompt: Messages) -> Messages | None:
         return messages
     if isinstance(answer, dict) and "role" in answer:
         return as_messages([answer])
-    if not isinstance(answer, str | int | float) or answer != answer or not str(answer).strip():
+    if not (is_scalar(answer) and str(answer).strip()):
         raise BadRow(
             f"has {shown(answer)} in the column {name!r}, where the answer to teach is one text, a number or "
             f"a list of messages. Its columns are {names_in(row)}"
@@ -146,5 +146,5 @@ def _texts_in(cell: Any) -> list[str]:
         return _texts_in([each for key, each in cell.items() if key not in ("role", "from")])
     if isinstance(cell, list):
         return [text for each in cell for text in _texts_in(each)]
-    text = str(cell).strip() if isinstance(cell, str | int | float) and cell == cell else ""
+    text = str(cell).strip() if is_scalar(cell) else ""
     return [text] if text else []

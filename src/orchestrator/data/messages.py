@@ -67,9 +67,8 @@ def _is_meant_as_a_tool(value: Any) -> bool:
         return re.match(r"""\s*[\[{].*["'](function|parameters)["']""", value, re.DOTALL) is not None
     if not isinstance(value, dict):
         return False
-    return bool({"function", "parameters", "input_schema"} & set(value)) or str(value.get("type")).startswith(
-        _TOOL_TYPES
-    )
+    has_its_keys = bool({"function", "parameters", "input_schema"} & set(value))
+    return has_its_keys or str(value.get("type")).startswith(_TOOL_TYPES)
 
 
 def _unless_a_summary(item: Any) -> Any:
@@ -119,12 +118,10 @@ def _message(given: Any) -> Message:
     content = message.get("content", message.get("refusal", "" if calls or reasoning else None))
     if not isinstance(role, str) or content is None or not isinstance(calls, list):
         raise BadRow(f"has {shown(given)}, where a message has a `role`, and `content` or a list of `tool_calls`")
-    message |= (
-        _loss_marks_of_parts(content) | _loss_marks_of_parts(calls)
-        if _ROLES.get(role.casefold()) == "assistant"
-        else {}
-    )
-    message |= {"role": _ROLES.get(role.casefold(), role), "content": _text(content, role)}
+    role = _ROLES.get(role.casefold(), role)
+    if role == "assistant":
+        message |= _loss_marks_of_parts(content) | _loss_marks_of_parts(calls)
+    message |= {"role": role, "content": _text(content, role)}
     return message | ({"tool_calls": [_tool_call(unquoted(call)) for call in calls]} if calls else {})
 
 
@@ -153,7 +150,7 @@ def _text(content: Any, role: str) -> str:
     if isinstance(content, str):
         return content
     parts = content if isinstance(content, list) else [content]
-    if _ROLES.get(role.casefold()) == "tool" and not all(isinstance(part, dict) and "type" in part for part in parts):
+    if role == "tool" and not all(isinstance(part, dict) and "type" in part for part in parts):
         return json.dumps(content, ensure_ascii=False)  # a result that was logged as it was returned
     texts = []
     for part in ({"text": each} if isinstance(each, str) else each for each in parts):

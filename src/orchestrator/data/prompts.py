@@ -115,7 +115,8 @@ class Prompts:
         args = unquoted(self._beside_prompt(row, self._env.chat_template_args_column)) or {}
         if not isinstance(args, dict):
             raise BadRow(f"has {shown(args)} in {self._env.chat_template_args_column!r}, not an object")
-        sources = self._without_images(row)[1] if not self._template and self._has_prompt_cell(row) else []
+        is_from_a_cell = not self._template and value_of(row, self._column_in(row)) is not MISSING
+        sources = self._without_images(row)[1] if is_from_a_cell else []
         messages, images = with_images(as_messages(prompt), sources, self._image_cell(row), self.image_files)
         return Conversation(
             _with_system(messages, self._system_prompt_for(row)),
@@ -166,9 +167,6 @@ class Prompts:
             return self._env.system_prompt
         cells = (value_of(row, name) for name in _SYSTEM_COLUMNS if name != self._env.prompt_column.casefold())
         return next((cell for cell in cells if isinstance(cell, str) and cell.strip()), None)
-
-    def _has_prompt_cell(self, row: Row) -> bool:
-        return value_of(row, self._column_in(row)) is not MISSING
 
     def _without_images(self, row: Row) -> tuple[Any, list[Any]]:
         cell = read_if_messages(self._cell(row, self._column_in(row)))

@@ -103,11 +103,9 @@ class Episode:
 
     def to_rollout(self) -> Rollout:
         """Not scored yet."""
-        payload = TokenPayload(
-            self.prompt_text, self.completion_text, (self.sequence,), {}, attach_images(self.opening.images)
-        )
+        images = attach_images(self.opening.images)
         return Rollout(
-            payload,
+            TokenPayload(self.prompt_text, self.completion_text, (self.sequence,), {}, images),
             self.finish_reason,
             reward=self.failure_reward,
             failure=self.failure,
@@ -253,11 +251,9 @@ class EpisodeRunner:
 
     async def _begin_off_the_loop(self, row: Row, prompt: Prompt) -> Episode:
         """Reading and decoding an image takes a while."""
-        return (
-            await asyncio.to_thread(self.begin, row, prompt)
-            if self.chat.tokenizer.takes_images
-            else self.begin(row, prompt)
-        )
+        if self.chat.tokenizer.takes_images:
+            return await asyncio.to_thread(self.begin, row, prompt)
+        return self.begin(row, prompt)
 
     async def reply(self, episodes: list[Episode], server: Generator, sampling: Sampling) -> None:
         """One request for episodes that are the same so far."""

@@ -66,7 +66,7 @@ class Toolbox:
         if call["name"] not in self.tools:
             return Result(failure=f"there is no tool {call['name']!r}. The tools are: {', '.join(self.tools)}")
         result = await self.tools[call["name"]](call["arguments"])
-        return Result(failure=f"{call['name']} {result.failure}") if result.failure else result
+        return result.said_of(call["name"])
 
 
 class Tools:

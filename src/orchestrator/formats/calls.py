@@ -145,6 +145,7 @@ _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR = (
 _DSML = f"{_BAR}DSML{_BAR} ?"
 
 HERMES = json_after("<tool_call>", "</tool_call>")
+_GRANITE_3 = CallSyntax(r"<\|tool_call\|>|<tool_call>", "</tool_call>", _json_calls)
 SYNTAXES = {
     "Hermes": HERMES,
     "Qwen3-Coder": CallSyntax(
@@ -227,9 +228,6 @@ def _as_python(calls: list[Call]) -> str:
 # read, and how they are written.
 IN_TEXT: dict[str, tuple[CallSyntax, Writer]] = {
     "<|tool_call_start|>": (SYNTAXES["LFM2"], _as_python),
-    "<|tool_call|>": (
-        CallSyntax(r"<\|tool_call\|>|<tool_call>", "</tool_call>", _json_calls),
-        _as_json_list,
-    ),  # Granite 3
+    "<|tool_call|>": (_GRANITE_3, _as_json_list),
     "<tool_call>": (HERMES, _as_json),  # SmolLM3, and the plain format
 }

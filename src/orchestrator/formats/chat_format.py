@@ -171,7 +171,8 @@ class ChatFormat(ChatTemplate):
     def stop_text_of(self, reply: Message) -> str:
         """The stop token with which the template goes on from a reply of that kind."""
         has_calls = self.writes_calls and "tool_calls" in reply
-        return self._stop_after_calls if has_calls else self._stop_after_an_answer
+        stop = self.first_stop(self._after_calls if has_calls else self._after_an_answer)
+        return stop[1] if stop else self.tokenizer.end_text
 
     def _between(self, opening: Conversation, stand_in: Message, answers: Messages) -> str:
         before = [*opening.messages[: -1 if opening.is_prefilled else None], stand_in]
@@ -244,14 +245,10 @@ class ChatFormat(ChatTemplate):
         return self.first_stop(self._after_an_answer) is not None
 
     @cached_property
-    def _stop_after_an_answer(self) -> str:
-        return (self.first_stop(self._after_an_answer) or (0, self.tokenizer.end_text))[1]
-
-    @cached_property
-    def _stop_after_calls(self) -> str:
+    def _after_calls(self) -> str:
         reply = self._stand_in(assistant_message("", [CALL]))
         gap = self.try_render([QUESTION, reply, *results_of(reply, [OTHER_MARK])]).partition(OTHER_MARK)[0]
-        return (self.first_stop(gap.partition(MARK)[2]) or (0, self.tokenizer.end_text))[1]
+        return gap.partition(MARK)[2]
 
     @cached_property
     def _end_of_turn(self) -> list[int]:

@@ -41,10 +41,9 @@ class ReplyParser:
     def of(cls, reasoning: ReasoningSyntax, calls: CallSyntax | None = None) -> Self:
         syntaxes: list[ReasoningSyntax] = [reasoning]
         syntaxes += [THINK] if isinstance(reasoning, Tags) and reasoning != THINK else []
+        call_opener = calls.open if calls else NEVER
         groups = {
-            _REASONING: [
-                each for syntax in syntaxes for each in syntax.reasoning_fields(calls.open if calls else NEVER)
-            ],
+            _REASONING: [each for syntax in syntaxes for each in syntax.reasoning_fields(call_opener)],
             _ANSWER: reasoning.answer_fields(),
             _CALLS: [calls.field()] if calls else [],
         }
@@ -93,10 +92,8 @@ class ReplyParser:
                 thoughts.append(event["value"].strip())
             elif event["value"].strip() and not calls:  # of several, the last in the last of the fields is the answer
                 answers[event["field"]] = event["value"]
-        content = answers[max(answers)]
-        return ParsedReply(
-            content.removeprefix(self._start).strip(), "\n".join(filter(None, thoughts)), _checked(calls, tools)
-        )
+        content = answers[max(answers)].removeprefix(self._start).strip()
+        return ParsedReply(content, "\n".join(filter(None, thoughts)), _checked(calls, tools))
 
 
 def answer_of_any_model(reply: str) -> str:

@@ -52,15 +52,6 @@ def since_last_change(lines: Lines, key: str) -> Lines:
     return list(takewhile(lambda line: line.get(key) == lines[-1].get(key), reversed(lines)))[::-1]
 
 
-def reward_rose(before: Lines, after: Lines) -> bool:
-    """By more than its standard error, with each group as one sample."""
-    errors = [
-        mean_of(steps, "reward/std") / math.sqrt(sum(values_of(steps, "groups/trained")) or 1)
-        for steps in (before, after)
-    ]
-    return mean_of(after, "reward/unfiltered") - mean_of(before, "reward/unfiltered") > math.hypot(*errors)
-
-
 @dataclass(frozen=True)
 class Trends:
     """Means over a window at either end of the run, which is a quarter of its steps."""
@@ -109,9 +100,14 @@ class Trends:
         return peak if fall > max(FALL_IN_ERRORS * error, FALL_IN_DEVIATIONS * deviation) else []
 
     def reward_rose_since(self, step: int) -> bool:
+        """By more than its standard error, with each group as one sample."""
         num_before = sum(line["step"] <= step for line in self.steps)
         before = self.steps[: max(num_before, self.window)][-self.window :]
-        return reward_rose(before, self.steps[-self.window :])
+        errors = [
+            mean_of(steps, "reward/std") / math.sqrt(sum(values_of(steps, "groups/trained")) or 1)
+            for steps in (before, self.steps[-self.window :])
+        ]
+        return self.late("reward/unfiltered") - mean_of(before, "reward/unfiltered") > math.hypot(*errors)
 
     @property
     def is_stalled(self) -> bool:

@@ -27,26 +27,21 @@ class Picture(msgspec.Struct):
 class ImageLog:
     """Past its limit it thins the steps out evenly, and always keeps the first and the newest."""
 
-    def __init__(self, folder: Path, max_bytes: float) -> None:
-        self._folder, self._max_bytes = folder, max_bytes
-        self._sizes: dict[int, int] = {}
-
-    @classmethod
-    def half_of(cls, config: Config, folder: Path) -> "ImageLog":
+    def __init__(self, config: Config, folder: Path) -> None:
         """Training and evaluation each get half of `diffusion.max_images_gb`."""
-        return cls(folder, config.diffusion.max_images_gb * 1e9 / 2 if config.diffusion else 0)
+        self._folder = folder
+        self._max_bytes = config.diffusion.max_images_gb * 1e9 / 2 if config.diffusion else 0
+        self._sizes: dict[int, int] = {}
 
     def write(self, step: int, groups: Iterable[tuple[object, str, int, Iterable[Rollout]]]) -> None:
         """Each group comes with the name that its files begin with, its environment and its problem."""
-        pictures = [
-            (
-                Picture(file_name(name, index), env, problem_id, each.payload.prompt, each.reward, _seed(each)),
-                image.data,
-            )
-            for name, env, problem_id, rollouts in groups
-            for index, each in enumerate(rollouts)
-            if (image := each.payload.attachments.get(IMAGE))
-        ]
+        pictures = []
+        for name, env, problem_id, rollouts in groups:
+            for index, each in enumerate(rollouts):
+                if image := each.payload.attachments.get(IMAGE):
+                    seed = int(each.payload.arrays[SEED][0])
+                    picture = Picture(file_name(name, index), env, problem_id, each.payload.prompt, each.reward, seed)
+                    pictures.append((picture, image.data))
         if not pictures:
             return
         with publishing(self._folder / f"step_{step}", durable=False) as partial:
@@ -80,10 +75,6 @@ def read_index(folder: Path) -> list[Picture]:
         return msgspec.json.decode((folder / _INDEX).read_bytes(), type=list[Picture])
     except (FileNotFoundError, msgspec.DecodeError):
         return []
-
-
-def _seed(rollout: Rollout) -> int:
-    return int(rollout.payload.arrays[SEED][0])
 
 
 def _size_of(folder: Path) -> int:

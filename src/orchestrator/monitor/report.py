@@ -161,12 +161,10 @@ def _curves(runs: list[_Run], title: str, patterns: tuple[str, ...]) -> go.Figur
             size = math.ceil(len(points) / MAX_POINTS) or 1
             parts = [points[start : start + size] for start in range(0, len(points), size)]
             name = " ".join([run.name] * (len(runs) > 1) + [key] * (len(keys) > 1 or len(runs) == 1))
+            combine = {"max": max, "min": min}.get(key.rpartition("/")[2], fmean)
             figure.add_scatter(
                 x=[part[-1][0] for part in parts],
-                y=[
-                    {"max": max, "min": min}.get(key.rpartition("/")[2], fmean)([value for _, value in part])
-                    for part in parts
-                ],
+                y=[combine([value for _, value in part]) for part in parts],
                 name=_label(name),
                 mode="lines+markers" if len(parts) <= 30 else "lines",
                 line={"color": _COLOURS[index % len(_COLOURS)], "dash": _DASHES[number % len(_DASHES)]},
@@ -189,12 +187,9 @@ def _time_spent(runs: list[_Run]) -> go.Figure:
     bars: dict[str, dict[str, float]] = defaultdict(dict)
     for run in [run for run in runs if run.keys(("time/wait_rollouts",))]:
         total = {key: sum(line.get(key) or 0 for line in run.steps) for key in run.keys(("time/*",))}
-        trainer = {
-            "working": "trainer",
-            "waiting for the other side": "wait_rollouts",
-            "sync or evaluation": "wait_sync",
-        }
-        servers = {"waiting for the other side": "servers_idle", "sync or evaluation": "servers_paused"}
+        waiting, paused = "waiting for the other side", "sync or evaluation"
+        trainer = {"working": "trainer", waiting: "wait_rollouts", paused: "wait_sync"}
+        servers = {waiting: "servers_idle", paused: "servers_paused"}
         sides = [("trainer", trainer, "other"), ("servers", servers, "working")]
         for side, parts, rest in sides if "time/servers_idle" in total else sides[:1]:
             seconds = {part: total.get(f"time/{key}", 0) for part, key in parts.items()}
@@ -210,9 +205,8 @@ def _section(run: _Run, colour: str) -> dict[str, Any]:
     files, examples = steps_in(run.folder.rollouts), []
     pictures = {"grid": _evaluation_grid(run.folder), "extremes": _extremes(run.folder)}
     for step in [] if pictures["extremes"] else sorted({*list(files)[:1], *list(files)[-1:]}):
-        rows = sorted(
-            (row for row in read_rollouts(files[step]) if row["reward"] is not None), key=lambda row: row["reward"]
-        )
+        rows = [row for row in read_rollouts(files[step]) if row["reward"] is not None]
+        rows.sort(key=lambda row: row["reward"])
         ranked = {"Best rollouts": rows[::-1][:NUM_EXAMPLES], "Worst rollouts": rows[:NUM_EXAMPLES]}
         has_rewards = not run.headline or run.headline[0] == "reward"
         shown = ranked if has_rewards else {"Examples": rows[:NUM_EXAMPLES]}
@@ -282,9 +276,8 @@ def _extremes(run: RunFolder) -> list[dict[str, Any]]:
     """The best and the worst samples of the first step and of the last."""
     sections = []
     for step, folder in _spread(list(steps_in(run.train_images).items()), 2):
-        ranked = sorted(
-            (each for each in read_index(folder) if each.reward is not None), key=lambda each: each.reward or 0
-        )
+        ranked = [each for each in read_index(folder) if each.reward is not None]
+        ranked.sort(key=lambda each: each.reward or 0)
         ends = {"best": ranked[::-1][:NUM_EXTREMES], "worst": ranked[:NUM_EXTREMES]}
         sections.append({"step": step} | {end: [_thumbnail(folder, each) for each in own] for end, own in ends.items()})
     return sections

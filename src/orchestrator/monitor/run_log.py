@@ -50,7 +50,7 @@ class RunLog:
         """`task_hashes` go into the line of each step, and of each evaluation."""
         self._config, self._buffer, self._teardown, self._listeners = config, buffer, teardown, listeners
         self._run, (self._step_hashes, self._eval_hashes) = RunFolder(config.output_dir), task_hashes
-        self._train_images = ImageLog.half_of(config, self._run.train_images)
+        self._train_images = ImageLog(config, self._run.train_images)
         self._evaluations = EvaluationLog(config, self._run, eval_envs)
         self._last_write: asyncio.Task[None] | None = None
 
@@ -59,9 +59,8 @@ class RunLog:
         rules = {"max_staleness": self._config.buffer.max_staleness, "first_draw": self._buffer.contents.first_draw}
 
         def write() -> None:
-            self._train_images.write(
-                step, ((each.id, each.draw.env, each.draw.problem_id, each.rollouts) for each in groups)
-            )
+            named = ((each.id, each.draw.env, each.draw.problem_id, each.rollouts) for each in groups)
+            self._train_images.write(step, named)
             write_rollouts(self._run.rollouts_at(step), step, groups, **rules)
             self._append(step, metrics)
 
@@ -105,7 +104,7 @@ class EvaluationLog:
 
     def __init__(self, config: Config, run: RunFolder, envs: Mapping[str, Environment]) -> None:
         self._run, self._envs = run, envs
-        self._images = ImageLog.half_of(config, run.eval_images)
+        self._images = ImageLog(config, run.eval_images)
 
     def write(self, step: int, results: Results) -> None:
         groups = [(env, problem_id, group) for env, own in results.items() for problem_id, group in enumerate(own)]

@@ -120,12 +120,12 @@ class TerminalView:
         return table
 
     def _about_servers(self, fleet: Fleet) -> list[tuple[str, str]]:
-        counts, servers = self._buffer.counts(), fleet.servers
+        counts, servers = self._buffer.counts(), sorted(fleet.servers, key=lambda each: each.state.is_in_service)
         generating = counts[State.RUNNING] + counts[State.WAITING]
         return [
             ("Staleness", self._staleness()),
             ("Buffer", f"{generating} groups generating, {counts[State.READY]} ready, {counts[State.SENT]} training"),
-            *(("Server", _describe(each)) for each in sorted(servers, key=_is_in_service)[:MAX_SERVERS_SHOWN]),
+            *(("Server", _describe(each)) for each in servers[:MAX_SERVERS_SHOWN]),
             ("", f"and {len(servers) - MAX_SERVERS_SHOWN} more" if len(servers) > MAX_SERVERS_SHOWN else ""),
             ("Now", self._who_waits(fleet)),
         ]
@@ -139,11 +139,9 @@ class TerminalView:
 
     def _staleness(self) -> str:
         last, bound = self._recent[-1] if self._recent else {}, self._config.buffer.max_staleness
-        return (
-            f"mean {last['staleness/mean']:.1f}, max {last['staleness/max']:.0f}, bound {bound}"
-            if "staleness/mean" in last
-            else ""
-        )
+        if "staleness/mean" not in last:
+            return ""
+        return f"mean {last['staleness/mean']:.1f}, max {last['staleness/max']:.0f}, bound {bound}"
 
     def _who_waits(self, fleet: Fleet) -> str:
         waits = self._timer.waits
@@ -156,10 +154,6 @@ class TerminalView:
             return "the trainer waits for the servers"
         is_generating = any(server.usage.load for server in fleet.servers)
         return "both sides are working" if is_generating else "the servers wait for the trainer"
-
-
-def _is_in_service(server: Server) -> bool:
-    return server.state.is_in_service
 
 
 def _describe(server: Server) -> str:

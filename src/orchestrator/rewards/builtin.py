@@ -8,6 +8,8 @@ import re
 from decimal import Decimal
 from typing import Any
 
+from orchestrator.data.columns import is_scalar
+
 
 def exact_match(final_text: str, answer: Any, finish_reason: str, score_truncated: bool = False) -> float:
     return float((finish_reason == "stop" or score_truncated) and final_text in _accepted(answer))
@@ -56,9 +58,7 @@ def jpeg_compressibility(image: Any, quality: int = 95) -> float:
 
 def is_answer(answer: Any) -> bool:
     answers = answer if isinstance(answer, list) else [answer]
-    return bool(answers) and all(
-        isinstance(each, str | int | float) and each == each and str(each).strip() for each in answers
-    )
+    return bool(answers) and all(is_scalar(each) and str(each).strip() for each in answers)
 
 
 def _accepted(answer: Any) -> list[str]:

@@ -163,9 +163,8 @@ class Reward:
         rest = [episode for episode, score in scores.items() if not score.failure or is_declined(score.failure)]
         if len(rest) > 1:  # a reward may compare them with each other
             again = await self._call_with_triage(arguments, rest)
-            scores |= zip(
-                rest, [Score(failure=again.failure)] * len(rest) if again.failure else again.value, strict=True
-            )
+            new_scores = [Score(failure=again.failure)] * len(rest) if again.failure else again.value
+            scores |= zip(rest, new_scores, strict=True)
         return list(scores.values())
 
     async def _call_with_triage(self, arguments: Arguments, episodes: list[Unscored]) -> Result:

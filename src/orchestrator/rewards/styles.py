@@ -115,11 +115,9 @@ def _for_groups(style: Style) -> Style:
 
 
 def image_style_of(signature: Signature) -> Style:
-    if name := next(
-        (name for name in ("completion", "completions", "final_text", "solution_str") if name in signature.required),
-        None,
-    ):
-        raise InputError(f"a reward takes `{name}`, but a diffusion model makes no text: let it take `image`")
+    for name in ("completion", "completions", "final_text", "solution_str"):
+        if name in signature.required:
+            raise InputError(f"a reward takes `{name}`, but a diffusion model makes no text: let it take `image`")
     return _for_groups(IMAGE) if "images" in signature.names and "image" not in signature.names else IMAGE
 
 

@@ -17,6 +17,7 @@ PAYLOAD_KINDS: dict[str, type[Payload]] = {each.kind: each for each in (TokenPay
 _INTS, _FLOATS = pa.large_list(pa.int32()), pa.large_list(pa.float32())
 _NAMED_NUMBERS = pa.large_list(pa.struct({"name": pa.string(), "value": pa.float64()}))
 _ARRAY = {"name": pa.string(), "dtype": pa.string(), "shape": pa.large_list(pa.int64()), "data": pa.large_binary()}
+_ATTACHMENT = {"name": pa.string(), "media_type": pa.string(), "data": pa.large_binary()}
 
 SUMMARY_FIELDS = {
     "reward": pa.float64(),
@@ -35,9 +36,7 @@ ROLLOUT_FIELDS = SUMMARY_FIELDS | {
     "kind": pa.string(),
     "sequences": pa.large_list(pa.struct({"token_ids": _INTS, "positions": _INTS, "logprobs": _FLOATS})),
     "arrays": pa.large_list(pa.struct(_ARRAY)),
-    "attachments": pa.large_list(
-        pa.struct({"name": pa.string(), "media_type": pa.string(), "data": pa.large_binary()})
-    ),
+    "attachments": pa.large_list(pa.struct(_ATTACHMENT)),
 }
 
 _SCALARS = ("reward", "advantage", "is_masked", "finish_reason", "num_turns", "failure")

@@ -6,7 +6,7 @@ The buffer, the metrics and the planner read only the summary. A payload is open
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -61,9 +61,7 @@ class TokenSequence:
 
     def with_context(self, token_ids: list[int]) -> Self:
         """These tokens carry no loss."""
-        return type(self)(
-            np.concatenate([self.token_ids, np.array(token_ids, np.int32)]), self.positions, self.logprobs
-        )
+        return replace(self, token_ids=np.concatenate([self.token_ids, np.array(token_ids, np.int32)]))
 
 
 @dataclass(frozen=True, slots=True)

@@ -107,9 +107,8 @@ class CallTree:
             parts[0] = first.context.all_ids()
             is_sampled = np.repeat([False, True] * len(chain), list(map(len, parts)))
             logprobs = np.concatenate([reply.completion.logprobs for reply in chain])
-            sequences.append(
-                TokenSequence(np.concatenate(parts), np.flatnonzero(is_sampled).astype(np.int32), logprobs)
-            )
+            positions = np.flatnonzero(is_sampled).astype(np.int32)
+            sequences.append(TokenSequence(np.concatenate(parts), positions, logprobs))
         return tuple(sequences)
 
     def conversation_of(self, reply: Reply) -> Messages:

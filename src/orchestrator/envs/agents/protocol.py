@@ -85,15 +85,12 @@ class CommonFields(msgspec.Struct, kw_only=True):
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    @property
-    def max_tool_calls(self) -> int | None:
-        return 0 if self.tool_choice == "none" or not self.tools else 1 if self.parallel_tool_calls is False else None
-
     def asking_for(self, request: Request, format: Any) -> Request:
         """With this request's tool choice, and that format for the answer."""
         wanted = _format_guide(format)
         guide = "\n\n".join(filter(None, [_tool_guide(self.tool_choice) if self.tools else "", wanted]))
-        return replace(request, max_tool_calls=self.max_tool_calls, guide=guide, wants_json=bool(wanted))
+        limit = 0 if self.tool_choice == "none" or not self.tools else 1 if self.parallel_tool_calls is False else None
+        return replace(request, max_tool_calls=limit, guide=guide, wants_json=bool(wanted))
 
     def conversation(self, messages: Messages, effort: str | None, *, may_continue: bool = False) -> Conversation:
         for tool in self.tools or []:

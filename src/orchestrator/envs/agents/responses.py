@@ -7,15 +7,7 @@ from typing import Any
 import msgspec
 
 from orchestrator.data.messages import REASONING, Messages, arguments_of
-from orchestrator.envs.agents.protocol import (
-    Answer,
-    ApiError,
-    CommonFields,
-    Count,
-    Event,
-    Request,
-    read_messages,
-)
+from orchestrator.envs.agents.protocol import Answer, ApiError, CommonFields, Count, Event, Request, read_messages
 
 
 class _Reasoning(msgspec.Struct):
@@ -96,16 +88,9 @@ class Response(CommonFields, kw_only=True):
         }
 
     def events(self, reply: dict[str, Any]) -> Iterator[Event]:
-        begun: dict[str, Any] = reply | {
-            "status": "in_progress",
-            "output": [],
-            "usage": None,
-            "incomplete_details": None,
-        }
-        events: list[tuple[str, dict[str, Any]]] = [
-            ("created", {"response": begun}),
-            ("in_progress", {"response": begun}),
-        ]
+        blank: dict[str, Any] = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+        begun = reply | blank
+        events: list[tuple[str, dict[str, Any]]] = [(name, {"response": begun}) for name in ("created", "in_progress")]
         for index, item in enumerate(reply["output"]):
             events += [(name, data | {"output_index": index}) for name, data in _item_events(item)]
         for number, (name, data) in enumerate([*events, (reply["status"], {"response": reply})]):

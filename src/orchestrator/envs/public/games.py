@@ -46,9 +46,8 @@ class TextArenaGame:
     def _news(self) -> str:
         _, observations = self._bare.get_observation()
         said = (text for _, text, kind in observations if kind is not textarena.ObservationType.PLAYER_ACTION)
-        return "\n".join(
-            text for text in said if isinstance(text, str)
-        )  # some games log a player's number as a message
+        # Some games log a player's number as a message.
+        return "\n".join(text for text in said if isinstance(text, str))
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:

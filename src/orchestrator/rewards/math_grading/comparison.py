@@ -31,9 +31,8 @@ def are_same(gold: Any, given: Any, tolerance: float) -> bool:
     if isinstance(gold, sympy.FiniteSet) and isinstance(given, sympy.FiniteSet):
         unmatched = _members(given)
         for member in _members(gold):
-            if (
-                index := next((i for i, each in enumerate(unmatched) if are_same(member, each, tolerance)), None)
-            ) is None:
+            index = next((i for i, each in enumerate(unmatched) if are_same(member, each, tolerance)), None)
+            if index is None:
                 return False
             del unmatched[index]
         return not unmatched

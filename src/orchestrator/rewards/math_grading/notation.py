@@ -109,11 +109,8 @@ def with_cases_apart(latex: str) -> str:
     """math-verify reads M as m. Where both occur, M gets a name of its own."""
 
     def renamed(match: re.Match[str]) -> str:
-        return (
-            f"{{{match[0].lower()}_{{0{ord(match[0])}}}}}"
-            if match[0].lower() in letters and match[0].isupper()
-            else match[0]
-        )
+        has_both_cases = match[0].lower() in letters and match[0].isupper()
+        return f"{{{match[0].lower()}_{{0{ord(match[0])}}}}}" if has_both_cases else match[0]
 
     token = r"\\(?:text|math|begin|end)[a-z]*\{[^{}]*\}|\\[a-zA-Z]+|[a-zA-Z]"
     letters = set(re.findall(token, latex))
