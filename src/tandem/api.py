@@ -172,7 +172,7 @@ class Client:
             stop = self._chat.tokenizer.encode_rest(self._chat.stop_text_of(message))
             tokens = ids + self._chat.encode([reply], is_start=False)[0] + stop
             return Sample(tokens, list(range(len(ids), len(tokens))))
-        demonstration = Demonstration.of_answer(Conversation(as_messages(prompt)), [message])
+        demonstration = Demonstration.of_answer(Conversation(as_messages(prompt)), [message], may_be_empty=True)
         try:
             [taught] = teaching.payload_of(self._chat, teaching.in_format(self._chat, demonstration)).sequences
         except BadRow as error:

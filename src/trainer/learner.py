@@ -50,6 +50,7 @@ class Learner:
     def discard_gradient(self) -> None:
         self.optimizer.zero_grad()
         self._count = self._num_scored = 0
+        self._bundles: set[int | None] = set()  # that are counted
         self._busy_seconds = 0.0
         self._metrics = StepMetrics()
 
@@ -58,7 +59,10 @@ class Learner:
         start = time.perf_counter()
         is_other = loss_name in LOSSES_WITHOUT_SAMPLER or loss_name != self.config.loss.function
         loss = Loss(LossConfig(function=loss_name)) if loss_name and is_other else self.loss
-        self._count += sum(map(loss.count, samples))
+        for sample in samples:
+            if not (sample.bundle in self._bundles and loss.config.averaged_by == "sum"):
+                self._count += loss.count(sample)
+            self._bundles |= {sample.bundle} - {None}
         needed = [sample for sample in samples if not loss.can_skip(sample)]
         num_probes = max(0, MIN_SCORED - self._num_scored - len(needed))
         probes = [sample for sample in samples if loss.can_skip(sample)][:num_probes]

@@ -84,6 +84,7 @@ def test_a_reply_is_taught_alike_after_text_messages_and_token_ids(use):
 def test_a_mistake_is_an_error_that_leaves_the_client_as_it_was(use):
     async def work(client):
         good = client.supervised_sample("1", "a")
+        assert client.supervised_sample("1", "").tokens == [*client.encode("1"), EOS]
         for call, message in [
             (client.forward_backward([good, tandem.Sample([1, 999], [1])]), "sample 1 has a token outside"),
             (client.forward_backward([tandem.Sample([1, 2], [1], [-1], [1, 2])]), "2 advantages for 1 loss"),

@@ -54,16 +54,13 @@ class DPO(Algorithm):
         return PairRunner(episodes)
 
     async def assign_advantages(self, rollouts: list[Rollout]) -> list[Rollout]:
-        return rollouts
+        return [replace(each, metrics={"is_chosen": 1.0 - place}) for place, each in enumerate(rollouts)]
 
     async def to_samples(self, groups: list[Group], policy: TrainedModel) -> list[Sample]:
-        samples, slopes, margins = await self._score([list(group.rollouts) for group in groups], policy, "train")
-        self._margins |= zip((group.id for group in groups), margins, strict=True)
-        # The trainer takes the mean over samples, and this loss is a mean over pairs.
-        weights = -self.pair_loss(margins)[1] * len(samples) / len(groups)
-        return [
-            each.with_arrays(advantages=weights[each.bundle] * by) for each, by in zip(samples, slopes, strict=True)
-        ]
+        samples, margins = await self._score({group.id: list(group.rollouts) for group in groups}, policy, "train")
+        self._margins |= margins
+        slopes = dict(zip(margins, self.pair_loss(np.array([*margins.values()]))[1], strict=True))
+        return [each.with_arrays(advantages=-slopes[pair] * factor) for each, pair, factor in samples]
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
         margins, self._margins = [self._margins[group.id] for group in groups if not group.reason], {}
@@ -73,29 +70,31 @@ class DPO(Algorithm):
         self, env: EnvConfig, groups: list[list[Rollout]], policy: TrainedModel | None
     ) -> dict[str, float]:
         assert policy
-        *_, margins = await self._score([pair for pair in groups if not pair[0].failure], policy, "eval")
-        return (self._summary(margins) if len(margins) else {"loss": math.nan}) | failure_metrics(env, groups)
+        _, margins = await self._score(
+            {n: pair for n, pair in enumerate(groups) if not pair[0].failure}, policy, "eval"
+        )
+        summary = self._summary(np.array([*margins.values()])) if margins else {"loss": math.nan}
+        return summary | failure_metrics(env, groups)
 
     async def _score(
-        self, pairs: list[list[Rollout]], policy: TrainedModel, split: str
-    ) -> tuple[list[Sample], list[float], Margins]:
-        """The pairs' samples, the derivative of its pair's margin by each one's log-probability, and the margins."""
+        self, pairs: dict[int, list[Rollout]], policy: TrainedModel, split: str
+    ) -> tuple[list[tuple[Sample, int, float]], dict[int, float]]:
+        """Each sample with its pair's number and its factor in that pair's margin, and the margins."""
         assert self.config.dpo
-        samples, slopes, known = [], [], self.state[split]
-        for number, pair in enumerate(pairs):
+        listed, known, margins = [], self.state[split], dict.fromkeys(pairs, 0.0)
+        for number, pair in pairs.items():
             for rollout, sign in zip(pair, (1, -1), strict=True):
                 for sample in unsampled(rollout.payload):
-                    sample.bundle = number  # so that the pair's prompt is computed once
-                    samples.append(sample)
-                    slopes.append(sign * self.config.dpo.beta)
+                    sample.bundle = number  # so that a pair counts once in the mean, and its prompt is computed once
+                    listed.append((sample, number, sign * self.config.dpo.beta))
+        samples = [sample for sample, *_ in listed]
         keys = [xxhash.xxh3_64_intdigest(s.token_bytes + s.position_bytes + (s.conditioning or b"")) for s in samples]
         new = {key: sample for key, sample in zip(keys, samples, strict=True) if key not in known}
         scores = await policy.score(list(new.values()), reference=True)
         known |= {key: float(each.sum(dtype=np.float64)) for key, each in zip(new, scores, strict=True)}
-        margins = np.zeros(len(pairs))
-        for sample, key, slope, own in zip(samples, keys, slopes, await policy.score(samples), strict=True):
-            margins[sample.bundle] += slope * (own.sum(dtype=np.float64) - known[key])
-        return samples, slopes, margins
+        for (_, number, factor), key, own in zip(listed, keys, await policy.score(samples), strict=True):
+            margins[number] += factor * (float(own.sum(dtype=np.float64)) - known[key])
+        return listed, margins
 
     def _summary(self, margins: Margins) -> dict[str, float]:
         return {"loss": self.pair_loss(margins)[0].mean(), "accuracy": (margins > 0).mean(), "margin": margins.mean()}
@@ -113,7 +112,7 @@ class PairRunner(DemonstrationRunner):
 
     def check(self, unread: UnreadColumns, row: Row) -> int:
         row, replies = self._with_prompt_apart(row)
-        read = self.episodes.prompts.read_columns(row) | set(SIDES)
+        read = self.episodes.prompts.read_columns(row) | {*SIDES}
         if texts := self._plain_texts(row, replies):
             unread.note(row, Conversation(as_messages("\n".join(texts))), read)
             return max(len(each.sequences[0]) for each in self._as_they_stand(texts))
@@ -125,6 +124,8 @@ class PairRunner(DemonstrationRunner):
         """Of two whole conversations, the messages that both begin with are the prompt."""
         replies: list[Any] = [_reply_in(row, side) for side in SIDES]
         chosen, rejected = replies
+        if isinstance(system := value_of(row, "system"), str):  # as in Orca's pairs, whose prompt is text
+            row = {"system_prompt": system} | {name: cell for name, cell in row.items() if name.casefold() != "system"}
         if not all(isinstance(each, list) and _first_role(each) in ("system", "user") for each in replies):
             return row, replies
         if not (length := _num_shared(chosen[:-1], rejected[:-1])):
@@ -135,9 +136,7 @@ class PairRunner(DemonstrationRunner):
         opening, both = self.episodes.opening(row, self.episodes.prompts.of(row)), []
         for side, reply in zip(SIDES, replies, strict=True):
             answer = as_messages([{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply)
-            own = Demonstration.of_answer(opening, answer)
-            if answer[-1] == {"role": "assistant", "content": ""}:  # to say nothing can be preferred, or rejected
-                own = replace(own, targets=sorted({*own.targets, len(own.conversation.messages) - 1}))
+            own = Demonstration.of_answer(opening, answer, may_be_empty=True)
             if answer[0]["role"] != "assistant" or not own.targets:
                 raise BadRow(f"has messages in `{side}` that do not go on from the prompt with a reply to learn from")
             both.append(teaching.in_format(self.episodes.chat, own))
@@ -151,7 +150,9 @@ class PairRunner(DemonstrationRunner):
         if prompts.is_in(row) or prompts.source_columns(row) or self.episodes.config.first_changed("prompt_column"):
             start = None if chat.has_template else chat.render(self.episodes.opening(row, prompts.of(row)))
             return None if start is None else [start + each for each in replies]
-        if not os.path.commonprefix(replies).strip() or self.episodes.config.system_prompt:  # noqa: RUF071
+        if self.episodes.config.system_prompt:
+            raise BadRow("has its prompt inside the texts of its replies, where system_prompt has no place")
+        if not os.path.commonprefix(replies).strip():  # noqa: RUF071
             raise BadRow(f"has no prompt apart from its replies. Name it with prompt_column, among {names_in(row)}")
         return replies
 

@@ -12,7 +12,7 @@ from shared.config.trainer import BUILT_IN_LOSSES
 from shared.errors import InputError
 from shared.runtime.usercode import load_callable
 
-_HOOKS = ("advantages", "assign_advantages", "score_group", "token_advantages", "to_samples")
+_HOOKS = {"advantages", "assign_advantages", "score_group", "token_advantages", "to_samples"}
 
 
 async def open_algorithm(config: Config, train: list[EnvConfig], workers: WorkerPools) -> Algorithm:
@@ -45,15 +45,19 @@ def _users_class(config: Config, spec: str) -> type[Algorithm]:
         if (is_chosen := kind is config.algorithm_kind) != issubclass(own, base := _class_of(kind)):
             fault = f"is no {base.__name__}, so it would ignore" if is_chosen else f"is a {base.__name__}, so it needs"
             raise InputError(f"{name} {fault} [{kind.key}]")
-    if all(getattr(own, hook) is getattr(Algorithm, hook) for hook in _HOOKS):
+    base = next(each for each in own.__mro__ if each.__module__.startswith(str(__package__)))
+    replaced = {key for key in dir(base) if key[0] != "_" and getattr(own, key) != getattr(base, key)}
+    if not (replaced & _HOOKS if base is Algorithm else replaced):
         raise InputError(f"{name} has no method `advantages`, `score_group` or `to_samples` of its own")
+    if "advantages" in replaced and (own.loss or config.trainer.loss.function) == "cross_entropy":
+        raise InputError(f"{name} makes advantages, which the loss cross_entropy ignores. The loss weighted uses them.")
     if own.loss not in (None, *BUILT_IN_LOSSES):
         raise InputError(f"{name}.loss should be one of {', '.join(BUILT_IN_LOSSES)}. Put your own in [trainer.loss].")
     if own.loss and config.trainer.first_changed("loss") and not config.diffusion:
         raise InputError(f"{name} has the loss {own.loss}, so it would ignore [trainer.loss]")
     keys = set(AdvantageConfig.model_fields) - ({"normalize"} if config.diffusion else set())  # that is its default
     if issubclass(own, GRPO):
-        keys = set() if own.advantages is GRPO.advantages else keys & {"function"}
+        keys = keys & {"function"} if "advantages" in replaced else set()
     if key := config.advantage.first_changed(*sorted(keys)):
         raise InputError(f"{name} makes its own advantages, so it would ignore advantage.{key}")
     return own

@@ -1,14 +1,13 @@
 """One consistent cut through buffer and trainer, written in the background and committed by one rename."""
 
 import asyncio
-import copy
+import pickle
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import msgspec
+import cloudpickle
 
 from orchestrator.algorithms.base import Algorithm
 from orchestrator.buffer.buffer import Buffer, BufferState
@@ -24,7 +23,7 @@ from shared.runtime.layout import Identity, RunFolder, steps_in
 from shared.runtime.logs import log
 from shared.runtime.teardown import Teardown
 
-_STATE_FILE = "algorithm.msgpack"  # with `Algorithm.state`. An algorithm that keeps nothing has no such file.
+_STATE_FILE = "algorithm.pickle"  # with `Algorithm.state`. An algorithm that keeps nothing has no such file.
 
 
 @dataclass
@@ -42,7 +41,7 @@ class Checkpointer:
 
     def __post_init__(self) -> None:
         self._run = RunFolder(self.config.output_dir)
-        self._first_state = copy.deepcopy(self.algorithm.state)
+        self._first_state = cloudpickle.dumps(self.algorithm.state)
         self._writing: asyncio.Task[None] | None = None
         self._resumed_step = self.buffer.step if self._run.checkpoint_at(self.buffer.step).exists() else None
         self._saved_work = None if self._resumed_step is None else _work_in(self.buffer.contents)
@@ -64,12 +63,12 @@ class Checkpointer:
 
     def _algorithm_state(self) -> bytes:
         """One that cannot be saved stops the run, and must not cost the weights too."""
-        saved = type(self.algorithm).__name__, self.algorithm.state
+        name, state = type(self.algorithm).__name__, self.algorithm.state
         try:
-            return msgspec.msgpack.encode(saved, enc_hook=_as_plain) if self.algorithm.state else b""
-        except (TypeError, OverflowError) as error:
-            self.teardown.fail(InputError(f"algorithm: its `state` takes numbers, texts, lists and dicts: {error}"))
-            return b""
+            return bytes(cloudpickle.dumps((name, state))) if state else b""
+        except Exception as error:  # an object may raise anything when it is pickled
+            self.teardown.fail(InputError(f"algorithm: the `state` of {name} cannot be pickled: {error}"))
+            return pickle.dumps((name, None))
 
     async def finish(self) -> None:
         while self._writing and not self._writing.done():
@@ -106,7 +105,7 @@ class Checkpointer:
         self.identity.attempt += 1
         write_identity(self._run, self.identity)
         history.rewind(self._run, step, self.identity.attempt)
-        self.algorithm.state = copy.deepcopy(self._first_state)
+        self.algorithm.state = pickle.loads(self._first_state)
         restore_algorithm(self.algorithm, path)
         return path / "trainer" if is_saved else None
 
@@ -148,19 +147,16 @@ class Checkpointer:
                 discard(path)
 
 
-def _as_plain(value: Any) -> Any:
-    """Raises TypeError unless it is one of numpy's."""
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"a {type(value).__name__} cannot be saved")
-    return value.tolist()
-
-
 def restore_algorithm(algorithm: Algorithm, checkpoint: Path) -> None:
-    """What another class saved there is not for this one."""
-    if (checkpoint / _STATE_FILE).exists():
-        name, state = msgspec.msgpack.decode((checkpoint / _STATE_FILE).read_bytes())
-        if name == type(algorithm).__name__:
-            algorithm.state = state
+    if not (path := checkpoint / _STATE_FILE).exists():
+        return
+    try:
+        name, state = pickle.loads(path.read_bytes())
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"algorithm: its state in {path} has an object whose class is gone: {error}") from None
+    if name != type(algorithm).__name__ or state is None:
+        return log.warning(f"{type(algorithm).__name__} starts with a new state: the checkpoint has none that it saved")
+    algorithm.state = state
 
 
 def _keep_when_saved(checkpoint: Path) -> int:

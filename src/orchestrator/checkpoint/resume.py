@@ -48,6 +48,11 @@ def choose_start(config: Config, run: RunFolder) -> Start | None:
 
 def _with_its_base_found(config: Config, start: Start) -> Start:
     """The same weights may go by another name now. Other weights under the same name are refused."""
+    if (kind := config.algorithm_kind).needs_reference and not (start.manifest.config or {}).get(kind.key):
+        raise InputError(
+            f"{kind.title} takes model.name as its reference, and {start.path} has been trained on from there in "
+            "another way. Start a new run with that run's weights/step_N as model.name."
+        )
     origin, name, state = start.manifest.origin, config.model.name, start.path / "trainer"
     if not any(key == "name" for key, *_ in model_changes(origin, Origin.of(config, {}))):
         check_trained_on(name, state)

@@ -34,13 +34,15 @@ class Demonstration:
     prefill: str = ""  # the first words of the first target, which the prompt gave
 
     @classmethod
-    def of_answer(cls, opening: Conversation, answer: Messages) -> "Demonstration":
+    def of_answer(cls, opening: Conversation, answer: Messages, *, may_be_empty: bool = False) -> "Demonstration":
+        """With `may_be_empty`, a last reply that says nothing is taught as its stop token."""
         before, prefill = opening.messages, ""
         if opening.is_prefilled:
             before, prefill = before[:-1], before[-1]["content"]
             answer = [answer[0] | {"content": prefill + answer[0]["content"]}, *answer[1:]]
         whole = replace(opening, messages=before + answer, may_continue=False)
-        return cls(whole, _replies_in(whole.messages, len(before)), prefill)
+        is_empty = may_be_empty and answer[-1] == {"role": "assistant", "content": ""}
+        return cls(whole, _replies_in(whole.messages, len(before)) + [len(whole.messages) - 1] * is_empty, prefill)
 
     @classmethod
     def of_conversation(cls, conversation: Conversation) -> "Demonstration":

@@ -24,7 +24,7 @@ class Sample(msgspec.Struct, array_like=True):
     position_bytes: bytes
     arrays: dict[str, bytes]
     conditioning: bytes | None = b""  # an embedded prompt, or a prompt's images. On the wire, None repeats the last.
-    bundle: int | None = None  # samples with the same number share a pass where that fits, and so their prefix
+    bundle: int | None = None  # a step's samples with one number count once in the average `sum`, and share a pass
 
     @classmethod
     def of(cls, tokens: ArrayLike, positions: ArrayLike, logprobs: ArrayLike = (), advantages: ArrayLike = 0) -> Self:

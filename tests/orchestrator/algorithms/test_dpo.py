@@ -20,13 +20,14 @@ from orchestrator.monitor.report import write_report
 from orchestrator.workers.pool import WorkerPools
 from shared.config.sources import load_config
 from shared.errors import InputError
+from shared.rpc.samples import Sample
 from shared.runtime.teardown import Teardown
 from tandem.audit import audit
-from tests.orchestrator.algorithms.test_supervised import rows_in
+from tests.orchestrator.algorithms.test_supervised import rows_in, sft
 from tests.support.models import load_reference, make_model, make_tokenizer
 from tests.support.project import Project
 from tests.support.scripted import save_scripted_model, text_of
-from tests.support.threads import orchestrate_here, trainer_thread
+from tests.support.threads import orchestrate_here, single_world, trainer_thread
 from trainer.learner import Learner
 
 TEMPLATE = (  # like ChatML, it goes on after a reply's stop token
@@ -207,6 +208,25 @@ def test_a_subclass_changes_the_loss_of_a_pair(project):
     assert project.steps()[0]["loss"] == pytest.approx(1, abs=1e-5) and project.steps()[-1]["loss"] < 0.95
 
 
+def test_a_checkpoint_of_another_algorithm_is_refused_since_it_is_not_the_reference(project):
+    sft(project, "--env.0.answer-column chosen --eval.env [] --max-steps 2")
+    with pytest.raises(InputError, match=r"takes model\.name as its reference"):
+        dpo(project, project.branch(2)[1])
+
+
+def test_a_pair_counts_once_however_many_sequences_and_calls_it_takes(project):
+    def norm_of(*calls):
+        for call in calls:
+            samples = [Sample.of([0, 4, 5], [2], advantages=1) for _ in call]
+            for sample, bundle in zip(samples, call, strict=True):
+                sample.bundle = bundle
+            learner.forward_backward(samples, 1.0, "weighted")
+        return learner.optim_step(0)["grad_norm"]
+
+    learner = Learner(project.config("@ dpo"), single_world())
+    assert norm_of([0, 0, 0], [0, 1, 1]) == pytest.approx(6 / 2 * norm_of([None]))
+
+
 def pair_of(folder, row, name="data.jsonl", **env):
     """Both sequences, with a bar before what carries loss."""
     save_scripted_model(folder / "scripted")
@@ -244,6 +264,11 @@ def sharegpt(*texts):
 def test_each_layout_gives_the_same_pair(tmp_path, row, env, name):
     prompt = "<s>user: hi</s>\nassistant: "
     assert pair_of(tmp_path, row, name, **env) == [f"{prompt}|7</s>\n", f"{prompt}|</s>\n"]
+
+
+def test_orcas_system_column_is_the_system_prompt(tmp_path):
+    row = {"system": "Be brief.", "question": "hi", "chosen": "7", "rejected": "8"}
+    assert pair_of(tmp_path, row, prompt_column="question")[0].startswith("<s>system: Be brief.</s>\nuser: hi")
 
 
 @pytest.mark.parametrize(

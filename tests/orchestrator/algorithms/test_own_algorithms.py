@@ -17,7 +17,9 @@ RLOO = ROOT / "configs/rloo/rloo.py"
 
 
 def own(project, body, base="Algorithm"):
-    (project.folder / "own.py").write_text(f"import numpy as np\nimport tandem\nclass Own(tandem.{base}):\n{body}")
+    (project.folder / "own.py").write_text(
+        f"import collections, numpy as np, tandem\nclass Own(tandem.{base}):\n{body}"
+    )
     return f"--algorithm {project.folder}/own.py:Own"
 
 
@@ -42,8 +44,9 @@ def test_its_state_goes_back_with_the_checkpoint_and_a_group_may_be_one_rollout(
     def advantages(self, rollouts):
         return [each.reward - self.state.get("baseline", 0) for each in rollouts]
     def metrics(self, groups):
-        self.state = {"baseline": np.float32(0.1), "steps": self.state.get("steps", 0) + 1}
-        return super().metrics(groups) | {"algorithm/steps": np.int64(self.state["steps"])}
+        self.state["baseline"] = np.float32(0.1)
+        self.state.setdefault("seen", collections.Counter())[groups[0].id] += 1
+        return super().metrics(groups) | {"algorithm/steps": np.int64(self.state["seen"].total())}
     """
     train(flags := f"{own(project, body)} --group-size 1")
     train(f"{flags} --ckpt.resume-step 2 --max-steps 5")
@@ -82,6 +85,8 @@ ZEROS = "    def advantages(self, rollouts): return [0] * len(rollouts)\n"
     ("body", "base", "flags", "message"),
     [
         ("    def advantage(self, rollouts): pass", "Algorithm", "", "has no method `advantages`"),
+        ("    def advantage(self, rollouts): pass", "GRPO", "", "has no method `advantages`"),
+        (ZEROS + "    loss = 'cross_entropy'", "Algorithm", "", "which the loss cross_entropy ignores"),
         ("    pass", "Run", "", "should be a subclass of tandem.Algorithm"),
         ("    pass", "DPO", "", r"is a DPO, so it needs \[dpo\]"),
         (ZEROS, "Algorithm", "--teacher.name x", r"would ignore \[teacher\]"),
@@ -105,9 +110,17 @@ def test_advantages_that_do_not_fit_stop_the_run(project, train, value, message)
 
 
 @pytest.mark.parametrize(
-    ("line", "error"), [("self.state['f'] = print", InputError), ("1 / (groups[0].id < 4)", ZeroDivisionError)]
+    ("line", "error"),
+    [("self.state['f'] = (each for each in groups)", InputError), ("1 / (groups[0].id < 4)", ZeroDivisionError)],
 )
 def test_a_mistake_in_it_costs_no_step(project, train, line, error):
     with pytest.raises(error):
         train(own(project, f"{ZEROS}    def metrics(self, groups):\n        {line}\n        return {{}}"))
     assert project.checkpoints()[-1] == len(project.steps()) >= 2 and not audit(project.run.root).breaches
+
+
+def test_a_resume_says_when_the_state_is_another_classs(project, train, caplog):
+    flags = own(project, f"{ZEROS}    def metrics(self, groups): return self.state.setdefault('a', {{}})")
+    train(f"{flags} --max-steps 2")
+    train(f"--algorithm {RLOO}:RLOO --ckpt.resume-step 2")
+    assert "RLOO starts with a new state" in caplog.text
