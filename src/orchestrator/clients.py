@@ -11,9 +11,8 @@ from orchestrator.servers.weights import WeightsId, WeightsKind
 from orchestrator.training.client import TrainerClient
 from orchestrator.training.colocation import Colocation, DeviceSharing
 from orchestrator.training.connection import TrainerConnection
-from orchestrator.training.logprob_check import LogprobCheck
+from orchestrator.training.logprob_check import LogprobCheck, Probe
 from orchestrator.training.model import Model
-from orchestrator.training.probes import Probe
 from orchestrator.training.simulated import SimulatedTrainer, SimulatedTransport
 from orchestrator.training.weight_files import FileTransport
 from orchestrator.training.weight_network import as_configured, check_transport

@@ -9,10 +9,10 @@ from orchestrator.buffer.buffer import Buffer
 from orchestrator.monitor.metrics import step_metrics
 from orchestrator.monitor.run_log import Recorder
 from orchestrator.scheduling.eval_schedule import EvalSchedule
+from orchestrator.scheduling.failure_watch import GradientWatch
 from orchestrator.scheduling.producer import RolloutProducer
 from orchestrator.scheduling.recovery import TrainerRecovery
 from orchestrator.scheduling.timing import StepTimer
-from orchestrator.training.gradient_watch import GradientWatch
 from orchestrator.training.model import TrainedModel
 from orchestrator.training.schedule import last_step, learning_rate
 from shared.config import Config
@@ -68,7 +68,7 @@ class Loop:
                 await trainer.finish_gradient()
                 await uninterrupted(self._update())  # trainer and buffer change step together, or not at all
                 if self._is_sync_due:  # the trainer works in order, so the export must go before the next gradient
-                    self.policy.queue_export()
+                    trainer.queue_export()
                 publishing = tasks.create_task(self._publish(tasks))
                 if buffer.step % config.ckpt.interval == 0:
                     await self.checkpoints.begin()

@@ -29,8 +29,8 @@ from orchestrator.servers.attempts import Attempts
 from orchestrator.servers.engine import RequestRefused
 from orchestrator.servers.server import Server
 from orchestrator.training.client import TrainerClient
+from orchestrator.training.logprob_check import TokenProbe
 from orchestrator.training.model import Model
-from orchestrator.training.probes import TokenProbe
 from shared.config import Config
 from shared.config.adapters import with_adapters_merged
 from shared.config.handover import spawn_trainer

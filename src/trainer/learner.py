@@ -14,8 +14,7 @@ from shared.modeling.loading import compute_dtype
 from shared.rpc.samples import Floats, Sample
 from shared.rpc.wire import Metrics
 from trainer.losses import Loss, Scores
-from trainer.policy import MicroBatch, Policy
-from trainer.reference import Reference
+from trainer.policy import MicroBatch, Policy, Reference
 from trainer.step_metrics import StepMetrics
 from trainer.text.causal_lm import CausalLM
 from trainer.world import World

@@ -25,9 +25,8 @@ from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
 from trainer import state
 from trainer.endpoint import Endpoint
-from trainer.heartbeat import BEAT_SECONDS, Heartbeat
+from trainer.heartbeat import BEAT_SECONDS, Heartbeat, StallWatch
 from trainer.learner import Learner
-from trainer.stalls import StallWatch
 from trainer.world import join_world
 
 _Computes = wire.ForwardBackward | wire.Score | wire.OptimStep

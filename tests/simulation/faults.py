@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 
-from shared.runtime.clock import now
+from shared.runtime.tasks import now
 
 
 class Killed(Exception):

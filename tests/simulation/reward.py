@@ -7,7 +7,7 @@ from functools import partial
 
 from orchestrator.workers.failures import FLOOR, Triage
 from orchestrator.workers.results import LATE, Result
-from shared.runtime.clock import now
+from shared.runtime.tasks import now
 
 TIMEOUT = 5
 

@@ -9,7 +9,7 @@ import pytest
 from orchestrator.rollouts.generation import Completion
 from orchestrator.servers.calls import OpenCalls
 from orchestrator.servers.engine import Activity, RequestRefused, ServerError
-from shared.runtime.changes import Changes
+from shared.runtime.tasks import Changes
 
 PUBLISHED = 1  # the stamp of version 0
 

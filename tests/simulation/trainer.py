@@ -89,7 +89,7 @@ class Trainer:
         await self.work("replace", 8)
         self.state, self._attempt = state, self.world.next_attempt_number()
 
-    def queue_export(self, weights):
+    def queue_export(self):
         pass
 
     async def export(self, weights):

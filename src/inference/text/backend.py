@@ -13,8 +13,7 @@ from inference.text.engine import Engine
 from inference.text.sequences import Sequence
 from shared.config import Config
 from shared.modeling.architecture import load_architecture
-from shared.modeling.stop_tokens import stop_token_ids
-from shared.modeling.tokenizer import load_tokenizer
+from shared.modeling.tokenizer import load_tokenizer, stop_token_ids
 from shared.modeling.vision.files import from_data_url, normalized
 from shared.modeling.vision.layout import FAMILIES, ImageLayout
 from shared.runtime.cores import CoreShare

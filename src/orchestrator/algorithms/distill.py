@@ -26,8 +26,7 @@ from orchestrator.workers.pool import WorkerPools
 from shared.config import Config, EnvConfig, ModelConfig
 from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
-from shared.modeling.stop_tokens import usual_stop_id
-from shared.modeling.tokenizer import load_tokenizer
+from shared.modeling.tokenizer import load_tokenizer, usual_stop_id
 from shared.rpc.samples import Floats, Ints
 from shared.runtime.tasks import together
 from shared.runtime.teardown import Teardown

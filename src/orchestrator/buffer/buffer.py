@@ -27,8 +27,7 @@ from typing import Self
 import numpy as np
 
 from orchestrator.buffer.groups import PENDING, Draw, Group, State
-from orchestrator.buffer.pools import DifficultyPools
-from orchestrator.buffer.sampler import ProblemSampler, weighted_round_robin
+from orchestrator.buffer.sampler import DifficultyPools, ProblemSampler, weighted_round_robin
 from orchestrator.rollouts.rollout import Rollout
 from shared.config import Config
 

@@ -11,8 +11,7 @@ from shared.config import ModelConfig
 from shared.config.model_files import has_file, read_model_json
 from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
-from shared.modeling.stop_tokens import stop_token_ids
-from shared.modeling.tokenizer import load_tokenizer
+from shared.modeling.tokenizer import load_tokenizer, stop_token_ids
 from shared.modeling.vision.layout import FAMILIES, ImageLayout
 
 # Put inside the spelling of a control token. Text is tokenized on either side of it, so that token cannot form.

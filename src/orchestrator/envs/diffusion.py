@@ -12,7 +12,7 @@ from orchestrator.rewards.styles import image_style_of
 from orchestrator.rollouts.denoising import DenoisingPayload
 from orchestrator.rollouts.generation import Sampling, Trajectory
 from orchestrator.rollouts.rollout import Rollout
-from orchestrator.training.probes import DenoisingProbe
+from orchestrator.training.logprob_check import DenoisingProbe
 from orchestrator.workers.pool import WorkerPools
 from shared.config import Config, EnvConfig
 from shared.modeling.diffusion.spec import check_pipeline, read_spec

@@ -17,7 +17,7 @@ from orchestrator.rewards.scoring import Reward, Unscored, score_group
 from orchestrator.rewards.styles import Progress, Style
 from orchestrator.rollouts.generation import Sampling
 from orchestrator.rollouts.rollout import Rollout
-from orchestrator.training.probes import Probe
+from orchestrator.training.logprob_check import Probe
 from orchestrator.workers.pool import WorkerPools
 from orchestrator.workers.results import Signature
 from shared.config import Config, EnvConfig

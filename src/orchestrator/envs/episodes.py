@@ -32,7 +32,7 @@ from orchestrator.rollouts.rollout import TOOL_CALLS, TOOL_ERRORS, Rollout, Toke
 from orchestrator.rollouts.tokens import TokenPayload, attach_images
 from orchestrator.servers.engine import Generator
 from orchestrator.servers.routing import play_episodes
-from orchestrator.training.probes import TokenProbe
+from orchestrator.training.logprob_check import TokenProbe
 from orchestrator.workers.failures import FLOOR, Triage, is_declined
 from orchestrator.workers.pool import Method, WorkerPool, WorkerPools
 from orchestrator.workers.results import Result, as_number

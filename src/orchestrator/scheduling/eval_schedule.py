@@ -12,9 +12,8 @@ from orchestrator.scheduling.timing import StepTimer
 from orchestrator.servers.routing import PinnedServers, PinnedServersLost
 from orchestrator.training.model import TrainedModel
 from shared.config import Config
-from shared.runtime.clock import now
 from shared.runtime.logs import log
-from shared.runtime.tasks import first_of, uninterrupted
+from shared.runtime.tasks import first_of, now, uninterrupted
 
 
 class EvaluationRecorder(Protocol):

@@ -18,8 +18,8 @@ from orchestrator.servers.routing import Lease
 from orchestrator.training.model import TrainedModel
 from orchestrator.workers.failures import Outage
 from shared.config import Config
-from shared.runtime.clock import now
 from shared.runtime.logs import log
+from shared.runtime.tasks import now
 
 Results = dict[str, list[list[Rollout]]]  # for each environment, a group for each of its problems
 

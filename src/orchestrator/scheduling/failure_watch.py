@@ -1,5 +1,6 @@
-"""Stopping a run whose groups keep failing, or keep being filtered."""
+"""Stopping a run that can learn nothing: its groups keep failing or being filtered, or its gradients are not finite."""
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,6 +22,8 @@ _ADVICE = {
     "problems are too hard or too easy for this model, or sampling.max_tokens is too low.",
     f"{State.FILTERED}: {ALL_TRUNCATED}": "Raise sampling.max_tokens, or turn advantage.mask_truncated off.",
 }
+MAX_NOT_FINITE = 3
+LARGE_ADVANTAGE = 1e6
 
 
 class FailureWatch:
@@ -110,3 +113,24 @@ class FailureWatch:
 
 def _counted(reasons: Iterable[str]) -> str:
     return "".join(f"\n  {count} failed: {why}" for why, count in Counter(reasons).most_common(5))
+
+
+class GradientWatch:
+    """Counts the gradients that were not finite since the last update."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def check(self, metrics: dict[str, float], groups: list[Group]) -> None:
+        if not metrics.get("update_skipped"):
+            self._count = 0
+        elif not math.isfinite(metrics["grad_norm"]):
+            self._count += 1
+        if self._count >= MAX_NOT_FINITE:
+            largest = max(abs(rollout.advantage or 0) for group in groups for rollout in group.trainable)
+            advice = (
+                f"The last batch had an advantage of {largest:.3g}: scale the rewards down, or set advantage.normalize."
+                if largest > LARGE_ADVANTAGE
+                else "Lower trainer.optim.lr and resume from an earlier checkpoint, or check a loss of your own."
+            )
+            raise TandemError(f"the gradient was not finite in {self._count} steps, with no update between. {advice}")

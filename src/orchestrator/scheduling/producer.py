@@ -22,8 +22,7 @@ from orchestrator.servers.server import Server
 from orchestrator.training.schedule import last_step
 from orchestrator.workers.failures import Outage, outlasting
 from shared.config import Config
-from shared.runtime.changes import Changes
-from shared.runtime.clock import now
+from shared.runtime.tasks import Changes, now
 
 BURST = 8  # groups to start in one turn of the event loop, since each tokenizes its prompt
 BATCHING_WAIT = 0.05  # how long to hold a ready group back for others, as a share of the trainer's time for a step

@@ -10,9 +10,8 @@ from orchestrator.buffer.buffer import Buffer
 from orchestrator.scheduling.producer import RolloutProducer
 from orchestrator.servers.fleet import Fleet
 from shared.errors import TrainerLost
-from shared.runtime.clock import now
 from shared.runtime.logs import RECOVERY, log
-from shared.runtime.tasks import first_of
+from shared.runtime.tasks import first_of, now
 
 
 class ReplaceableTrainer(Protocol):

@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from typing import TypeVar
 
 from orchestrator.servers.server import Server
-from shared.runtime.clock import now
+from shared.runtime.tasks import now
 
 T = TypeVar("T")
 _PARTS = ("wait_rollouts", "wait_sync", "sync")

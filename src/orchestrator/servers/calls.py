@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from orchestrator.servers.engine import ServerError
-from shared.runtime.clock import now
+from shared.runtime.tasks import now
 
 RETRY_SECONDS = (0.1, 0.4, 1.6, 5.0)  # the last repeats for as long as a server says that it is busy
 

@@ -16,7 +16,7 @@ from typing import NamedTuple, NoReturn
 from orchestrator.rollouts.generation import Sampling
 from orchestrator.servers.engine import Activity, Engine
 from orchestrator.servers.usage import Usage
-from shared.runtime.changes import Changes
+from shared.runtime.tasks import Changes
 
 FIRST_LIMIT, MAX_LIMIT = 256, 4096  # rollouts
 MIN_PERIOD = 0.25  # seconds from one reading to the next, while the server is full

@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 from orchestrator.servers.engine import Reloading, ServerError
 from shared.errors import InputError
-from shared.runtime.clock import now
 from shared.runtime.logs import log
+from shared.runtime.tasks import now
 
 RENEW_SECONDS, LAPSE_SECONDS = 3.0, 30.0
 WATCH_SECONDS = 0.25

@@ -16,10 +16,8 @@ from orchestrator.servers.server import Server
 from orchestrator.servers.weights import WeightsId
 from shared.config import Config
 from shared.errors import InputError, TandemError, TransientError
-from shared.runtime.changes import Changes
-from shared.runtime.clock import now
 from shared.runtime.logs import RECOVERY, log
-from shared.runtime.tasks import together
+from shared.runtime.tasks import Changes, now, together
 from shared.runtime.teardown import Teardown
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from orchestrator.servers.engine import Engine, ServerError
 from orchestrator.servers.usage import Usage
-from shared.runtime.clock import now
 from shared.runtime.logs import log
+from shared.runtime.tasks import now
 
 SILENCE = 10  # how many stall timeouts without a reply get a warning, however the counter moves
 SLOWDOWN = 10  # how many times longer than ever before a load, sleep or wake may take

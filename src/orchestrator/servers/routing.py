@@ -10,8 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 from orchestrator.servers.engine import Settings
 from orchestrator.servers.server import Server, ServerState
-from shared.runtime.changes import Changes
-from shared.runtime.tasks import together
+from shared.runtime.tasks import Changes, together
 
 T = TypeVar("T")
 

@@ -18,8 +18,7 @@ from orchestrator.servers.usage import Usage
 from orchestrator.servers.weights import WeightsId
 from shared.errors import InputError
 from shared.rpc.samples import Floats
-from shared.runtime.clock import now
-from shared.runtime.tasks import together
+from shared.runtime.tasks import now, together
 
 T = TypeVar("T")
 Request = Callable[[WeightsId], Awaitable[T]]  # one call to the engine, while it holds these weights

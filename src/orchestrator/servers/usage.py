@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from shared.runtime.clock import now
+from shared.runtime.tasks import now
 
 
 class Usage:

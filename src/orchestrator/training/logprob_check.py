@@ -5,25 +5,70 @@ A step's own gap cannot tell: with staleness, sampler and trainer are meant to d
 
 import asyncio
 import math
+from dataclasses import dataclass
 from statistics import fmean
+from typing import Any, Protocol
 
 import numpy as np
 
-from orchestrator.servers.engine import RequestRefused, ServerError
+from orchestrator.rollouts.denoising import DenoisingPayload
+from orchestrator.rollouts.generation import Sampling
+from orchestrator.servers.engine import CHECK, RequestRefused, ServerError
 from orchestrator.servers.fleet import Fleet
 from orchestrator.servers.server import Server
 from orchestrator.training.client import TrainerClient
-from orchestrator.training.probes import Probe
 from shared.config import Config
 from shared.errors import InputError, TandemError, TransientError
 from shared.rpc.samples import Sample
-from shared.runtime.clock import now
 from shared.runtime.logs import log
-from shared.runtime.tasks import together
+from shared.runtime.tasks import now, together
 
+NUM_SAMPLES, NUM_TOKENS, MAX_PROMPT = 4, 6, 256
 SYNCS_BETWEEN_CHECKS = 3
 MIN_PATIENCE_SECONDS = 5
 MAX_UNCHECKED_SYNCS = 20
+
+
+class Probe(Protocol):
+    """A request that is cheap for both sides."""
+
+    float32_limit: float  # two sides that start ten times closer than this can be held to it
+
+    async def sample(self, server: Any, seed: int, *, is_exact: bool) -> list[Sample]:
+        """`is_exact` says that there is no rounding noise to average out."""
+
+
+class TokenProbe:
+    """A few tokens in the middle of a prompt, where none is certain."""
+
+    float32_limit = 1e-3
+
+    def __init__(self, config: Config, prompt: list[int]) -> None:
+        self._prompt = prompt[: min(MAX_PROMPT, (len(prompt) + 1) // 2)]
+        self._max_tokens = min(NUM_TOKENS, config.model.seq_len - len(self._prompt))
+        self._temperature = config.sampling.temperature
+
+    async def sample(self, server: Any, seed: int, *, is_exact: bool) -> list[Sample]:
+        max_tokens, start = 1 if is_exact else self._max_tokens, len(self._prompt)
+        sampling = Sampling(NUM_SAMPLES, self._temperature, max_tokens, seed * NUM_SAMPLES, (), CHECK)
+        return [
+            Sample.of([*self._prompt, *reply.ids], range(start, start + len(reply.ids)), reply.logprobs, 0)
+            for reply in await server.generate(self._prompt, sampling)
+            if not reply.failure
+        ]
+
+
+@dataclass
+class DenoisingProbe:
+    """A group's first step, which is one latent for the model."""
+
+    prompt: str
+    float32_limit = 1e-5  # a mean over thousands of dimensions moves far less than a token's log-probability
+
+    async def sample(self, server: Any, seed: int, *, is_exact: bool) -> list[Sample]:
+        replies = await server.generate(self.prompt, Sampling(NUM_SAMPLES, 1, 1, seed * NUM_SAMPLES, (), CHECK))
+        payloads = [DenoisingPayload.of(self.prompt, reply) for reply in replies if not reply.failure]
+        return [sample for each in payloads for sample in each.to_samples(np.zeros(each.size, np.float32))]
 
 
 class LogprobCheck:

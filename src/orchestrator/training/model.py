@@ -39,10 +39,6 @@ class Model(Generic[T]):
     def is_ahead_of_servers(self: "TrainedModel") -> bool:
         return self.fleet is not None and self.fleet.target != self.trainer.weights
 
-    def queue_export(self: "TrainedModel") -> None:
-        if self.sync:
-            self.sync.transport.queue_export(self.trainer.weights)
-
     async def sync_weights(self: "TrainedModel") -> None:
         """Returns when any servers hold the trainer's weights."""
         if self.sync:

@@ -40,15 +40,14 @@ class SimulatedTrainer:
         self.weights = replace(self.weights, version=self.weights.version + 1)
         return metrics
 
-    async def yield_device(self) -> None:
-        pass
-
     def save_state(self, path: Path) -> Awaitable[object]:
         """The version is the checkpoint's step, and there is nothing else."""
         return asyncio.sleep(0)
 
-    async def keep_weights(self, *, is_final: bool = False) -> None:
-        pass
+    # It has neither weights nor a device.
+    def queue_export(self) -> None: ...
+    async def yield_device(self) -> None: ...
+    async def keep_weights(self, *, is_final: bool = False) -> None: ...
 
     async def _work(self, seconds: float) -> None:
         self._busy_seconds += seconds
@@ -61,9 +60,6 @@ class SimulatedTransport(WeightUpdate):
 
     pause_seconds: float
     export_seconds: float = 0.0  # before the pause, while the servers go on
-
-    def queue_export(self, weights: WeightsId) -> None:
-        pass
 
     async def export(self, weights: WeightsId) -> WeightUpdate:
         await asyncio.sleep(self.export_seconds if weights.version else 0)

@@ -41,9 +41,6 @@ class FileTransport:
     trainer: TrainerClient
     reuses_files: bool = False  # only where no other machine reads them
 
-    def queue_export(self, weights: WeightsId) -> None:
-        self.trainer.queue_export()
-
     async def export(self, weights: WeightsId) -> WeightUpdate | None:
         inference = self.config.inference
         is_held = not inference.urls and weights.version == weights.num_loads == 0  # our servers start with these
@@ -75,9 +72,6 @@ class SavedWeights:
     """The transport where there is no trainer: a folder that exists already, or else what the servers hold."""
 
     path: Path | None = None
-
-    def queue_export(self, weights: WeightsId) -> None:
-        pass
 
     async def export(self, weights: WeightsId) -> WeightUpdate | None:
         return FolderUpdate(self.path, weights) if self.path else None

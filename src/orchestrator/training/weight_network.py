@@ -30,9 +30,6 @@ class NetworkTransport:
         self._files, self._sign = files, Signer()
         self._uploads: dict[WeightsId, Upload] = {}  # those in use, the newest last
 
-    def queue_export(self, weights: WeightsId) -> None:
-        self._files.queue_export(weights)
-
     async def export(self, weights: WeightsId) -> WeightUpdate | None:
         if not isinstance(local := await self._files.export(weights), FolderUpdate):
             return local

@@ -13,9 +13,6 @@ from orchestrator.servers.weights import WeightsId
 class WeightTransport(Protocol):
     """A way for weights to travel."""
 
-    def queue_export(self, weights: WeightsId) -> None:
-        """Ask the trainer now for what `export` will wait for. Call only right after an optimizer step."""
-
     async def export(self, weights: WeightsId) -> WeightUpdate | None:
         """None if the servers hold these weights already."""
 

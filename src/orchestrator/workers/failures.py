@@ -23,10 +23,8 @@ from orchestrator.rollouts.rollout import Rollout
 from orchestrator.workers.pool import WorkerPools, alone
 from orchestrator.workers.results import Result
 from shared.errors import TandemError
-from shared.runtime.changes import Changes
-from shared.runtime.clock import now
 from shared.runtime.logs import log
-from shared.runtime.tasks import together
+from shared.runtime.tasks import Changes, now, together
 
 FLOOR = -math.inf  # the reward of a rollout whose reply caused a failure, until its group's lowest is known
 INCONCLUSIVE = Result(failure="could not be repeated")  # from a control that says nothing about the code

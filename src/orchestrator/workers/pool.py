@@ -17,9 +17,9 @@ from orchestrator.workers.results import LATE, LOST, NO_WORKER, Result, Signatur
 from orchestrator.workers.variables import for_rewards, for_what_the_model_drives, with_hint
 from shared.config import EnvConfig
 from shared.errors import InputError, describe_exit
-from shared.runtime.clock import now
 from shared.runtime.cores import num_cores
 from shared.runtime.processes import kill, spawn
+from shared.runtime.tasks import now
 from shared.runtime.teardown import Teardown
 
 MAX_WORKERS = 16

@@ -12,8 +12,7 @@ import transformers
 from shared.config import ModelConfig
 from shared.config.merged_models import record_merge
 from shared.config.model_files import ADAPTER_WEIGHTS, PROCESSOR_FILES, has_file, model_file
-from shared.modeling.stop_tokens import with_stop_tokens
-from shared.modeling.tokenizer import load_tokenizer
+from shared.modeling.tokenizer import load_tokenizer, with_stop_tokens
 from shared.runtime.files import publishing
 
 

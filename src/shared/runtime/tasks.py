@@ -1,10 +1,15 @@
-"""Ways to await several coroutines, or one that must not be cut short."""
+"""Time and waiting under asyncio: the clock, several coroutines, one that must not be cut short, and a condition."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+def now() -> float:
+    """The event loop's time, which is virtual under the planner."""
+    return asyncio.get_running_loop().time()
 
 
 async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
@@ -42,3 +47,21 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     if cancellation:
         raise cancellation
     return result
+
+
+class Changes:
+    """A condition variable for tasks of one event loop, which need no lock."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def announce(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def next(self) -> None:
+        await self._event.wait()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self.next()

@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator.rollouts.generation import Completion, Sampling, TokenPrompt
 from orchestrator.servers.engine import Activity, Generating, Reloading
 from orchestrator.servers.weights import UNTOUCHED_LABEL
-from shared.runtime.clock import now
+from shared.runtime.tasks import now
 from tandem.plan.decoding import Decoder
 from tandem.plan.workload import Workload
 

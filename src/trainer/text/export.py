@@ -28,8 +28,7 @@ from shared.config.model_files import (
 )
 from shared.modeling.architecture import load_architecture
 from shared.modeling.loading import TOWER_MODULES, compute_dtype
-from shared.modeling.stop_tokens import with_stop_tokens
-from shared.modeling.tokenizer import load_tokenizer
+from shared.modeling.tokenizer import load_tokenizer, with_stop_tokens
 from shared.modeling.vision.layout import FAMILIES, with_image_args
 from trainer.export import SAFETENSORS_TYPES, Source, TensorFile, sources_of
 from trainer.world import World

@@ -9,7 +9,7 @@ from orchestrator.servers.claim import LAPSE_SECONDS, RENEW_SECONDS, Claim
 from orchestrator.servers.engine import ServerError
 from orchestrator.servers.weights import UNTOUCHED_LABEL
 from shared.errors import InputError
-from shared.runtime.clock import now
+from shared.runtime.tasks import now
 from tandem.plan.clock import run_virtually
 from tests.support.models import make_model
 

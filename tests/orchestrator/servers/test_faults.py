@@ -14,7 +14,7 @@ from orchestrator.servers.calls import RateLimiter
 from orchestrator.servers.engine import ServerError, Settings
 from orchestrator.servers.server import Server
 from orchestrator.servers.usage import Usage
-from shared.runtime.clock import now
+from shared.runtime.tasks import now
 from tandem.audit import audit
 from tandem.plan.clock import run_virtually
 from tests.orchestrator.monitor.test_report import Page

@@ -27,7 +27,7 @@ from orchestrator.rollouts.rollout import CALLS, TOOL_CALLS, TOOL_ERRORS, Attach
 from orchestrator.rollouts.tokens import TokenPayload
 from orchestrator.servers.engine import Generator
 from orchestrator.servers.routing import play_episodes
-from orchestrator.training.probes import TokenProbe
+from orchestrator.training.logprob_check import TokenProbe
 from orchestrator.workers.agents import START_SECONDS, AgentProcesses
 from orchestrator.workers.failures import FLOOR, Triage
 from orchestrator.workers.pool import WorkerPools

@@ -17,7 +17,7 @@ from orchestrator.formats.chat_format import ChatFormat
 from orchestrator.rollouts.generation import Completion, Sampling, seed_for
 from orchestrator.servers.engine import Generator, RequestRefused
 from shared.errors import InputError
-from shared.runtime.changes import Changes
+from shared.runtime.tasks import Changes
 
 
 class Session:
