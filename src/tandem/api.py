@@ -288,7 +288,7 @@ class Client:
         if not 0 <= (lr := self.config.trainer.optim.lr if lr is None else _number("lr", lr)) < math.inf:
             raise InputError(f"lr must be finite and not negative, not {lr}")
         async with self._trainers_turn():
-            metrics = await self._trainer.optim_step(lr)
+            metrics = {"logprob_gap/mean": 0.0} | await self._trainer.optim_step(lr)  # 0 if nothing was sampled
             self._metrics.write_step(self.version, metrics)
         return metrics
 

@@ -103,12 +103,12 @@ def test_it_reports_the_rollouts_that_are_not_done_and_counts_their_tokens(talk)
 
 def test_requests_outlast_a_sleep_with_a_reload_in_it(talk, exports):
     async def across_a_sleep(client):
-        await client.sleep()
+        await client.loader.sleep(None)
         request = asyncio.create_task(client.generate(PROMPT, Sampling(4, 1.0, 8, seed=1)))
-        await client.wake("weights")
+        await client.loader.wake("weights")
         await client.install(exports[1])
         assert not (await asyncio.wait([request], timeout=0.5))[0]
-        await client.wake("kv_cache")
+        await client.loader.wake("kv_cache")
         return await request
 
     assert all(gaps(exports[1], reply, 1.0).max() < 1e-3 for reply in talk(across_a_sleep))

@@ -145,5 +145,5 @@ def test_a_gradient_that_is_absent_or_not_finite_changes_no_weight(model_of, adv
     metrics = learner.optim_step(0.1)
     assert metrics["update_skipped"] == 1 and learner.version == 2
     assert math.isfinite(metrics["grad_norm"]) == (not advantage)
-    assert (metrics["logprob_gap/mean"] > 0) == (advantage is not None)
+    assert "logprob_gap/mean" not in metrics if advantage is None else metrics["logprob_gap/mean"] > 0
     torch.testing.assert_close(learner.parameters, before, atol=0, rtol=0)

@@ -114,8 +114,8 @@ def test_the_overlong_penalty_goes_by_the_longest_reply():
 def test_a_recipe_layers_like_a_file(project, monkeypatch):
     config = project.config("@ dapo --trainer.loss.clip-high 0.3")
     assert config.buffer.filter_equal_rewards and config.trainer.loss.ratio_bounds == (0.8, 1.3)
-    with pytest.raises(InputError, match="The recipes are cispo, dapo, dr_grpo, grpo, gspo"):
-        project.config("@ dpo")
+    with pytest.raises(InputError, match="The recipes are cispo, dapo, dpo, dr_grpo, grpo, gspo"):
+        project.config("@ dappo")
     monkeypatch.chdir(project.folder)
     (project.folder / "dapo").write_text("seed = 7")
     assert parse([*project.args(), "@dapo"], {}).seed == 7
