@@ -51,8 +51,9 @@ def play_trainer(config):
             version += isinstance(request.verb, wire.OptimStep)
             if isinstance(request.verb, wire.ExportWeights | wire.SaveState):
                 Path(request.verb.path).mkdir(parents=True)
-            metrics = {"vocab_size": 49152, "logprob_gap/mean": 0.0, "is_float32": 1.0}
-            endpoint.send(wire.Reply(request.id, version, metrics))
+            metrics = {"vocab_size": 49152, "logprob_gap/mean": 0.0, "is_float32": 1.0, "time/trainer": 0.0}
+            scored = request.verb.samples if isinstance(request.verb, wire.Score) else []
+            endpoint.send(wire.Reply(request.id, version, metrics, [each.logprobs.tobytes() for each in scored]))
             if isinstance(request.verb, wire.Close):
                 return
 
