@@ -32,10 +32,11 @@ def log_changed_settings(config: Config, start: Start) -> None:
     """A flag that is left out on a resume falls back to its default, so every difference is shown."""
     saved, now = _by_key(start.manifest.config), _by_key(config.without_secrets())
     not_default = _by_key(config.model_dump(mode="json", exclude_defaults=True))
+    unused = ("trainer.loss.",) if config.algorithm_kind.rollouts_in_a_row else ()  # such an algorithm names its loss
     lines = [
         f"{key}: {_shown(before)} -> {_shown(after)}"
         for key, before, after in differences(saved, now)
-        if key not in _OF_ONE_START and not key.endswith(_PRIVATE)
+        if key not in _OF_ONE_START and not key.endswith(_PRIVATE) and not key.startswith(unused)
         if key in saved or key in not_default  # otherwise the setting is newer than the checkpoint
     ]
     if saved and lines:

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import pyarrow.parquet as pq
@@ -10,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from orchestrator.checkpoint.config_changes import log_changed_settings
 from orchestrator.migrations import FORMAT
 from orchestrator.monitor.metrics_file import num_missing, read_metrics, write_metrics
 from orchestrator.monitor.report import write_report
@@ -85,3 +87,12 @@ def test_an_evaluation_that_left_out_its_failed_rollouts_reads_as_incomplete(tmp
     newer = ({}, {"eval/a/incomplete": 0})
     write_metrics(path := tmp_path / "metrics.jsonl", [{"step": 0, "eval/a/failed": 3} | each for each in newer])
     assert [num_missing(line, "eval/a/reward") for line in read_metrics(path)] == [3, 0]
+
+
+@pytest.mark.parametrize("supervised", [False, True])
+def test_the_loss_that_format_2_saved_for_supervised_training_is_no_changed_setting(project, caplog, supervised):
+    config = project.config("--supervised" if supervised else "")
+    saved = config.without_secrets()
+    saved["seed"], saved["trainer"]["loss"]["function"] = 99, "cross_entropy"
+    log_changed_settings(config, SimpleNamespace(path="step_2", manifest=SimpleNamespace(config=saved)))
+    assert "seed: 99" in caplog.text and ("trainer.loss.function" in caplog.text) != supervised
