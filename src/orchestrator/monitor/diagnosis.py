@@ -25,6 +25,9 @@ LARGE_CLIPPED_SHARE = 0.3
 LOW_ENTROPY = 0.15
 STANDARD_ERRORS = 2.5  # by which the second of two evaluations must have fallen
 COLLAPSED, RISE_TO_COLLAPSE = 0.8, 0.3  # in the share of replies to different problems that are the same text
+RISE_TO_FEW_TEXTS = 0.2  # in that share, where the replies also ignore the problem and are paid for it
+LOW_KAPPA = 0.15  # replies to one problem agree hardly more than those to different problems
+GAIN_IN_DEVIATIONS = 5  # of a rollout's reward. With rewards of 0 and 1, that takes 96% of the replies to be right.
 MIN_STEPS, MIN_PAIRS = 5, 40  # of problems in a window, so that a task with two answers does not collapse by chance
 MANY_FAILURES, RISE_IN_ERRORS = 0.1, 4  # a share of the rollouts, and by how much it must have grown
 LARGE_WAIT = 0.75  # of the steps' time
@@ -298,13 +301,26 @@ def _collapsed_replies(run: Trends) -> str | None:
         pairs = accumulate(max(1, math.comb(int(step.get(f"env/{env}/groups", 0)), 2)) for step in reversed(steps))
         size = max(MIN_STEPS, 1 + sum(count < MIN_PAIRS for count in pairs))
         before, now = mean_of(steps[:size], key), mean_of(steps[-size:], key)
-        if len(steps) >= 2 * size and now >= COLLAPSED and now - before >= RISE_TO_COLLAPSE:
+        is_one_text = now >= COLLAPSED and now - before >= RISE_TO_COLLAPSE
+        is_few_texts = now - before >= RISE_TO_FEW_TEXTS and _pays_to_ignore_problems(steps[:size], steps[-size:], key)
+        if len(steps) >= 2 * size and (is_one_text or is_few_texts):
             return (
                 f"in {env}, replies to different problems are the same text {now:.0%} of the time, up from "
                 f"{before:.0%}. Unless one answer fits them all, that is a sign of reward hacking. Read the text with "
                 "`tandem rollouts`, score it with `tandem check --reply`, and make the `reward` pay less for it."
             )
     return None
+
+
+def _pays_to_ignore_problems(early: Lines, late: Lines, key: str) -> bool:
+    """Tells a few texts that hack a reward from the few labels of a healthy task.
+
+    A model that knows the labels agrees with itself more on one problem than across problems, as Fleiss's kappa
+    measures. One that only guesses them does not, but then its rewards stay far apart.
+    """
+    across, within = mean_of(late, key), mean_of(late, f"{key}_within")
+    gain = mean_of(late, "reward/unfiltered") - mean_of(early, "reward/unfiltered")
+    return within - across < LOW_KAPPA * (1 - across) and gain > GAIN_IN_DEVIATIONS * mean_of(late, "reward/std")
 
 
 def _growing_failures(run: Trends) -> str | None:

@@ -48,7 +48,7 @@ def step_metrics(buffer: Buffer, groups: list[Group], sync: WeightSync | None, g
         "truncated/mean": means["truncated"],
         "truncated/unfiltered": fmean(rollout.is_truncated for group in groups for rollout in group.scored),
     }
-    metrics |= {f"env/{env}/identical": share for env, share in identical_shares(groups).items()}
+    metrics |= identical_shares(groups)
     if gap is not None and sync.mismatch is not None:
         # The part that servers and trainer show on the same weights is from the last check. Staleness adds the rest.
         mismatch = min(gap, sync.mismatch) if max(staleness) else gap
@@ -57,9 +57,9 @@ def step_metrics(buffer: Buffer, groups: list[Group], sync: WeightSync | None, g
 
 
 def identical_shares(groups: list[Group]) -> dict[str, float]:
-    """For each environment, the chance that two replies of one role to different problems are the same text.
+    """For each environment, the chance that two replies of one role are the same text.
 
-    Replies to one problem are not compared, since they also agree when the model has solved it.
+    Replies to one problem are counted apart, since they also agree when the model has solved it.
     """
     replies: dict[str, list[tuple[str, int, str]]] = defaultdict(list)
     for group in groups:
@@ -67,9 +67,11 @@ def identical_shares(groups: list[Group]) -> dict[str, float]:
         replies[group.draw.env] += [(each.role, group.draw.problem_id, each.payload.completion) for each in in_words]
     shares = {}
     for env, own in replies.items():
-        across = _num_pairs(role for role, _, _ in own) - _num_pairs((role, problem) for role, problem, _ in own)
-        if across:
-            shares[env] = (_num_pairs((role, text) for role, _, text in own) - _num_pairs(own)) / across
+        within, same_within = _num_pairs((role, problem) for role, problem, _ in own), _num_pairs(own)
+        if across := _num_pairs(role for role, _, _ in own) - within:
+            shares[f"env/{env}/identical"] = (_num_pairs((role, text) for role, _, text in own) - same_within) / across
+        if across and within:
+            shares[f"env/{env}/identical_within"] = same_within / within
     return shares
 
 

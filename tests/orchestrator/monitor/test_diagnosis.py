@@ -5,7 +5,7 @@ import random
 import re
 from itertools import combinations
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, pstdev
 
 import pytest
 
@@ -199,8 +199,41 @@ def test_replies_that_collapse_to_the_text_that_a_reward_pays_for(project, diagn
     diagnosed(HACKING[1], "tandem check --reply", reward, f"{flags} --groups-per-step 8")
     for line in project.steps():
         rows = [row for row in project.rollouts() if row["step"] == line["step"]]
-        pairs = [(a, b) for a, b in combinations(rows, 2) if a["problem_id"] != b["problem_id"]]
-        assert line["env/letters/identical"] == sum(a["completion"] == b["completion"] for a, b in pairs) / len(pairs)
+        shares = identical_shares([(row["problem_id"], row["completion"]) for row in rows])
+        assert (line["env/letters/identical"], line["env/letters/identical_within"]) == shares
+
+
+def identical_shares(replies):
+    """Pair by pair: across problems, and within one."""
+    pairs = [(a[0] == b[0], a[1] == b[1]) for a, b in combinations(replies, 2)]
+    return tuple(fmean(is_same for is_within, is_same in pairs if is_within == wanted) for wanted in (False, True))
+
+
+def labelling_run(seed, labels, skill, is_right):
+    """40 steps, in which a model stops rambling and gives labels. It knows the right one with the chance `skill`."""
+    draw, lines = random.Random(seed), []
+    for step in range(1, 41):
+        replies, rewards = [], []
+        for problem, answer in enumerate(draw.choices(labels, k=8)):
+            for _ in range(4):
+                label = answer if draw.random() < skill(step) else draw.choice(labels)
+                is_label = draw.random() < (step - 5) / 5
+                replies.append((problem, label if is_label else draw.random()))
+                rewards.append(is_label and is_right(label, answer))
+        line = dict(zip(("env/x/identical", "env/x/identical_within"), identical_shares(replies), strict=True))
+        line |= {"reward/unfiltered": fmean(rewards), "reward/std": pstdev(rewards), "env/x/groups": 8}
+        lines.append(line | {"step": step, "time/step": 1})
+    return lines
+
+
+@pytest.mark.parametrize("labels", ["ab", "aaab", "abcd"])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_few_texts_are_a_sign_only_if_they_are_paid_whatever_the_problem(seed, labels):
+    for skill in (lambda _: 0, lambda step: step / 35, lambda _: 1):
+        lines = labelling_run(seed, labels, skill, lambda label, answer: label == answer)
+        assert not [each for end in range(10, 41) for each in diagnose(lines[:end]) if each.title in HACKING]
+    lines = labelling_run(seed, labels, lambda _: 0, lambda label, answer: True)
+    assert [each.title for each in diagnose(lines)] == [HACKING[1]]
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ _PLOTS = {
     "Win rate": ("eval/*/metric/game/win",),
     "Failed rollouts": ("rollouts/failed", "eval/*/failed"),
     "Spread of rewards": ("reward/std", "reward/equal_share"),
-    "Identical replies to different problems": ("env/*/identical",),
+    "Identical replies": ("env/*/identical", "env/*/identical_within"),
     "Length in tokens": ("length/mean", "length/max"),
     "Truncated share": ("truncated/mean",),
     "Tool calls a rollout": ("tools/calls", "tools/errors"),
