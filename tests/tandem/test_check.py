@@ -56,6 +56,12 @@ def test_a_reward_that_fails_is_a_fault_and_one_that_may_want_a_format_is_a_warn
         assert [expected in each for each in found] == [True] * bool(expected)
 
 
+def test_a_config_that_needs_a_gpu_gets_a_warning_where_there_is_none(project, no_weights):
+    result, _ = check(project, f"{no_weights} --eval.env [] --inference.quantization fp8")
+    assert any("would refuse to start. inference.quantization: fp8 needs vLLM" in each for each in result.warnings)
+    assert not result.faults
+
+
 def test_an_answer_that_math_cannot_read_is_found_past_the_rows_that_are_shown(project, no_weights):
     project.write_data("train.jsonl", [{"prompt": "a", "answer": answer} for answer in ("1", "x^2", "$$", "2")])
     project.configure(reward="math")

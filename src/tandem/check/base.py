@@ -18,9 +18,11 @@ from shared.config.paths import private_paths
 from shared.errors import InputError, describe_exit
 from shared.modeling.architecture import has_experts
 from shared.runtime.logs import printable, tail
+from shared.runtime.placement import visible_gpus
 from shared.runtime.processes import kill
 from shared.runtime.teardown import Teardown
 from tandem.check.harbor import check_tasks
+from tandem.launcher import check_can_start
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Check(ABC):
             raise InputError("env: there is nothing to check. Add an [[env]] table with `data` and `reward`.")
         if self.config.trainer.routing_replay and not has_experts(self.config.model):
             raise InputError(f"trainer.routing_replay: {self.config.model.name} is no mixture of experts")
+        self._try_this_machine()
         await self._try_loss()
         with tempfile.TemporaryDirectory(prefix="tandem-check-") as scratch:
             log_path = Path(scratch) / "rewards.log"
@@ -67,6 +70,14 @@ class Check(ABC):
 
     @abstractmethod
     async def _check_env(self, title: str, env: Environment) -> None: ...
+
+    def _try_this_machine(self) -> None:
+        """Only warns, since a config for GPUs is often checked on a machine that has none."""
+        try:
+            if self.config.env:
+                check_can_start(self.config, visible_gpus())
+        except InputError as error:
+            self.warnings.append(f"on this machine, `rl` would refuse to start. {error}")
 
     async def _try_loss(self) -> None:
         function, optimizer = self.config.trainer.loss.function, self.config.trainer.optim.optimizer
