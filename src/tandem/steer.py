@@ -38,7 +38,7 @@ def stop(run_dir: Path, timeout: float, say: Callable[[str], object]) -> None:
 
 def set_keys(run_dir: Path, args: list[str], timeout: float, say: Callable[[str], object]) -> None:
     """`args` are flags, as `rl` takes them. Returns once the run has stored all of them, and raises if it took none."""
-    files, flags = split_args(args)
+    files, flags = split_args(args) if args and args[0].startswith("--") else ([], [])
     if files or not flags:
         raise InputError(
             f"name each key as a flag, such as --trainer.optim.lr 2e-5. These can change: {', '.join(LIVE_KEYS)}."

@@ -69,6 +69,7 @@ class RunFolder:
     eval_images = _Entry("images/eval")
     report = _Entry("report.html")
     tensorboard = _Entry("tensorboard")
+    sweep = _Entry("sweep.json")  # only in a sweep's folder, which holds run folders and is none itself
 
     @classmethod
     def around(cls, checkpoint: Path) -> "RunFolder":

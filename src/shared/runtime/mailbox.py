@@ -22,9 +22,15 @@ POLL_SECONDS, SILENCE_SECONDS = 0.05, 15.0
 
 def existing_run(run_dir: Path) -> RunFolder:
     run = RunFolder(run_dir)
-    if not (run.lock.exists() or run.identity.exists()):
-        raise InputError(f"{run_dir} is not a run folder")
-    return run
+    if run.lock.exists() or run.identity.exists():
+        return run
+    if run.sweep.exists():
+        names = sorted(path.name for path in run_dir.iterdir() if RunFolder(path).identity.exists())
+        raise InputError(
+            f"{run_dir} holds a sweep, which `tandem report` ranks, and Ctrl-C or SIGTERM stops. "
+            f"Name one of the runs in it: {', '.join(names) or 'none has begun'}"
+        )
+    raise InputError(f"{run_dir} is not a run folder")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from shared.runtime.placement import visible_gpus
 from tandem.launcher import check_can_start
 from tandem.sweep.grid import Point, describe, points_of, read_axes
 from tandem.sweep.ranking import Ranking
-from tandem.sweep.record import RECORD, Entry, Record, hashes_of
+from tandem.sweep.record import Entry, Record, hashes_of
 from tandem.sweep.report import print_ranking, write_sweep_report
 from tandem.sweep.runner import Runner, claim
 from tandem.sweep.slots import Slot, divide
@@ -66,7 +66,7 @@ def sweep(args: Sequence[str], options: Options) -> bool:
 
 
 def is_sweep(folder: Path) -> bool:
-    return (folder / RECORD).is_file()
+    return RunFolder(folder).sweep.is_file()
 
 
 def report_sweep(root: Path, path: Path) -> None:

@@ -19,8 +19,6 @@ from shared.runtime.files import write_text
 from shared.runtime.layout import RunFolder
 from tandem.sweep.grid import Point, Values, describe
 
-RECORD = "sweep.json"
-
 
 class Entry(msgspec.Struct):
     """One run."""
@@ -43,7 +41,7 @@ class Record(msgspec.Struct):
 
     @classmethod
     def read(cls, root: Path) -> Self:
-        if not (path := root / RECORD).exists():
+        if not (path := RunFolder(root).sweep).exists():
             return cls()
         try:
             return msgspec.json.decode(path.read_bytes(), type=cls)
@@ -51,7 +49,7 @@ class Record(msgspec.Struct):
             raise InputError(f"{path} is damaged: {error}") from None
 
     def write(self, root: Path) -> None:
-        write_text(root / RECORD, msgspec.json.format(msgspec.json.encode(self)).decode() + "\n")
+        write_text(RunFolder(root).sweep, msgspec.json.format(msgspec.json.encode(self)).decode() + "\n")
 
     def take_grid(self, root: Path, args: Sequence[str], points: list[Point]) -> None:
         """Afterwards `runs` has an entry for each point. A run is known by its config, however that was spelt."""
