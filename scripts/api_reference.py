@@ -29,7 +29,7 @@ INTERNAL = {
     "Algorithm": {"__init__", "open", "runner_for", "start", "why_untrainable", "assign_advantages", "keeps"}
     | {"samples_of", "token_advantages", "after_step"},
     "Client": {"__init__"},
-    "Sandbox": {"transfer", "end_processes"},
+    "Sandbox": {"transfer"},
 }
 
 

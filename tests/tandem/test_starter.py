@@ -36,6 +36,8 @@ def test_a_wheel_writes_a_task_and_trains_on_it_with_no_checkout(tmp_path, model
     subprocess.run(["uv", "build", "--quiet", "--offline", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
     [wheel] = tmp_path.glob("*.whl")
     shutil.unpack_archive(wheel, site, "zip")
+    sources = [path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    assert not [path for path in sources if not (site / path.relative_to(ROOT / "src")).exists()]
     env = {"PYTHONPATH": str(site)}
     where = subprocess.check_output([sys.executable, "-c", "import tandem; print(tandem.__file__)"], env=env, text=True)
     assert where.startswith(str(site)) and list(site.glob("*.dist-info/licenses/LICENSE"))

@@ -140,7 +140,7 @@ class Sandbox:
         return stdout
 
     def end_processes(self) -> bool:
-        """All of them, wherever they have gone. The files stay. Returns whether the sandbox is now as it began."""
+        """Kill all of them, wherever they are. The files stay. Returns whether the sandbox is now as it began."""
         return self._ask(PATIENCE_SECONDS, _frame(marshal.dumps({"program": None})))[0] == 0
 
     def close(self) -> None:
