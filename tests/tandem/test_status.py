@@ -131,6 +131,16 @@ def test_a_folder_that_is_no_run_and_a_key_that_cannot_change_are_refused(tmp_pa
         status_of(RunFolder(tmp_path))
     with pytest.raises(InputError, match=r"sampling\.max_tokens: cannot change"):
         set_keys(tmp_path, ["--sampling.max-tokens", "9"], 1, print)
+    with pytest.raises(InputError, match="name each key as a flag"):
+        set_keys(tmp_path, ["trainer.optim.lr=1e-5"], 1, print)
+
+
+def test_a_sweeps_folder_is_refused_with_the_names_of_its_runs(tmp_path):
+    (tmp_path / "seed-0").mkdir()
+    for name in ("sweep.json", "seed-0/run.json"):
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match=r"holds a sweep.*: seed-0$"):
+        stop(tmp_path, 1, print)
 
 
 def test_the_last_line_is_found_however_far_back_it_is(run):
