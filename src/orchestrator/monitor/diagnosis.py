@@ -301,9 +301,7 @@ def _collapsed_replies(run: Trends) -> str | None:
         pairs = accumulate(max(1, math.comb(int(step.get(f"env/{env}/groups", 0)), 2)) for step in reversed(steps))
         size = max(MIN_STEPS, 1 + sum(count < MIN_PAIRS for count in pairs))
         before, now = mean_of(steps[:size], key), mean_of(steps[-size:], key)
-        is_one_text = now >= COLLAPSED and now - before >= RISE_TO_COLLAPSE
-        is_few_texts = now - before >= RISE_TO_FEW_TEXTS and _pays_to_ignore_problems(steps[:size], steps[-size:], key)
-        if len(steps) >= 2 * size and (is_one_text or is_few_texts):
+        if len(steps) >= 2 * size and _has_collapsed(steps[:size], steps[-size:], key):
             return (
                 f"in {env}, replies to different problems are the same text {now:.0%} of the time, up from "
                 f"{before:.0%}. Unless one answer fits them all, that is a sign of reward hacking. Read the text with "
@@ -312,15 +310,19 @@ def _collapsed_replies(run: Trends) -> str | None:
     return None
 
 
-def _pays_to_ignore_problems(early: Lines, late: Lines, key: str) -> bool:
+def _has_collapsed(early: Lines, late: Lines, key: str) -> bool:
     """Tells a few texts that hack a reward from the few labels of a healthy task.
 
     A model that knows the labels agrees with itself more on one problem than across problems, as Fleiss's kappa
     measures. One that only guesses them does not, but then its rewards stay far apart.
     """
     across, within = mean_of(late, key), mean_of(late, f"{key}_within")
-    gain = mean_of(late, "reward/unfiltered") - mean_of(early, "reward/unfiltered")
-    return within - across < LOW_KAPPA * (1 - across) and gain > GAIN_IN_DEVIATIONS * mean_of(late, "reward/std")
+    rise, gain = (mean_of(late, each) - mean_of(early, each) for each in (key, "reward/unfiltered"))
+    kappa = (within - across) / (1 - across) if across < NEARLY_ALL else 0  # NaN in groups of one
+    is_paid = gain > GAIN_IN_DEVIATIONS * mean_of(late, "reward/std")
+    is_one_text = across >= COLLAPSED and rise >= RISE_TO_COLLAPSE and not kappa >= LOW_KAPPA
+    is_few_texts = rise >= RISE_TO_FEW_TEXTS and kappa < LOW_KAPPA and is_paid
+    return is_one_text or is_few_texts
 
 
 def _growing_failures(run: Trends) -> str | None:

@@ -203,6 +203,11 @@ def test_replies_that_collapse_to_the_text_that_a_reward_pays_for(project, diagn
         assert (line["env/letters/identical"], line["env/letters/identical_within"]) == shares
 
 
+def test_the_hacked_example_gets_both_of_its_findings():
+    lines = read_metrics(HEALTHY.parent / "hacked.jsonl")  # of a whole run of configs/hacked
+    assert tuple(each.title for each in diagnose(lines)) == HACKING[:2]
+
+
 def identical_shares(replies):
     """Pair by pair: across problems, and within one."""
     pairs = [(a[0] == b[0], a[1] == b[1]) for a, b in combinations(replies, 2)]
