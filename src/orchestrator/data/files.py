@@ -29,6 +29,7 @@ _FORMATS[".txt"] = "text"
 _NO_PROMPT = re.compile(
     r'"?prompt"?([,;\t]\w+)*|\{.*"prompt"\s*:.*', re.IGNORECASE
 )  # a table's header, or a row as JSON
+_decode = msgspec.json.Decoder().decode
 
 
 def format_of(path: Path) -> str | None:
@@ -38,7 +39,7 @@ def format_of(path: Path) -> str | None:
 def parse_json(text: str) -> Any:
     """What `json.loads` gives or raises, in a third of the time."""
     try:
-        return msgspec.json.decode(text)
+        return _decode(text)
     except ValueError:  # also for NaN, and for half of a surrogate pair
         return json.loads(text)
 

@@ -30,6 +30,9 @@ from shared.runtime.logs import log
 Tidy = Callable[[Row], Row]  # it changes only a row that has a null, or a value that JSON lacks
 Rows = Iterator[tuple[Row, Row | Tidy]]  # each as it was read, and as it is used or what makes it so
 
+_ROWS_AT_ONCE = 32  # few, since each may have MAX_ROW_BYTES
+_BETWEEN_ROWS = "tandemRow7f3a"
+
 
 @dataclass(frozen=True)
 class Problems:
@@ -78,7 +81,7 @@ def read_problems(env: EnvConfig, default_split: str = "train") -> Problems:
         raise InputError(f"env {env.name}: its data, {path}, does not exist")
 
     digest, chunks = hashlib.sha256(), []
-    texts = _as_json(rows, path, digest)
+    texts = chain.from_iterable(_as_json(rows, path, digest))
     while chunk := list(islice(texts, 1000)):
         chunks.append(pa.array(chunk, pa.large_string()))
     if not chunks:
@@ -86,28 +89,40 @@ def read_problems(env: EnvConfig, default_split: str = "train") -> Problems:
     return Problems(pa.chunked_array(chunks), digest.hexdigest(), statistics)
 
 
-def _as_json(rows: Rows, path: Path, digest: Any) -> Iterator[str]:
+def _as_json(rows: Rows, path: Path, digest: Any) -> Iterator[list[str]]:
     """The fingerprint is of the rows as they were read, so that no change to the tidying can refuse a resume."""
-    size = 0
-    for number, (row, used) in enumerate(rows, 1):
+    size = num_before = 0
+    while batch := list(islice(rows, _ROWS_AT_ONCE)):
+        as_read = [row for row, _ in batch]
         try:
-            text, is_json = json.dumps(row), True
+            texts, is_json = _dump_each(as_read), True
         except TypeError:
-            text, is_json = json.dumps(row, default=str), False
-        digest.update(text.encode())
-        if callable(used):
+            texts, is_json = _dump_each(as_read, default=str), False
+        digest.update("".join(texts).encode())
+        for index, (row, used) in enumerate(batch):
+            if used is row or (callable(used) and is_json and "null" not in texts[index]):
+                continue
             try:
-                used = row if is_json and "null" not in text else used(row)
+                texts[index] = json.dumps(used(row) if callable(used) else used, default=_with_json_form)
             except (OSError, ValueError) as error:
+                number = num_before + index + 1
                 raise InputError(f"row {number}: an image of the data cannot be read: {error}") from None
-        if used is not row:
-            text = json.dumps(used, default=_with_json_form)
-        size += len(text)
-        if len(text) > MAX_ROW_BYTES:
-            raise too_large(f"{path}: row {number}", MAX_ROW_BYTES)
+        sizes = list(map(len, texts))
+        if max(sizes) > MAX_ROW_BYTES:
+            raise too_large(f"{path}: row {num_before + sizes.index(max(sizes)) + 1}", MAX_ROW_BYTES)
+        size, num_before = size + sum(sizes), num_before + len(batch)
         if size > MAX_BYTES:
             raise too_large(path, MAX_BYTES)
-        yield text
+        yield texts
+
+
+def _dump_each(rows: list[Row], default: Callable[[Any], Any] | None = None) -> list[str]:
+    """What `json.dumps` gives for each. Half of a call's time goes to setting it up, so one call does them all."""
+    spaced: list[Any] = [_BETWEEN_ROWS] * (2 * len(rows) - 1)
+    spaced[::2] = rows
+    texts = json.dumps(spaced, default=default)[1:-1].split(f', "{_BETWEEN_ROWS}", ')
+    has_mark_inside = len(texts) != len(rows)
+    return [json.dumps(row, default=default) for row in rows] if has_mark_inside else texts
 
 
 def _with_json_form(value: object) -> Any:

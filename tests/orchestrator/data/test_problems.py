@@ -65,6 +65,8 @@ def test_values_and_the_fingerprint_are_those_of_pythons_json(tmp_path):
         str(10**30),
         '"\\ud83d é\x7f"',
         "null",
+        *map(str, range(70)),  # rows are written as JSON several at a time, with a mark between them
+        '1, "tandemRow7f3a", 2',
     ]
     lines = [f'{{"prompt": "a",  "x": 1, "x":[{value}]}}' for value in values]
     (path := tmp_path / "a.jsonl").write_text("\n".join(lines))
