@@ -99,8 +99,16 @@ class Tokenizer:
         return ImageLayout(self.model, self.own)
 
     def _encode(self, texts: list[str], with_bos: bool) -> list[list[int]]:
+        if self._backend:
+            return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=with_bos)]
         ids: list[list[int]] = self.own(texts, add_special_tokens=with_bos, return_attention_mask=False)["input_ids"]
         return ids
+
+    @cached_property
+    def _backend(self) -> Any:
+        """Through transformers it would also find each token's place in the text, which takes a quarter longer."""
+        self.own("")  # this turns off any padding and truncation that its file asks for
+        return getattr(self.own, "backend_tokenizer", None)
 
 
 class Escaper:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
@@ -33,8 +33,15 @@ class ParsedReply:
 class ReplyParser:
     """One response template, and a function that makes calls of what its field `tool_calls` holds."""
 
-    def __init__(self, template: dict[str, Any], read_calls: Callable[[Any], list[Call]], start: str = "") -> None:
+    def __init__(
+        self,
+        template: dict[str, Any],
+        read_calls: Callable[[Any], list[Call]],
+        start: str = "",
+        tags: Iterable[str] = (),
+    ) -> None:
         self._start = start  # with which every reply is taken to begin
+        self._tags = list(tags)  # if given, a reply with none of them has no parts
         self._template, self._read_calls = load_response_template(template), read_calls
         self._begun_by = lru_cache(1)(self._template.truncate_past_last_anchor)  # a group's replies share their prompt
         self._markers = [found for each in self._template.fields.values() if (found := each.open_re or each.close_re)]
@@ -58,7 +65,9 @@ class ReplyParser:
         opening = "|".join(re.escape(each.open) for each in syntaxes if isinstance(each, Tags)) or NEVER
         anchor = rf"\A.*?(?=(?:{opening})\s*\Z|\Z)"
         start = "" if isinstance(reasoning, Tags) else reasoning.start
-        return cls({"start_anchor_pattern": anchor, "fields": fields}, calls.read if calls else list, start)
+        tags = [tag for each in syntaxes if isinstance(each, Tags) for tag in (each.open, each.close)]
+        template = {"start_anchor_pattern": anchor, "fields": fields}
+        return cls(template, calls.read, start) if calls else cls(template, list, start, tags)
 
     @classmethod
     def published(cls, template: dict[str, Any]) -> Self:
@@ -70,6 +79,8 @@ class ReplyParser:
     def parse(self, context: str, reply: str, tools: Schemas) -> ParsedReply:
         """`context` is the end of the prompt. Raises ValueError for a malformed call, or a reply of too many parts."""
         text = self._start + self._begun_by(context) + reply
+        if self._tags and not any(tag[0] in text and tag in text for tag in self._tags):  # one letter is found faster
+            return ParsedReply(reply)
         found = (match for marker in self._markers for match in marker.finditer(text))
         if not (num_parts := sum(1 for _ in islice(found, MAX_PARTS_IN_A_REPLY + 1))):
             return ParsedReply(reply)

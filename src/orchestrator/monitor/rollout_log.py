@@ -78,9 +78,11 @@ def write_rollouts(path: Path, step: int, groups: list[Group], *, max_staleness:
 def write_rows(path: Path, rows: list[dict[str, Any]], fields: dict[str, pa.DataType], **metadata: int) -> None:
     schema = pa.schema(fields, {name: str(value) for name, value in ({"format": FORMAT} | metadata).items()})
     table = pa.Table.from_pylist(rows, schema)
+    # Each option saves time. The default batch has only 1,024 values, which is one rollout's tokens or fewer.
+    options = {"use_dictionary": False, "compression": "zstd", "write_batch_size": 1 << 16}
+    to_filter_by = [name for name, kind in fields.items() if pa.types.is_primitive(kind) or kind == pa.string()]
     with publishing(path) as partial:
-        # Each option saves time. The default batch has only 1,024 values, which is one rollout's tokens or fewer.
-        pq.write_table(table, partial, use_dictionary=False, compression="zstd", write_batch_size=1 << 16)
+        pq.write_table(table, partial, write_statistics=to_filter_by, **options)
 
 
 def read_columns(path: Path, names: list[str]) -> pa.Table:

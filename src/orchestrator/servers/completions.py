@@ -6,19 +6,21 @@ import json
 import math
 import re
 import struct
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.rollouts.generation import Completion, ImagePrompt, Sampling, TokenPrompt
 from orchestrator.servers.engine import BAD_REPLY, CHECK, ServerError
 from shared.errors import InputError
 from shared.modeling.vision.files import as_data_url
 from shared.rpc.choices import EXPERTS, KEPT_TOKENS, NUM_KEPT, Choices, fault_in_kept_tokens
-from shared.rpc.samples import Floats
+from shared.rpc.samples import Floats, Ints
 
 Prompts = TokenPrompt | list[list[int]]  # of one request
 
@@ -30,7 +32,10 @@ _HOW_TO_REPORT = {
     "--return-sampling-mask",
 }
 _NOT_SAMPLED = -9999  # vLLM's stand-in for minus infinity
-_REPEATS = re.compile(rb'], ?"tokens":')  # then come `top_logprobs`, and the choice's `finish_reason`
+_OFFSETS = re.compile(rb'"text_offset": ?\[')  # the first field of a choice's `logprobs`
+_NUMBERS = re.compile(rb'], ?("token_logprobs": ?\[)')  # the second
+_REPEATS = re.compile(rb'], ?"tokens":')  # the third, before `top_logprobs`
+_END_OF_LOGPROBS = re.compile(rb']}(?:(, ?"\w+":)|})')  # only with a key after it is it sure to be in no string
 
 
 class _Entry(msgspec.Struct):
@@ -45,7 +50,9 @@ class _Logprobs(msgspec.Struct):
     content: list[_Entry] = []  # in its place, on TOKENS_ROUTE
 
 
-class _Choice(msgspec.Struct):
+class _Choice(msgspec.Struct, dict=True):
+    """Its numbers move into `arrays` as soon as it is read. The next choice's then reuse their memory, while cached."""
+
     index: int
     text: str
     finish_reason: str | None
@@ -54,6 +61,19 @@ class _Choice(msgspec.Struct):
     prompt_logprobs: _PromptLogprobs | None = None
     routed_experts: str | None = None  # a .npy file in base64
     sampling_mask: list[list[int]] | None = None
+
+    def __post_init__(self) -> None:
+        given = self.logprobs or _Logprobs()
+        listed = given.token_logprobs or [each.logprob for each in given.content]
+        self.arrays: tuple[Ints, Floats] | None = None
+        with suppress(struct.error, OverflowError):  # a null, or a number out of range
+            self.arrays = _as_array(self.token_ids, "i"), _as_array(listed, "f")
+        self.token_ids, self.logprobs = [], None
+
+
+def _as_array(numbers: list[Any], code: str) -> NDArray[Any]:
+    """Four times as fast as numpy does it."""
+    return np.frombuffer(struct.Struct(f"{len(numbers)}{code}").pack(*numbers), code)
 
 
 class _Reply(msgspec.Struct):
@@ -73,20 +93,28 @@ def _decode_reply(raw: bytes) -> _Reply:
 
 
 def _without_repeats(raw: bytes) -> bytes:
-    """Half of vLLM's reply says the tokens and their log-probabilities again, and is quicker to cut out than to skip.
+    """Most of vLLM's reply says the tokens and their log-probabilities again, and is quicker to cut out than to skip.
 
     No string can be taken for these keys, since a quote inside one is escaped. Any other layout stays as it is.
     """
     view, start = memoryview(raw), 0
     parts: list[bytes | memoryview] = []
-    while (numbers := raw.find(b'"token_logprobs":', start)) > 0:
-        repeats = _REPEATS.match(raw, raw.find(b"]", numbers))
-        end = raw.find(b'"finish_reason":', repeats.end()) if repeats else -1
-        if not (repeats and end > 0 and raw.endswith((b"}]},", b"}]}, "), 0, end)):
+    while offsets := _OFFSETS.match(raw, max(0, raw.find(b'"text_offset":', start))):
+        numbers = _NUMBERS.match(raw, raw.find(b"]", offsets.end()))
+        repeats = numbers and _REPEATS.match(raw, raw.find(b"]", numbers.end()))
+        if not (numbers and repeats and (end := _end_of_repeats(raw, repeats.end()))):
             return raw
-        parts += [view[start : repeats.start()], b"]},"]
+        parts += [view[start : offsets.start()], view[numbers.start(1) : repeats.start()]]
         start = end
     return b"".join([*parts, view[start:]])
+
+
+def _end_of_repeats(raw: bytes, place: int) -> int | None:
+    """From bracket to bracket, since one byte is found many times as fast as several."""
+    while (place := raw.find(b"]", place + 1)) > 0:
+        if found := _END_OF_LOGPROBS.match(raw, place):
+            return place if found[1] else None
+    return None
 
 
 def request_body(model: str, prompt: Prompts, sampling: Sampling, salt: str, **more: int) -> dict[str, Any]:
@@ -140,7 +168,7 @@ def read_reply(raw: bytes, prompt: TokenPrompt, sampling: Sampling, url: str) ->
         if sampling.choices and not completion.failure:
             _require_choices(choice, sampling, url)
             try:
-                completion = replace(completion, choices=_choices(choice, prompt_len, sampling))
+                completion = replace(completion, choices=_choices(choice, completion.ids, prompt_len, sampling))
             except (ValueError, EOFError, OverflowError) as error:
                 completion = replace(completion, failure=f"the server's reply cannot be replayed: {error}")
         completions.append(completion)
@@ -153,18 +181,18 @@ def _require_choices(choice: _Choice, sampling: Sampling, url: str) -> None:
             raise InputError(f"{_HOW_TO_REPORT[name].format(url)}, as does the `inference` command with this config.")
 
 
-def _choices(choice: _Choice, prompt_len: int, sampling: Sampling) -> Choices:
+def _choices(choice: _Choice, ids: Ints, prompt_len: int, sampling: Sampling) -> Choices:
     """Raises ValueError if they do not fit the tokens."""
     found = {}
     if EXPERTS in sampling.choices:
         found[EXPERTS] = experts = np.load(io.BytesIO(base64.b64decode(choice.routed_experts or "")))
-        num_rows = prompt_len + len(choice.token_ids) - 1 - sampling.num_routed
+        num_rows = prompt_len + len(ids) - 1 - sampling.num_routed
         if experts.ndim != 3 or len(experts) != num_rows:
             raise ValueError(f"it has routed experts of the shape {experts.shape} for {num_rows} tokens")
     if KEPT_TOKENS in sampling.choices:
         found[KEPT_TOKENS] = np.fromiter(chain.from_iterable(choice.sampling_mask or ()), np.int32)
         found[NUM_KEPT] = np.fromiter(map(len, choice.sampling_mask or ()), np.int32)
-    if fault := fault_in_kept_tokens(found, np.array(choice.token_ids), math.inf):
+    if fault := fault_in_kept_tokens(found, ids, math.inf):
         raise ValueError(f"it {fault}")
     return found
 
@@ -199,13 +227,9 @@ def _whole_reply(raw: bytes, prompt: Prompts, num_choices: int, url: str) -> _Re
 
 
 def _completion(choice: _Choice, max_tokens: int) -> Completion:
-    given = choice.logprobs or _Logprobs()
-    listed = given.token_logprobs or [each.logprob for each in given.content]
-    try:  # struct turns a list into an array four times as fast as numpy does
-        ids = np.frombuffer(struct.Struct(f"{len(choice.token_ids)}i").pack(*choice.token_ids), np.int32)
-        logprobs = np.frombuffer(struct.Struct(f"{len(listed)}f").pack(*listed), np.float32)
-    except (struct.error, OverflowError):  # a null, or a number out of range
+    if not choice.arrays:
         return Completion(choice.text, np.empty(0, np.int32), np.empty(0, np.float32), "stop", BAD_REPLY)
+    ids, logprobs = choice.arrays
     failure = None
     if not 0 < len(ids) <= max_tokens:
         failure = "the server sent no tokens, or more than were asked for"

@@ -19,16 +19,20 @@ from shared.runtime.spool import Bytes, Spool
 _ROUTE = "/v1/completions"
 
 
-class _WholeReplies(httpx2.AsyncBaseTransport):
-    """For the `openai` client, whose own aiohttp transport reads a reply in pieces of 16 KB."""
+class _OverSession(httpx2.AsyncClient):
+    """For the `openai` client. The session sees to logins, redirects and cookies, which httpx would do again.
+
+    The client's own aiohttp transport also reads a reply in pieces of 16 KB.
+    """
 
     def __init__(self, session: aiohttp.ClientSession) -> None:
+        super().__init__(transport=httpx2.AsyncBaseTransport())
         self._session = session
 
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+    async def send(self, request: httpx2.Request, **_: Any) -> httpx2.Response:
         try:
             async with self._session.request(request.method, str(request.url), data=request.content) as reply:
-                return httpx2.Response(reply.status, content=await reply.read())
+                return httpx2.Response(reply.status, content=await reply.read(), request=request)
         except aiohttp.ClientError as error:
             raise httpx2.TransportError(str(error)) from error
 
@@ -59,7 +63,7 @@ class HttpClient:
             timeout=aiohttp.ClientTimeout(total=None),
             read_bufsize=1 << 20,
         )
-        http = httpx2.AsyncClient(transport=_WholeReplies(self._session))
+        http = _OverSession(self._session)
         self._openai = _WithoutHeaders(base_url=self.url, api_key="none", max_retries=0, http_client=http)
 
     async def complete(self, body: Any) -> bytes:
@@ -72,7 +76,6 @@ class HttpClient:
             reply = error.response
         except openai.APIConnectionError as error:
             raise ServerError(f"{self.url} cannot be reached: {error.__cause__}") from None
-        reply.stream = httpx2.ByteStream(b"")  # the two refer to each other, which would keep the body in memory
         return self._body_of(_ROUTE, reply.status_code, reply.content)
 
     async def request(self, method: str, route: str, body: Any = None) -> bytes:

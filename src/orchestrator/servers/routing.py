@@ -136,17 +136,17 @@ class Router:
         return None if reloading and best.capacity.occupancy >= min(reloading) + fair_share else best
 
     def _is_within_its_limit(self, server: Server, size: int) -> bool:
-        return bool(self._max_inflight) or _fits([server], size, server.capacity.limit)
+        return bool(self._max_inflight) or _fits(server.capacity.occupancy, size, server.capacity.limit)
 
     def _is_within_the_cap(self, size: int) -> bool:
         """`inference.max_inflight` is for the whole fleet, and a router gets its servers' share of it."""
         if not (cap := self._max_inflight):
             return True
-        return _fits(self.fleet, size, cap) and _fits(own := self.servers, size, cap * len(own) / len(self.fleet))
+        shares = ((self.fleet, cap), (own := self.servers, cap * len(own) / len(self.fleet)))
+        return all(_fits(sum(each.capacity.occupancy for each in servers), size, limit) for servers, limit in shares)
 
 
-def _fits(servers: list[Server], size: int, limit: float) -> bool:
-    occupancy = sum(server.capacity.occupancy for server in servers)
+def _fits(occupancy: int, size: int, limit: float) -> bool:
     return not occupancy or occupancy + size <= limit
 
 

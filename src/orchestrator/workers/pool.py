@@ -182,7 +182,8 @@ class WorkerPool:
             raise
         answer = await _holding(slots, result)
         self.has_answered |= not answer.is_late
-        self._are_calls_quick = not (self._is_async or answer.failure) and answer.seconds < QUICK_SECONDS
+        num_calls = len(arguments["calls"]) if method == EACH else 1
+        self._are_calls_quick = not (self._is_async or answer.failure) and answer.seconds < QUICK_SECONDS * num_calls
         return self._explained(answer)
 
     def _explained(self, result: Result) -> Result:

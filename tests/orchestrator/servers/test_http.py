@@ -112,13 +112,26 @@ def test_a_completion_is_read_whatever_its_words_spell_and_however_its_fields_li
 
 def read_a_random_reply(seed):
     rng = random.Random(seed)
-    words = ["a", "]", "}]}", "}]},", '}]},"finish_reason', "finish_reason", "token_logprobs", '],"tokens":', '"', "\\"]
+    words = [
+        "a",
+        "]",
+        "}]}",
+        "}]},",
+        "]}}",
+        '}]},"finish_reason',
+        "finish_reason",
+        "token_logprobs",
+        '],"tokens":',
+        '"',
+        "\\",
+    ]
+    words += [']},"a":', '"text_offset":[']
 
     def ordered(fields):
         return dict(rng.sample(list(fields.items()), len(fields))) if seed % 4 == 0 else fields
 
     def choice(index):
-        tokens = rng.choices(words if seed % 2 else words[:5], k=rng.randint(1, 4))
+        tokens = rng.choices(words if seed % 2 else words[:6], k=rng.randint(1, 4))
         numbers = [-rng.random() for _ in tokens]
         tops = [{token: number} for token, number in zip(tokens, numbers, strict=True)]
         logprobs = ordered({"text_offset": [0], "token_logprobs": numbers, "tokens": tokens, "top_logprobs": tops})
