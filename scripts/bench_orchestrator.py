@@ -150,7 +150,7 @@ def compare(args):
     print(f"{rates[0] / rates[1]:.2f} times as many as {args.against}")
 
 
-def run_once(args):
+def run_once(args, measure=measure):
     without_torch()
     log_to_terminal()
     log.setLevel("WARNING")
@@ -180,11 +180,16 @@ def run_once(args):
             others.kill()
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def parser_for(description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--rate", type=float, default=600_000)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
+    return parser
+
+
+if __name__ == "__main__":
+    parser = parser_for(__doc__)
     parser.add_argument("--against", metavar="COMMIT")
     args = parser.parse_args()
     (compare if args.against else run_once)(args)

@@ -28,6 +28,7 @@ RUNS = {  # arguments, and what the output has how often
     "bench_memory.py estimate": ("--models {model}", "off by", 1),
     "bench_memory.py context": ("--shape tiny --models {model}", "activations of", 3),
     "bench_orchestrator.py": ("--steps 3 --model {model}", "tokens a CPU-second", 1),
+    "bench_orchestrator_limit.py": ("--steps 3 --model {model}", "tokens a CPU-second", 1),
     "bench_parts.py": (TINY_MODEL, "trainer, 640 rollouts", 1),
     "bench_planner.py": (f"--steps 3 {TINY_MODEL} --trainer.simulate.step-seconds=0.2", "calibrated at bound", 2),
     "bench_quickstart.py": (f"--seeds 0 --max-steps=1 {TINY_MODEL}", "accuracy at step 1", 2),
