@@ -15,7 +15,7 @@ from shared.errors import InputError
 from shared.runtime.spool import Spool
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
-ZIPPED = gzip.compress(b"ok")
+ZIPPED = gzip.compress(b"ok", mtime=0)  # it is in the name of a test, which every worker must collect alike
 
 
 @asynccontextmanager
