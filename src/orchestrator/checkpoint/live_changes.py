@@ -52,7 +52,7 @@ class LiveChanges:
             elif last.value != configured:
                 log.warning(
                     f"{key} is {_shown(last.value)} from step {last.step} on, as `tandem set` made it. "
-                    f"The config would win with any value but its old one ({_shown(configured)})."
+                    f"Its value in the config ({_shown(configured)}) is not used until you edit it."
                 )
         if self._changes:
             checked(config, self.newest_values())
