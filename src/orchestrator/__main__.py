@@ -63,9 +63,9 @@ async def _protected(config: Config, run: RunFolder, beacon: Beacon) -> None:
         teardown.handle_signals(on_sigterm=limit_the_stop)
         teardown.push("writing the report", close)
         servers = await start_servers(config, teardown)  # first, since they take the longest to start
-        importlib.import_module("orchestrator.closing")  # so that `close` never waits for the thread below
-        with large_imports():  # on a thread, which keeps Ctrl-C prompt
-            await asyncio.to_thread(importlib.import_module, "orchestrator.run")
+        with large_imports():
+            importlib.import_module("orchestrator.closing")  # so that `close` never waits for the thread below
+            await asyncio.to_thread(importlib.import_module, "orchestrator.run")  # a thread keeps Ctrl-C prompt
         from orchestrator.run import orchestrate
 
         capture_libraries()

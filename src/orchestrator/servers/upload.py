@@ -6,18 +6,20 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Container
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import msgspec
 from msgspec.structs import replace
 
 from orchestrator.servers.engine import ServerError
-from orchestrator.servers.http import HttpClient
 from orchestrator.servers.weight_version import WeightVersion
 from shared.config.cli import SECRET_VARIABLE
 from shared.errors import InputError
 from shared.rpc import weight_parcels as wire
 from shared.runtime.logs import log
+
+if TYPE_CHECKING:  # the servers start first, and do not wait for the import of `openai`
+    from orchestrator.servers.http import HttpClient
 
 NO_ROOM, NEIGHBOURS_SECONDS = 507, 2.0
 _HEADERS = {"Content-Type": "application/octet-stream"}
@@ -49,7 +51,7 @@ class Upload:
     version: WeightVersion
     sender: Sender
 
-    async def send(self, http: HttpClient, *, is_joining: bool) -> tuple[Path, int]:
+    async def send(self, http: "HttpClient", *, is_joining: bool) -> tuple[Path, int]:
         """For a server that joins, the store checks a copy that it has already, too."""
         turn = self.sender.turns[await self._ask(http, "GET")]
 
@@ -73,7 +75,7 @@ class Upload:
         self.sender.has_delivered = True
         return sent
 
-    async def _send(self, http: HttpClient, *, is_joining: bool) -> tuple[Path, int]:
+    async def _send(self, http: "HttpClient", *, is_joining: bool) -> tuple[Path, int]:
         version, num_bytes = self.version, 0
         parcel = wire.Parcel(self.sender.name, version.files, self.sender.in_use(), version.bases)
 
@@ -110,11 +112,11 @@ class Upload:
         offer = await self._offer(http, parcel)
         return (Path(offer.path), num_bytes) if offer.path else await put(parcel, set(offer.held))
 
-    async def _offer(self, http: HttpClient, parcel: wire.Parcel) -> wire.Offer:
+    async def _offer(self, http: "HttpClient", parcel: wire.Parcel) -> wire.Offer:
         """Asking first also gets any refusal before a large body is sent."""
         return msgspec.json.decode(await self._ask(http, "POST", self._opening(parcel)[0]), type=wire.Offer)
 
-    async def _ask(self, http: HttpClient, method: str, body: bytes | None = None) -> bytes:
+    async def _ask(self, http: "HttpClient", method: str, body: bytes | None = None) -> bytes:
         try:
             return await http.upload(method, wire.ROUTE, body, _HEADERS)
         except ServerError as error:

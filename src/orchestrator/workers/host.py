@@ -9,8 +9,6 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import pydantic
-
 from orchestrator.data.binary import as_image_parts
 from orchestrator.workers.flow_grpo import ImageReward, add_checkout_to_path
 from shared.errors import InputError
@@ -71,7 +69,7 @@ class Host:
             "schemas": [_tool_schema(f"{spec}.{name}".removesuffix("."), each) for name, each in offered.items()],
         }
         if kind == "tool" and not inspect.isclass(self._target):
-            self._target = pydantic.validate_call(self._target)
+            self._target = _validated(self._target)
 
     def call(self, episode: int | None, method: str, arguments: dict[str, Any]) -> Any:
         if episode is None:
@@ -86,7 +84,7 @@ class Host:
         if method == "reset" and self._kind == "environment":
             self._episodes[episode] = self._target()
         function = getattr(self._episodes[episode], method)
-        return (pydantic.validate_call(function) if self._kind == "tool" else function)(**arguments)
+        return (_validated(function) if self._kind == "tool" else function)(**arguments)
 
     def _timed_call(self, arguments: dict[str, Any]) -> dict[str, Any]:
         start = time.perf_counter()
@@ -152,8 +150,16 @@ def signature_of(function: Any) -> dict[str, Any]:
     }
 
 
+def _validated(tool: Any) -> Any:
+    import pydantic  # only tools need it, and it would be a quarter of a reward's start
+
+    return pydantic.validate_call(tool)
+
+
 def _tool_schema(spec: str, function: Any) -> dict[str, Any]:
     """In the form that chat templates take."""
+    import pydantic
+
     try:
         parameters = pydantic.TypeAdapter(function).json_schema()
     except (pydantic.PydanticUserError, NameError) as error:

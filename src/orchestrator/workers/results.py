@@ -1,11 +1,10 @@
 """What comes back from the user's code: a signature when it loads, and a result for each call."""
 
+import sys
 import traceback
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
-
-import pydantic
 
 from shared.errors import SandboxError
 from shared.runtime.logs import encodable
@@ -45,7 +44,7 @@ class Result:
 def describe_error(error: BaseException) -> dict[str, Any]:
     """The fields of its Result. The traceback begins in the user's code."""
     said = str(error)
-    if isinstance(error, pydantic.ValidationError):
+    if (pydantic := sys.modules.get("pydantic")) and isinstance(error, pydantic.ValidationError):  # slow to import
         said = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
     frames = error.__traceback__
     while frames and Path(frames.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
