@@ -3,13 +3,18 @@
 import functools
 import os
 import shutil
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # tests talk only to servers that they start
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its idle threads spin
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of thousands of processes would compile what it imports
+sys.dont_write_bytecode = False
 USERS_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -26,14 +31,22 @@ def pytest_configure(config):
         return
     from hypothesis import settings
 
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    if is_gpu_run(session.config) or session.config.pluginmanager.has_plugin("dsession"):  # xdist's runs no test
+        return (yield)
     from shared.runtime.processes import collect_rarely, large_imports
 
+    collect_rarely()
     with large_imports():
         import orchestrator.run  # noqa: F401
         import tests.support.threads  # noqa: F401
-    collect_rarely()
-    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-    settings.load_profile("seeded")
+
+        return (yield)
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -54,6 +67,13 @@ def ordinary_kernels():
     yield
     if torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_wait_for_the_disk():
+    """No test cuts the power. The commands that tests start still wait."""
+    with mock.patch("os.fsync", os.fstat):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import re
 from argparse import Namespace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,9 +15,27 @@ from tandem import __main__ as commands
 from tandem.plan.memory import MemoryPlan
 from tests.support.models import ARCHITECTURES, make_config_only
 from tests.support.vision import load_whole
+from trainer.text import memory
 from trainer.text.memory import Footprint
 
 CONFIGS = Path(__file__).parents[3] / "configs"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def count_each_model_once():
+    """It takes seconds for a large one, and most plans here differ only in other settings."""
+
+    def saved(model):
+        parameters = tuple(
+            (name, each.shape, each.dtype, each.requires_grad) for name, each in model.named_parameters()
+        )
+        if (key := (model.config.to_json_string(), parameters)) not in known:
+            known[key] = count(model)
+        return known[key]
+
+    known, count = {}, memory._saved
+    with mock.patch.object(memory, "_saved", saved):
+        yield
 
 
 def plan_for(tmp_path, name, flags=""):
