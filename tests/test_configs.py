@@ -47,6 +47,7 @@ SOLUTIONS = {  # the right replies to a row, worked out from its question
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", SOLUTIONS)
 def test_a_recipe_rewards_the_right_reply_alone(tmp_path, gsm8k, recipe):
     tokenizer = save_scripted_model(tmp_path / "model")

@@ -11,6 +11,8 @@ from shared.errors import TandemError
 from tests.contract.conftest import KEY, LONG
 from tests.support.threads import urls_flag, wait_until
 
+pytestmark = pytest.mark.slow
+
 OUR_ROUTES = "/v1/completions /v1/models /pause /resume /sleep /collective_rpc /update_weight_version /metrics"
 
 

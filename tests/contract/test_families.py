@@ -18,6 +18,8 @@ from tests.support.threads import ServerThread, orchestrate_here, single_world, 
 from tests.trainer.test_gradients import make_learner
 from tests.trainer.test_state import update
 
+pytestmark = pytest.mark.slow
+
 WIDER = SHAPE | {"moe_intermediate_size": 64}
 GEMMA = {"query_pre_attn_scalar": 32, "initializer_range": 0.05}  # with larger weights, every rollout is the same
 FAMILIES = {
@@ -68,7 +70,6 @@ def test_the_gap_stays_small(tmp_path, backend, kind, flags):
     assert not any(line["update_skipped"] for line in project.steps())
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.skipif(not VLLM, reason="TANDEM_TEST_VLLM is not set")
 @pytest.mark.parametrize("kind", ["moe", "sinks"])

@@ -14,6 +14,8 @@ from tests.support.project import Project
 from tests.support.threads import ServerThread, orchestrate_here, trainer_thread, urls_flag
 from tests.vision.test_runs import first_sequences
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_teachers_scores_are_the_models_own_at_temperature_1(project, model, backend):
     student = ServerThread(project.config(LONG)).start()

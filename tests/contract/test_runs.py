@@ -12,6 +12,8 @@ from tests.support.models import load_reference, reference_logprobs
 from tests.support.policies import LORA, ROLES, assert_each_role_was_sampled_by_its_adapter, use_roles
 from tests.support.threads import urls_flag, wait_until
 
+pytestmark = pytest.mark.slow
+
 LARGE_UPDATES = "--buffer.max-staleness 0 --trainer.optim.lr 0.01 --sampling.temperature 0.7 --group-size 8"
 
 
@@ -57,7 +59,6 @@ def test_lora_on_a_server_that_tandem_starts(project, model, backend, command):
     torch.testing.assert_close(merged(tokens).logits, adapted(tokens).logits, atol=1e-3, rtol=0)
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_a_run_on_two_servers_survives_one_being_killed_and_restarted(project, backend, server, command):
     with serving(project, backend) as second:
@@ -85,7 +86,6 @@ def test_a_run_on_two_servers_survives_one_being_killed_and_restarted(project, b
     assert not project.rollouts("failed") and not audit(project.run.root).breaches
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_weights_reach_a_server_that_knows_nothing_of_the_run_folder(project, model, backend, command, tmp_path):
     network = f"--inference.weight-transport network --inference.weights-dir {tmp_path}/received"
@@ -99,7 +99,6 @@ def test_weights_reach_a_server_that_knows_nothing_of_the_run_folder(project, mo
     assert all(line["sync/bytes"] for line in project.steps()[1:])
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("transport", ["files", "network"])
 def test_roles_with_one_prompt_get_their_own_adapters_and_cached_prefixes(project, model, backend, command, transport):

@@ -20,6 +20,8 @@ from trainer import state
 from trainer.learner import policy_class
 from trainer.learners import Learners
 
+pytestmark = pytest.mark.slow
+
 DECAY = 0.2  # the warm-up reaches it at the third step
 
 
@@ -82,7 +84,6 @@ def test_both_averages_survive_a_checkpoint_and_are_exported(project, server, tm
         torch.testing.assert_close(found, expected, atol=1e-6, rtol=0)
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "flags", "num_servers"),
@@ -123,7 +124,6 @@ def test_the_average_is_evaluated_and_kept_and_never_samples(project, start_serv
     torch.testing.assert_close({name: found[name] for name in expected}, expected, atol=1e-6, rtol=0)
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_export_gives_the_average_and_a_resume_without_it_samples_with_the_trained_weights(
     project, train, command, tmp_path

@@ -123,6 +123,7 @@ def test_every_family_has_a_case():
     assert len({case.kind.partition("-")[0] for case in CASES.values()}) == len(families())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", cases(USUAL))
 def test_evaluation_draws_what_diffusers_draws_and_the_gap_is_rounding(project, server, case):
     config, prompts = project.config("--diffusion.stochastic-steps 3 --diffusion.micro-batch-size 5"), prompts_for(case)
@@ -144,6 +145,7 @@ def test_evaluation_draws_what_diffusers_draws_and_the_gap_is_rounding(project, 
         torch.testing.assert_close(policy(batch, 1.0).logprobs, expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [pytest.param("", id="whole", marks=exhaustive), pytest.param(LORA, id="lora")])
 @pytest.mark.parametrize("name", [each for each in cases(["wan"]) if not each.values[0].startswith("dd")])
 def test_diffusers_opens_the_result_and_draws_what_was_evaluated(project, train, case, flags):
@@ -192,6 +194,7 @@ def test_the_command_trains_on_two_ranks(project, command):
     assert max(line["logprob_gap/mean"] for line in project.steps()) < 1e-5 and not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kontext"])
 def test_a_source_reaches_the_model_upright_opaque_and_at_the_size_of_the_result(project, server, train):
     upright, exif = SOURCES[0].resize((50, 70)), Image.Exif()

@@ -139,6 +139,7 @@ def mix(device, score_dict):
 }
 
 
+@pytest.mark.slow
 def test_a_run_on_a_checkouts_rewards_and_prompts(project, train, monkeypatch):
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # the trainer's thread would, between two environments
         monkeypatch.setenv(name, "lo")

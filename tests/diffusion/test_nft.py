@@ -69,6 +69,7 @@ def plain_loss(pipeline, models, prompt, clean, step, noise, advantage):
     return policy + KL_WEIGHT / 2 * ((own - start) ** 2).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "ranks"), [("ddpm", 1), ("sd3", 1), pytest.param("sd3", 2, marks=exhaustive)])
 def test_the_gradient_is_the_papers(tmp_path, project, server, pipeline_of, kind, ranks):
     config = ImageProject(tmp_path, pipeline_of(kind)).config(SETTINGS)
@@ -103,6 +104,7 @@ def test_each_image_is_the_pipelines_own_from_its_own_noise_and_its_latent_is_th
         assert abs((each.latents[0].clip(-1, 1).transpose(1, 2, 0) + 1) * 127.5 - pixels).max() <= 0.51
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "flags"), [pytest.param("ddpm", "--trainer.optim.lr 1e-3", marks=exhaustive), ("sd3", LORA)]
 )

@@ -112,7 +112,7 @@ def gradients(world, configs, calls):
     return results
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_gradient_is_that_of_a_plain_loop(tmp_path, pipeline_of, ranks):
     settings = ["--diffusion.micro-batch-size 2 --trainer.activation-checkpointing", "--trainer.packing flat"]
     configs, calls, expected = {}, {}, {}

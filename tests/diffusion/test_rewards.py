@@ -84,6 +84,7 @@ def test_an_image_text_model_scores_calls_in_batches_as_it_would_alone(scorers):
     assert asyncio.run(main()) == pytest.approx(expected, abs=1e-5) and sizes == [3, 2]
 
 
+@pytest.mark.slow
 def test_a_classifier_gives_its_labels_probability_from_one_worker(project, scorers):
     project.configure(
         reward={"function": "image_scorer", "args": {"model": str(scorers / "vit"), "label": "tabby cat"}}

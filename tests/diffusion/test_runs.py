@@ -38,6 +38,7 @@ def assert_draws_what_was_evaluated(project, pipeline, folder, step):
     assert abs(image - evaluated(project, step)).max() <= 1 < abs(image - evaluated(project, 0)).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ddpm", "ddim-unusual", "sd", "sd3", "flux-distilled"])
 def test_a_run_stays_on_policy_and_diffusers_opens_its_result(project, train, kind, tmp_path):
     train("--buffer.max-staleness 0 --max-steps 2 --diffusion.eval-steps 6")
@@ -49,6 +50,7 @@ def test_a_run_stays_on_policy_and_diffusers_opens_its_result(project, train, ki
     assert_draws_what_was_evaluated(project, diffusers.DiffusionPipeline.from_pretrained(moved), moved, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sd3"])
 def test_in_bfloat16_both_sides_compute_the_same_from_the_same_batch(project, start_server, kind):
     flags = "--model.dtype bfloat16 --diffusion.batch-size 1 --diffusion.micro-batch-size 1 --buffer.max-staleness 0"
@@ -58,6 +60,7 @@ def test_in_bfloat16_both_sides_compute_the_same_from_the_same_batch(project, st
     assert max(line["logprob_gap/mean"] for line in project.steps()) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ddpm", "sd", "sd3", "flux"])
 def test_lora_syncs_only_the_adapter_and_diffusers_opens_it(project, train, server, kind):
     train(f"{LORA} --buffer.max-staleness 0 --max-steps 2 --trainer.loss.kl-weight 0.01")
@@ -77,6 +80,7 @@ def test_lora_syncs_only_the_adapter_and_diffusers_opens_it(project, train, serv
         assert_draws_what_was_evaluated(project, each, folder, 2)
 
 
+@pytest.mark.slow
 def test_the_reward_rises_on_a_fleet_and_eval_repeats_it(project, start_server):
     servers = [start_server(), start_server()]
     config = project.config(f"{urls_flag(*servers)} --max-steps 8 --eval.interval 8 --eval.group-size 2 --group-size 8")
@@ -90,6 +94,7 @@ def test_the_reward_rises_on_a_fleet_and_eval_repeats_it(project, start_server):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["--inference.colocate", "--trainer.simulate.step-seconds 0.01 --trainer.simulate.sync-seconds 0"]
 )
@@ -98,6 +103,7 @@ def test_colocated_and_simulated_runs_take_the_same_loop(project, server, train,
     assert len(project.groups()) == 8 and not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sd"])
 @pytest.mark.parametrize("flags", ["", LORA])
 def test_weights_can_travel_over_the_network(project, start_server, kind, flags):
@@ -109,6 +115,7 @@ def test_weights_can_travel_over_the_network(project, start_server, kind, flags)
     assert str(project.run.root) not in json.dumps(server.calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sd3"])
 def test_a_batch_and_even_a_trajectory_may_be_larger_than_a_message(project, train, kind, monkeypatch, tmp_path):
     flags = "--buffer.max-staleness 0 --max-steps 1 --diffusion.stochastic-steps 4 --eval.env []"
@@ -120,6 +127,7 @@ def test_a_batch_and_even_a_trajectory_may_be_larger_than_a_message(project, tra
     assert step["tokens/trained"] == 32 and step["grad_norm"] == pytest.approx(whole["grad_norm"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_server_that_ignores_updates_is_found_out(project, start_server):
     async def hook(request, body, handler):
         from aiohttp import web
@@ -131,6 +139,7 @@ def test_a_server_that_ignores_updates_is_found_out(project, start_server):
         orchestrate_here(config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sd"])
 @pytest.mark.parametrize("change", ["", "--diffusion.guidance 2"])
 def test_saved_trajectories_are_trained_unless_the_settings_changed(project, train, server, kind, change):
@@ -176,6 +185,7 @@ def test_a_kill_repeats_no_saved_trajectory(project, command, train, server, ran
     assert saved <= {row["group_id"] for row in project.groups()} and not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_the_report_and_the_rollouts_command_show_the_pictures(project, train, tmp_path, capsys):
     project.write_data("test.jsonl", [{"prompt": "<script>b</script>"}, {"prompt": "c"}])
     train()
@@ -192,6 +202,7 @@ def test_the_report_and_the_rollouts_command_show_the_pictures(project, train, t
         show_rollouts(project.run.root, Filters(), 0, file)
 
 
+@pytest.mark.slow
 def test_the_run_folder_grows_within_its_bound(project, train):
     train("--max-steps 12 --eval.interval 1 --diffusion.max-images-gb 6e-5")
     for folder, first in ((project.run.train_images, 1), (project.run.eval_images, 0)):

@@ -115,6 +115,7 @@ def test_a_reward_for_pictures_is_refused_for_videos(project, kind):
         check(project)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wan"])
 def test_a_run_of_videos(project, train, kind, tmp_path):
     project.set_reward(

@@ -29,12 +29,14 @@ def test_beyond_loopback_a_server_needs_a_key(settings, monkeypatch):
     require_key_beyond_loopback(InferenceConfig(**settings))
 
 
+@pytest.mark.slow
 def test_the_command_refuses_before_it_listens(command):
     """With no model, it could not come to listen even if it did not refuse."""
     inference = command("inference", "--inference.host 0.0.0.0 --model.name /no/model", {"TANDEM_API_KEY": ""})
     assert inference.wait() == 2 and "Set TANDEM_API_KEY" in inference.output
 
 
+@pytest.mark.slow
 def test_a_runs_own_server_has_a_key_though_the_user_set_none(project, monkeypatch):
     async def main():
         async with Teardown() as teardown, aiohttp.ClientSession() as stranger:

@@ -58,6 +58,7 @@ def test_prompts_that_fill_several_passes(model_of):
         assert_exact(model, sequence)
 
 
+@pytest.mark.slow
 def test_a_seed_decides_the_samples_whatever_else_is_in_the_batch_or_the_cache(model_of):
     sizes = [3, 9, 20, 20, 25]
     alone = [run(make_engine(model_of("llama")), [sequence])[0].completion for sequence in make_sequences(sizes)]

@@ -50,6 +50,7 @@ def test_one_huge_channel_does_not_drown_the_others():
     assert (Int8Weight(weight).multiply(inputs) - inputs @ weight.T).norm() < 0.2 * (inputs @ weight.T).norm()
 
 
+@pytest.mark.slow
 def test_the_log_probabilities_are_those_of_the_distribution_that_was_drawn_from(model_of):
     sequences = [Sequence([0, 5, 6], 1, 2.0, frozenset(), np.random.default_rng(seed)) for seed in range(500)]
     run(make_engine(model_of("llama")), quantized(sequences), 500)
@@ -85,6 +86,7 @@ def test_gspo_clips_no_fresh_rollout_of_the_copy(model_of):
     assert clipped_share(quantization="int8") == 0 and clipped_share() > 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", ["", "--model.lora.rank 2"])
 def test_a_run_trains_on_the_copy_and_evaluates_the_true_weights(project, start_server, train, lora):
     server = start_server(flags=INT8)
@@ -94,6 +96,7 @@ def test_a_run_trains_on_the_copy_and_evaluates_the_true_weights(project, start_
     assert all(1e-3 < step["logprob_gap/mismatch"] < 0.15 for step in project.steps()) and project.evals()
 
 
+@pytest.mark.slow
 def test_an_ignored_update_is_found_though_it_is_smaller_than_the_copys_error(start_server, train):
     async def ignore_updates(request, body, handler):
         if request.path == "/collective_rpc" and not body["kwargs"]["weights_path"].endswith("step_0"):

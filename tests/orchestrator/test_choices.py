@@ -137,6 +137,7 @@ def misroute(server):
     return server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["turns and a critic", "an agent's branches and roles"])
 def test_on_policy_the_gap_is_rounding_even_if_the_server_routes_otherwise(project, start_server, task):
     flags = f"{BOTH} --model.lora.rank 2 --buffer.max-staleness 0 --max-steps 2 --sampling.max-tokens 16"
@@ -160,6 +161,7 @@ def test_without_replay_such_a_server_is_found_to_differ(project, start_server):
         train(project, misroute(start_server()), "--model.lora.rank 2 --inference.max-logprob-gap 0.01")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_keeps_the_choices_and_a_resume_without_replay_samples_anew(project, start_server, caplog):
     async def hold_back(request, body, handler):
         if request.path == "/collective_rpc":  # so that the next step's groups are in the checkpoint

@@ -68,6 +68,7 @@ def unsteady(seed):
     return hook
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
@@ -118,6 +119,7 @@ def test_a_server_must_be_batch_invariant(project, train):
     assert serve_environment(project.config("--deterministic"), has_gpu=True)["VLLM_BATCH_INVARIANT"] == "1"
 
 
+@pytest.mark.slow
 def test_a_time_limit_never_decides_a_reward(project):
     project.set_reward("import time\ndef many_a(answer): return time.sleep(9 * (answer % 2)) or 1")
     with pytest.raises(TandemError, match=r"may not leave out.*took more than 0.2 s"):

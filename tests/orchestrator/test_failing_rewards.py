@@ -33,6 +33,7 @@ def fragile_shares(project):
     return [fmean(row["completion"].startswith(tuple("abcd")) for row in rows if row["step"] == step) for step in steps]
 
 
+@pytest.mark.slow
 def test_the_model_learns_to_stop_crashing_its_grader(project, train, caplog):
     project.set_reward(FRAGILE_GRADER.format(fault="raise ValueError('cannot read it')"))
     train(LEARNING)
@@ -61,6 +62,7 @@ def evaluation(project, server, reward, num_problems=100, flags=""):
     return {key.removeprefix("eval/letters/"): value for key, value in metrics.items()}
 
 
+@pytest.mark.slow
 def test_a_model_that_is_right_on_10_of_100_and_crashes_the_reward_otherwise_scores_a_tenth(project, server, command):
     project.set_reward("def many_a(answer): return {'score': int('1' if answer >= 90 else 'words'), 'acc': 1}")
     project.write_data("test.jsonl", [{"prompt": f"b{each}", "answer": each} for each in range(100)])
@@ -71,6 +73,7 @@ def test_a_model_that_is_right_on_10_of_100_and_crashes_the_reward_otherwise_sco
     assert "of 100 rollouts: 90 ranked lowest: the reward raised ValueError" in output
 
 
+@pytest.mark.slow
 def test_eval_exits_1_for_a_score_that_lacks_rollouts(project, server, command):
     project.set_reward(GOES_DOWN.format(seconds=1000))
     project.configure(max_concurrent_calls=1)
@@ -125,6 +128,7 @@ def many_a(prompts, completions, answer, trainer_state):
 """
 
 
+@pytest.mark.slow
 def test_failures_never_make_a_step_the_best_and_an_incomplete_score_is_marked(project, train, caplog):
     caplog.set_level("INFO", "tandem")
     project.set_reward(BY_STEP)
@@ -157,6 +161,7 @@ def many_a(completion):
 ONE_EPOCH = "--max-steps 10 --eval.env [] --env.0.max-concurrent-calls 1 --buffer.max-staleness 0"
 
 
+@pytest.mark.slow
 def test_the_rows_of_an_outage_are_trained_later(project, train, caplog):
     project.set_reward(GOES_DOWN.format(seconds=2))
     train(ONE_EPOCH)
@@ -164,6 +169,7 @@ def test_the_rows_of_an_outage_are_trained_later(project, train, caplog):
     assert all(row["reward"] >= 1 for row in project.rollouts()) and "Waiting for the reward many_a" in caplog.text
 
 
+@pytest.mark.slow
 def test_an_outage_that_lasts_stops_the_run_and_a_resume_trains_every_row(project, train):
     project.set_reward(GOES_DOWN.format(seconds=999))
     with pytest.raises(TandemError, match=re.compile(r"outage_timeout = 2 s.*is down.*in many_a", re.DOTALL)):
@@ -175,6 +181,7 @@ def test_an_outage_that_lasts_stops_the_run_and_a_resume_trains_every_row(projec
     assert not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("value", "verdict"), [("len(completoin)", "a bug in the code"), ("1 / 0", "every rollout of 16 groups")]
 )

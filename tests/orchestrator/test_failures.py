@@ -41,6 +41,7 @@ def edit_choices(edit):
     return hook
 
 
+@pytest.mark.slow
 def test_a_server_that_answers_only_500_stops_the_run(server, train):
     async def broken(request, body, handler):
         return web.Response(status=500, text="engine dead") if "completions" in request.path else await handler(request)
@@ -50,6 +51,7 @@ def test_a_server_that_answers_only_500_stops_the_run(server, train):
         train("--inference.outage-timeout 2")
 
 
+@pytest.mark.slow
 def test_a_400_is_never_retried_and_an_aborted_request_is(project, server, train):
     def abort_once(body, choices):
         if len(server.group_requests()) == 1:
@@ -71,6 +73,7 @@ def test_a_400_is_never_retried_and_an_aborted_request_is(project, server, train
     assert {row["finish_reason"] for row in project.rollouts("trained")} <= {"stop", "length"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", ["absent", "missing", None, math.nan, -math.inf, -9999, 0.5])
 def test_bad_logprobs_are_rejected_and_counted(project, server, train, last):
     def spoil(body, choices):
@@ -84,6 +87,7 @@ def test_bad_logprobs_are_rejected_and_counted(project, server, train, last):
     assert (step["rollouts/failed"], step["rollouts/trained"], step["update_skipped"]) == (4, 12, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -99,6 +103,7 @@ def test_a_run_that_can_train_nothing_stops_with_counts(project, server, train, 
     assert len(server.group_requests()) <= 30 + 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reward", ["(): return float('nan')", "(completions): return [1]"])
 def test_a_run_whose_first_groups_all_fail_stops_there(project, server, train, reward):
     project.set_reward(f"def many_a{reward}")
@@ -107,6 +112,7 @@ def test_a_run_whose_first_groups_all_fail_stops_there(project, server, train, r
     assert len(server.group_requests()) <= 16 + 16
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_if_one_of_its_first_groups_can_be_trained(project, train):
     first = int(ProblemSampler.new(40, "letters", 0).order[15])
     project.set_reward(f"def many_a(answer, completion): return len(completion) if answer == {first} else None")
@@ -114,6 +120,7 @@ def test_a_run_goes_on_if_one_of_its_first_groups_can_be_trained(project, train)
     assert len(project.groups("failed")) >= 15 and project.checkpoints() == [1]
 
 
+@pytest.mark.slow
 def test_a_reward_that_loads_its_model_past_the_time_limit_stops_the_run(project, server, train):
     project.set_reward("import functools, time\nload = functools.cache(lambda: time.sleep(9))\ndef many_a(): load()")
     with pytest.raises(InputError, match=r"load that at import.*raise reward_timeout"):
@@ -121,6 +128,7 @@ def test_a_reward_that_loads_its_model_past_the_time_limit_stops_the_run(project
     assert len(server.group_requests()) <= 8 + 2
 
 
+@pytest.mark.slow
 def test_an_episode_has_a_time_limit(project, server, train):
     async def hang_once(request, body, handler):
         await asyncio.sleep(600 if body and body is [*server.group_requests(), None][0] else 0)
@@ -131,6 +139,7 @@ def test_an_episode_has_a_time_limit(project, server, train):
     assert [group["reason"] for group in project.groups("failed")] == ["it took over inference.group_timeout = 2 s"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["resume", "first evaluation"])
 def test_the_first_failure_is_reported_and_the_trainer_still_hears_of_it(project, server, train, monkeypatch, where):
     async def first(*args):
@@ -157,6 +166,7 @@ def test_the_first_failure_is_reported_and_the_trainer_still_hears_of_it(project
     assert not is_paused(server)
 
 
+@pytest.mark.slow
 def test_a_failure_lets_the_pending_checkpoint_finish_whatever_the_logger_does(project, train, monkeypatch):
     original_save, original_step, original_flush = buffer_dataset.save, RunLog.write_step, RunLog.flush
     failed = []
@@ -181,6 +191,7 @@ def test_a_failure_lets_the_pending_checkpoint_finish_whatever_the_logger_does(p
     assert project.checkpoints() == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_stop_in_the_middle_of_a_reload_leaves_the_server_running(project, server, train):
     async def slow_reload(request, body, handler):
         await asyncio.sleep(1 if request.path == "/collective_rpc" and project.run.rollouts_at(1).exists() else 0)
@@ -212,6 +223,7 @@ def test_a_server_whose_reload_failed_is_never_resumed(server, train):
     assert is_paused(server)
 
 
+@pytest.mark.slow
 def test_a_signal_lets_a_running_update_finish(project, train, monkeypatch):
     updating, original = [], Learner.optim_step
 
@@ -232,6 +244,7 @@ def test_a_signal_lets_a_running_update_finish(project, train, monkeypatch):
     assert project.checkpoints() == [2, 3] and not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_a_late_trainer_gets_the_first_batch_exactly_once(project, server, monkeypatch):
     received, original = [], Learner.forward_backward
     monkeypatch.setattr(Learner, "forward_backward", lambda *args: (received.extend(args[1]), original(*args))[1])
@@ -249,6 +262,7 @@ def test_an_address_with_nothing_behind_it_times_out_by_name(project, server):
         )
 
 
+@pytest.mark.slow
 def test_a_step_and_a_generation_far_longer_than_any_time_out_are_waited_for(project, server, train, monkeypatch):
     async def slow(request, body, handler):
         await asyncio.sleep(4 if request.path == "/v1/completions" else 0)
@@ -267,6 +281,7 @@ def test_the_handshake_names_a_difference_between_the_configs(project, server):
         orchestrate_here(project.config(urls_flag(server)))
 
 
+@pytest.mark.slow
 def test_the_address_of_a_dead_trainer_is_passed_over_even_if_its_pid_lives_on(project, server):
     project.run.root.mkdir()
     stale = {"address": f"tcp://127.0.0.1:{free_port()}", "nonce": "old", "pid": os.getpid(), "started": 0}
@@ -277,6 +292,7 @@ def test_the_address_of_a_dead_trainer_is_passed_over_even_if_its_pid_lives_on(p
     assert project.checkpoints() == [1]
 
 
+@pytest.mark.slow
 def test_gradients_that_stay_not_finite_stop_the_run_and_the_rewards_are_named(project, train):
     project.set_reward("def many_a(completion): return 1e25 * (len(completion) % 2)")
     with pytest.raises(TandemError, match=r"not finite in 3 steps.*advantage of .*e\+2\d: scale the rewards down"):
@@ -286,6 +302,7 @@ def test_gradients_that_stay_not_finite_stop_the_run_and_the_rewards_are_named(p
     )
 
 
+@pytest.mark.slow
 def test_a_data_check_may_take_longer_than_the_trainer_would_wait(project, server, train):
     project.set_reward("import time\ntime.sleep(3)\ndef many_a(completion): return len(completion)")
     train("--max-steps 1 --eval.env [] --trainer.connect-timeout 1")

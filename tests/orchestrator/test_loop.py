@@ -17,6 +17,7 @@ from tests.support.threads import urls_flag
 from trainer.learner import Learner
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("staleness", [0, 4])
 @pytest.mark.parametrize("max_steps", [1, 2, 3])
 def test_a_short_run_ends_with_checkpoint_weights_and_a_slow_evaluation(project, server, train, max_steps, staleness):
@@ -47,6 +48,7 @@ def test_on_policy_the_trainer_scores_what_was_sampled_at_any_temperature(projec
         assert (row["finish_reason"] == "stop") == (row["completion_ids"][-1] in (EOS, SECOND_EOS))
 
 
+@pytest.mark.slow
 def test_an_on_policy_run_trains_while_it_generates(server, train, monkeypatch):
     """The last group is held back until the trainer has begun, so a loop that waited for the batch would hang."""
     has_begun, original = threading.Event(), Learner.forward_backward
@@ -64,6 +66,7 @@ def test_an_on_policy_run_trains_while_it_generates(server, train, monkeypatch):
     assert held == [False, True]
 
 
+@pytest.mark.slow
 def test_an_export_goes_before_the_next_steps_gradient_though_its_groups_are_ready(train, monkeypatch):
     verbs, original = [], TrainerConnection.request
     monkeypatch.setattr(
@@ -73,6 +76,7 @@ def test_an_export_goes_before_the_next_steps_gradient_though_its_groups_are_rea
     assert [after for before, after in pairwise(verbs) if before is wire.OptimStep] == [wire.ExportWeights] * 4
 
 
+@pytest.mark.slow
 def test_an_evaluation_sees_one_version_and_a_sync_waits_for_it(server, train):
     labels = []
 
@@ -89,6 +93,7 @@ def test_an_evaluation_sees_one_version_and_a_sync_waits_for_it(server, train):
     assert control == ["/pause", "/collective_rpc", "/resume"] * 5  # once for each version, 0 to 4
 
 
+@pytest.mark.slow
 def test_freshest_order_cancels_slow_groups_and_queues_them_again(project, server, train):
     async def first_problem_hangs(request, body, handler):
         if body and body.get("n", 1) > 1 and body["prompt"] == server.group_requests()[0]["prompt"]:
@@ -102,6 +107,7 @@ def test_freshest_order_cancels_slow_groups_and_queues_them_again(project, serve
     assert len(project.groups()) == 32 and not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_batches_are_full_when_most_groups_are_filtered_and_some_fail(project, train):
     project.set_reward(
         "import random\n"
@@ -115,6 +121,7 @@ def test_batches_are_full_when_most_groups_are_filtered_and_some_fail(project, t
     assert not result.breaches and result.outcomes.total() == 1 + max(row["group_id"] for row in project.rollouts())
 
 
+@pytest.mark.slow
 def test_an_epoch_ends_with_a_smaller_batch(project, train):
     train("--max-steps 99 --epochs 1 --groups-per-step 16")
     assert [line["groups/trained"] for line in project.steps()] == [16, 16, 8]
@@ -122,6 +129,7 @@ def test_an_epoch_ends_with_a_smaller_batch(project, train):
     assert project.evals()[-1]["step"] == 3 and project.checkpoints()[-1] == 3
 
 
+@pytest.mark.slow
 def test_overrides_reach_trainer_and_server_alike(project, start_server, train, model_of):
     flags = "--model.overrides.num-hidden-layers 1 --model.overrides.rope-parameters.rope-theta 3.0"
     train(f"{flags} {urls_flag(start_server(flags=flags))} --buffer.max-staleness 0")

@@ -149,6 +149,7 @@ def test_a_zero_sum_run_trains_each_role_resumes_and_shows_its_roles(duel, train
     assert sum(sum(each.lengths) for each in planned.groups) == sum(row["length"] for row in rows if row["server"])
 
 
+@pytest.mark.slow
 def test_pools_are_refused_by_name(duel, train):
     with pytest.raises(TandemError, match=r"buffer\.pools ranks problems by one reward"):
         train("--eval.env [] --buffer.pools.easy 0.2")

@@ -53,6 +53,7 @@ def groups_of(project):
     return groups
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "game", pytest.param("roles", marks=exhaustive)])
 def test_a_group_is_the_one_that_it_would_be_without_screening_or_else_its_first_rollouts(project, train, kind):
     project.set_reward(SHARE_OF_GROUP)
@@ -81,6 +82,7 @@ def test_a_group_is_the_one_that_it_would_be_without_screening_or_else_its_first
     assert line["groups/screened_out"] == num_stopped > 0 and line["groups/trained"] == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", pytest.param("--model.lora.rank 2 --inference.colocate", marks=exhaustive)])
 def test_a_stop_between_a_groups_stages_changes_no_bit_and_the_commands_read_the_run(project, capsys, flags):
     project.set_reward(COIN)
@@ -130,6 +132,7 @@ def test_a_stop_between_a_groups_stages_changes_no_bit_and_the_commands_read_the
         ) == is_breach
 
 
+@pytest.mark.slow
 def test_a_run_in_which_no_group_is_promising_stops_with_advice(project, train):
     project.set_reward("def many_a(completion): return 0")
     with pytest.raises(TandemError, match=rf"(?s)8 filtered: {SCREENED_OUT}.*too hard or too easy"):

@@ -44,6 +44,7 @@ def copy(finished, project):
     return use_roles(project)
 
 
+@pytest.mark.slow
 def test_each_role_is_sampled_and_trained_by_its_own_adapter_within_the_bound(finished, model_of):
     assert_each_role_was_sampled_by_its_adapter(finished, model_of("llama"), 4)
     assert [line["staleness/max"] for line in finished.steps()] == [0, 1, 1, 1]
@@ -56,6 +57,7 @@ def test_each_role_is_sampled_and_trained_by_its_own_adapter_within_the_bound(fi
         assert line["logprob_gap/mismatch"] < 1e-4
 
 
+@pytest.mark.slow
 def test_the_best_weights_and_an_export_have_every_adapter(finished, tmp_path):
     best = max(finished.evals(), key=lambda line: line[BEST])["step"]
     adapters = {str(Path(folder, "adapter_model.safetensors")) for folder in FOLDERS.values()}
@@ -70,6 +72,7 @@ def test_the_best_weights_and_an_export_have_every_adapter(finished, tmp_path):
     torch.testing.assert_close(tensors, tensors_in(finished.run.weights_at(4)), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_eval_uses_the_adapters_that_the_weights_have(finished, tmp_path, caplog):
     def scores(flags, weights):
         config = finished.config(f"{flags} {urls_flag(server)}")
@@ -91,6 +94,7 @@ def test_eval_uses_the_adapters_that_the_weights_have(finished, tmp_path, caplog
         scores("", broken)
 
 
+@pytest.mark.slow
 def test_faults_the_network_and_a_resume_change_no_bit(finished, project):
     async def stop_after_step_2(teardown):
         while len(project.steps()) < 2:
@@ -124,6 +128,7 @@ def test_a_deterministic_run_repeats_through_kills_of_the_server_and_the_trainer
     assert trained(project) == unbroken and not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_a_branch_can_give_a_role_an_adapter_but_cannot_take_one_away(copy, train, caplog):
     with pytest.raises(InputError, match=r"roles\.digits\.own_adapter: .*step_4 has an adapter for that role"):
         train(f"{LORA} --roles.letters.own-adapter --ckpt.resume-step latest --max-steps 5")
@@ -140,6 +145,7 @@ def test_a_branch_can_give_a_role_an_adapter_but_cannot_take_one_away(copy, trai
     assert "has named typo, so" in finding.advice and not copy.steps()[-1]["update_skipped"]
 
 
+@pytest.mark.slow
 def test_a_server_that_ignores_the_updates_of_one_role_is_found_out(project, server, train):
     async def with_the_main_adapter(request, body, handler):
         if not (body or {}).get("lora_name", "").endswith("/digits") or "unload" in request.path:
@@ -173,6 +179,7 @@ def test_a_loop_of_ones_own_trains_one_role_and_leaves_the_others(use):  # noqa:
     assert use(work, f"--model.lora.rank 4 {ROLES} --env [] --eval.env []") == [False, True, True]
 
 
+@pytest.mark.slow
 def test_weights_with_several_adapters_are_no_one_model(finished):
     last = finished.run.weights_at(4)
     with pytest.raises(InputError, match=r"model\.name: .* Name one, as .*roles/digits"):

@@ -16,6 +16,8 @@ from tests.support.models import load_reference, reference_logprobs
 from tests.support.threads import urls_flag
 from trainer.learner import Learner
 
+pytestmark = pytest.mark.slow
+
 GAME = """
 class Game:
     def reset(self, prompt): ...
@@ -81,7 +83,6 @@ def test_a_rewards_other_numbers_are_metrics_of_steps_and_evaluations_also_after
         ]
 
 
-@pytest.mark.slow
 def test_a_seq_len_that_is_not_set_follows_the_model(project, command):
     project.config_path.write_text(project.config_path.read_text().replace("seq_len = 64\n", ""))
     command("rl", "--max-steps 1 --eval.env []").succeeds()

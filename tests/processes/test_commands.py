@@ -39,6 +39,7 @@ def test_rl_raises_the_reward(project, command, ranks):
     assert not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "ready"), [("trainer", "Listening on"), ("orchestrator", "Waiting for the trainer")])
 def test_trainer_and_orchestrator_start_in_either_order(project, server, command, first, ready):
     one = command(first, urls_flag(server))
@@ -48,6 +49,7 @@ def test_trainer_and_orchestrator_start_in_either_order(project, server, command
     assert project.checkpoints() == [2, 4]
 
 
+@pytest.mark.slow
 def test_the_models_load_while_the_data_is_checked_and_end_with_a_refusal(project, command):
     project.set_reward(f"import os, time\nwhile not os.path.exists('{project.folder}/go'): time.sleep(0.1)\n")
     rl = command("rl", "--env.0.reward-timeout 200")
@@ -77,6 +79,7 @@ def test_a_trainer_of_two_torchrun_nodes_with_a_secret_and_a_server_by_itself(pr
     assert inference.wait() == 143
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rl", "trainer", "orchestrator", "inference"])
 def test_help_and_config_errors_come_before_any_large_import(command, name):
     env = {"PYTHONPROFILEIMPORTTIME": "1"}
@@ -87,6 +90,7 @@ def test_help_and_config_errors_come_before_any_large_import(command, name):
     assert "pydantic" in imported and not imported & {"torch", "transformers", "datasets"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "message"), [("n-layers 1", "model.overrides.n_layers"), ("intermediate-size 64", "the right shape")]
 )

@@ -32,6 +32,7 @@ def inject(project, source):
     return {"PYTHONPATH": str(project.folder / "inject")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("signum", "to_all", "ranks"),
     [
@@ -224,6 +225,7 @@ def run_with_kills(project, server, command, flags, moments):
         yield buffered
 
 
+@pytest.mark.slow
 def test_one_epoch_with_slow_problems_and_two_kills_trains_each_problem_once(project, server, command):
     async def every_fifth_is_slow(request, body, handler):
         is_slow = body and body.get("n", 1) > 1 and VOCAB[body["prompt"][-3]] in "05"

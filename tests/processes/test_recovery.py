@@ -33,6 +33,7 @@ def recovers(project, command, count=1):
     return marks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("signum", "flags", "cause"),
     [
@@ -50,6 +51,7 @@ def test_a_server_of_our_own_is_restarted(project, command, signum, flags, cause
     assert max(line["logprob_gap/mean"] for line in project.steps()) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("signum", "flags"),
     [

@@ -25,6 +25,7 @@ def many_a(completion, api_key):
 """
 
 
+@pytest.mark.slow
 def test_secrets_stay_out_of_all_that_a_run_leaves(project, server, command):
     async def basic_login(request, body, handler):
         is_right = request.headers["Authorization"] == f"Basic {base64.b64encode(b'me:marma@lade').decode()}"

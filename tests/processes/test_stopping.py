@@ -47,6 +47,7 @@ def assert_saved_and_resumes(project, train):
     assert not project.run.superseded(2).root.exists() and not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["two commands", *(pytest.param(each, marks=exhaustive) for each in ("rl", "py"))])
 def test_an_outage_saves_every_step(project, start_server, command, train, way):
     server = start_server()
@@ -152,6 +153,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.slow
 def test_the_grace_period_does_not_cut_short_a_save_that_gets_on(command):
     saver = command("python", args=["-c", GROWS_FOR_A_WHILE])
     assert saver.wait(30) == 143 and "written" in saver.output

@@ -27,6 +27,7 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "tandem")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [[*range(200), *FOUND_A_FAULT], pytest.param(range(200, 400), marks=exhaustive)])
 def test_no_seed_breaks_the_bound_or_loses_or_repeats_a_group(seeds):
     outcomes, faults = set(), Counter()
@@ -42,6 +43,7 @@ def test_no_seed_breaks_the_bound_or_loses_or_repeats_a_group(seeds):
     assert len(faults) == 10 and min(faults.values()) > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 300), marks=exhaustive)])
 def test_nor_does_any_with_screening(seeds):
     reasons = set()
@@ -66,6 +68,7 @@ def test_nor_does_any_whose_settings_change(seeds):
     assert len(ends) > 3
 
 
+@pytest.mark.slow
 def test_a_seed_replays():
     first, second = [], []
     for trace in (first, second):
@@ -90,6 +93,7 @@ def failure_of(seed, *, screen=False):
     return ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name", "broken", "message"),
     [

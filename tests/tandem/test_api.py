@@ -148,6 +148,7 @@ def test_a_sample_can_have_an_advantage_for_each_token(use):
     assert by_token == pytest.approx(alone) and alone > 0
 
 
+@pytest.mark.slow
 def test_a_folder_of_rl_is_refused(train, use):
     train("--max-steps 1")
     with pytest.raises(tandem.InputError, match="holds a run of `rl`"):
@@ -160,6 +161,7 @@ def test_a_checkpoint_to_start_from_is_refused(project):
         asyncio.run(tandem.connect(config).__aenter__())
 
 
+@pytest.mark.slow
 def test_a_script_can_start_its_own_trainer_and_server(project):
     async def main():
         async with tandem.connect(project.config_path, start_trainer=True) as client:

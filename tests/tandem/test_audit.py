@@ -19,6 +19,7 @@ def change_group(step, group_id, /, **fields):
     return lambda run: rewrite(run, step, lambda rows: [r | fields if r["group_id"] == group_id else r for r in rows])
 
 
+@pytest.mark.slow
 def test_every_doctoring_is_found(project, train, tmp_path):
     train()
     clean = audit(project.run.root)
@@ -47,6 +48,7 @@ def test_every_doctoring_is_found(project, train, tmp_path):
         assert breach in "\n".join(audit(copy.root).breaches)
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_counts_and_its_exit_code_tells(project, train, command):
     train("--buffer.max-staleness 0")
     output = " ".join(command("tandem", args=["audit", "run"]).succeeds().output.split())

@@ -57,6 +57,7 @@ def share_kept(model, base, adapter):
     return ((found - start) @ (wanted - start) / (wanted - start).square().sum()).item()
 
 
+@pytest.mark.slow
 def test_an_update_too_small_for_bfloat16_is_handed_on_and_the_next_run_folder_is_enough(project, command, tmp_path):
     base, adapter, second = project.folder / "model", project.run.weights_at(4), tmp_path / "second"
     train_here(project, IN_BFLOAT16)
@@ -84,6 +85,7 @@ def test_an_update_too_small_for_bfloat16_is_handed_on_and_the_next_run_folder_i
     assert settings["base_model_name_or_path"] == str(moved / "starting_model")
 
 
+@pytest.mark.slow
 def test_a_run_on_an_adapter_stays_with_its_weights_in_another_type_and_refuses_another_adapter(project, tmp_path):
     train_here(project, f"{LORA} --ckpt.keep-weights-every 2")
     flags = f"{LORA} --output-dir {tmp_path / 'second'} --model.name {project.run.weights_at(4)}"
@@ -94,6 +96,7 @@ def test_a_run_on_an_adapter_stays_with_its_weights_in_another_type_and_refuses_
         train_here(project, f"{flags} --ckpt.resume-step latest --model.name {project.run.weights_at(2)}")
 
 
+@pytest.mark.slow
 def test_other_weights_in_the_base_models_folder_are_refused(project, command, tmp_path):
     config = train_here(project, f"{LORA} --model.lora.merge false")
     shutil.copytree(project.folder / "model", tmp_path / "copy")
@@ -112,6 +115,7 @@ def test_other_weights_in_the_base_models_folder_are_refused(project, command, t
     assert project.steps()[-1]["step"] == 5
 
 
+@pytest.mark.slow
 def test_a_trainer_that_has_loaded_other_weights_refuses_the_state(project):
     """As one does that is restarted in the middle of a run."""
     train_here(project, f"{LORA} --max-steps 2")
@@ -123,6 +127,7 @@ def test_a_trainer_that_has_loaded_other_weights_refuses_the_state(project):
             orchestrate_here(config)
 
 
+@pytest.mark.slow
 def test_a_hub_model_is_held_to_its_revision(project, command, tmp_path):
     with Hub(tmp_path) as hub:
         first = publish(hub.repositories / "owner/model")
@@ -144,6 +149,7 @@ def test_a_hub_model_is_held_to_its_revision(project, command, tmp_path):
         assert (settings["base_model_name_or_path"], settings["revision"]) == ("owner/model", revision)
 
 
+@pytest.mark.slow
 def test_an_earlier_releases_merged_folder_serves_only_the_runs_that_began_on_it(project, tmp_path):
     train_here(project, IN_BFLOAT16)
     merged = (adapter := project.run.weights_at(4)) / "merged"

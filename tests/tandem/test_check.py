@@ -82,6 +82,7 @@ def test_a_class_writes_the_prompt_and_scores_the_reply(project, no_weights):
     assert "| <s>user: go</s>" in output and "your reply 'abc': environment 3" in output
 
 
+@pytest.mark.slow
 def test_the_command_keeps_text_as_text_and_its_exit_code_tells(project, no_weights, command):
     project.write_data("train.jsonl", [{"prompt": HOSTILE}])
     project.set_reward("def many_a(completion): return 1 / len(completion)")
@@ -90,11 +91,13 @@ def test_the_command_keeps_text_as_text_and_its_exit_code_tells(project, no_weig
     assert "your reply 'b': many_a 1" in done.output and "ZeroDivisionError" in done.output.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_text_that_the_terminal_cannot_show_is_escaped(project, command):
     done = command("tandem", args=["check", *project.args(""), "--reply", "\u00eb"], env={"PYTHONIOENCODING": "ascii"})
     assert "\\xeb" in done.succeeds().output
 
 
+@pytest.mark.slow
 def test_the_users_loss_and_advantage_function_are_tried(project, no_weights, command):
     (project.folder / "own.py").write_text(
         "def loss(logprobs, advantages): return -logprobs * advantages\n"
@@ -144,6 +147,7 @@ def test_a_seq_len_that_was_not_set_cuts_no_reply_short(project, no_weights, fla
             check(project, flags)
 
 
+@pytest.mark.slow
 def test_a_misspelt_role_pools_with_roles_and_a_wrong_optimizer_are_found(project, no_weights):
     (project.folder / "agent.py").write_text(f"{ASK}\ndef run(): ask('a', 'q'); return {{'roles': {{'a': 1, 'b': 0}}}}")
     project.configure(agent="agent.py:run", reward=[])

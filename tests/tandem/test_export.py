@@ -26,6 +26,7 @@ def tensors_in(folder):
     return {str(path.relative_to(folder)): load_file(path) for path in folder.rglob("*.safetensors")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--model.lora.rank 2"])
 @pytest.mark.parametrize("kind", ["text", "ddpm"])
 def test_a_checkpoint_exports_as_the_run_itself_did(project, pipeline_of, start_server, tmp_path, kind, flags):
@@ -50,6 +51,7 @@ def test_a_stored_checkpoint_that_has_moved_exports(tmp_path, format):
     torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_eval_on_a_checkpoint_gives_the_runs_score_and_completions(project, server, train, command, capsys):
     train("--trainer.optim.lr 0.05")
     args = ["eval", *project.args(urls_flag(server)), "--weights", "run/checkpoints/step_2"]
@@ -66,6 +68,7 @@ def test_eval_on_a_checkpoint_gives_the_runs_score_and_completions(project, serv
     assert "evaluation at step 2: letters problem 3" in alone and alone.rstrip().endswith("The answer\n  | 3")
 
 
+@pytest.mark.slow
 def test_eval_notices_weights_of_another_model(project, server, train, caplog):
     def run(weights, flags=""):
         caplog.clear()

@@ -10,6 +10,7 @@ from tests.orchestrator.monitor.test_report import HOSTILE, SHOWN
 from tests.support.written_runs import SHOWN_MARKUP, hacked_run
 
 
+@pytest.mark.slow
 def test_filters_choose_the_groups_and_text_stays_text(project, train, capsys, command):
     project.write_data("train.jsonl", [{"prompt": HOSTILE, "answer": index} for index in range(9)])
     project.set_reward("def many_a(answer, completion): return len(completion) if answer else None")
@@ -41,6 +42,7 @@ def test_filters_choose_the_groups_and_text_stays_text(project, train, capsys, c
         shown(step=9)
 
 
+@pytest.mark.slow
 def test_each_turns_reward_and_advantage_are_shown(project, train, capsys):
     (project.folder / "game.py").write_text("class G:\n  def reset(self): pass\n  def step(self, reply): return 'b', 7")
     project.configure(environment="game.py:G", max_turns=2, reward=[])

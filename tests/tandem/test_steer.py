@@ -68,6 +68,7 @@ def rates(project):
     return [line["lr"] for line in project.steps()]
 
 
+@pytest.mark.slow
 def test_changes_hold_from_the_next_step_and_outlast_a_resume_from_the_mirror(project, server, steered, tmp_path):
     add_second_env(project)
     flags = f"{urls_flag(server)} --ckpt.mirror {tmp_path / 'mirror'} --ckpt.interval 100 --eval.interval 100"
@@ -98,6 +99,7 @@ def test_changes_hold_from_the_next_step_and_outlast_a_resume_from_the_mirror(pr
     assert "<b>Step 2</b>: trainer.optim.lr: 0.001 -&gt; 2e-05" in page and '"dash":"dash"' in page.replace(" ", "")
 
 
+@pytest.mark.slow
 def test_a_supervised_run_follows_its_schedule_to_a_new_end(project, steered):
     """40 rows in steps of 16: the third step is a small one, and would be the last."""
     config = tomli.loads(project.config_path.read_text())

@@ -18,6 +18,7 @@ from tandem.inputs import as_files
 from tests.support.vision import picture
 
 
+@pytest.mark.slow
 def test_a_list_a_dataset_and_a_closure_train_inside_an_event_loop(project, server, capsys):
     letter = "a"
 
@@ -97,6 +98,7 @@ def test_runs_on_the_same_inputs_do_not_differ_and_the_configs_evaluation_is_poi
         tandem.Run(project.folder / "nope")
 
 
+@pytest.mark.slow
 def test_an_error_of_the_run_reaches_python_as_it_was_worded(project, server):
     with pytest.raises(tandem.InputError, match="--max-steps"):
         tandem.train(

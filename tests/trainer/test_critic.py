@@ -54,7 +54,7 @@ def folders(model_of):
     return {case: str(model_of("llama" if lora else case)) for case, lora in CASES.items()}
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=lambda size: f"{size} ranks")
+@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.slow)], ids=lambda size: f"{size} ranks")
 def results(request, folders, tmp_path_factory):
     args = folders, (saved := tmp_path_factory.mktemp("critic"))
     found = on_ranks(2, results_on, saved, *args) if request.param == 2 else results_on(single_world(), *args)

@@ -85,7 +85,7 @@ def plain_gradient(folder):
 
 @pytest.fixture(
     scope="module",
-    params=[1, 2, pytest.param(3, marks=exhaustive)],
+    params=[1, pytest.param(2, marks=pytest.mark.slow), pytest.param(3, marks=exhaustive)],
     ids=lambda size: f"{size} ranks",
 )
 def gradients(request, model_of, tmp_path_factory):

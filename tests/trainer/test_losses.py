@@ -166,7 +166,8 @@ def kl_before_and_after_a_step(world, folder):
     return found
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_the_reference_is_the_starting_model_with_and_without_lora(model_of, tmp_path, ranks):
     folder, work = model_of("llama"), kl_before_and_after_a_step
     found = work(single_world(), folder) if ranks == 1 else on_ranks(ranks, work, tmp_path, str(folder))

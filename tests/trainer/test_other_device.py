@@ -27,6 +27,8 @@ from trainer import state
 from trainer.learner import Learner
 from trainer.world import World
 
+pytestmark = pytest.mark.slow
+
 aten = torch.ops.aten
 TAKE_HOST_INDICES = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default)
 
@@ -115,7 +117,6 @@ def settings_for(folder, lora=None, **trainer):
     return {"model": {"name": str(folder), "seq_len": 256, "dtype": "bfloat16", "lora": lora}, "trainer": trainer}
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_an_8b_model_takes_a_step_with_the_settings_that_fit(tmp_path):
     settings = settings_for(make_config_only(tmp_path, "Qwen/Qwen3-8B"))
@@ -126,7 +127,7 @@ def test_an_8b_model_takes_a_step_with_the_settings_that_fit(tmp_path):
     ("kind", "options"),
     [
         ("llama", {"loss": {"function": "gspo", "kl_weight": 0.1}, "replicas": 2}),
-        pytest.param("hybrid", {"lora": {"rank": 2}, "activation_checkpointing": True}, marks=pytest.mark.slow),
+        ("hybrid", {"lora": {"rank": 2}, "activation_checkpointing": True}),
         *(pytest.param(kind, {}, marks=exhaustive) for kind in ("softcap", "sinks", "moe", "own head")),
     ],
 )
@@ -134,7 +135,6 @@ def test_each_family_takes_a_step_and_leaves_the_device(model_of, kind, options)
     assert in_a_process(settings_for(model_of(kind), **options), moves=True) == (True, (8192, "lora" in options), 0)
 
 
-@pytest.mark.slow
 def test_a_tensor_on_the_host_is_caught(model_of):
     with pytest.raises(AssertionError, match="gets a tensor on the host"):
         in_a_process(settings_for(model_of("llama")), fault=True)

@@ -53,12 +53,13 @@ def results_on(world, folders, saved):
     return found | {"bfloat16": gradient_of(make_learner(world, folders["moe"], "bfloat16", **{E: 2, C: 2}))}
 
 
-@pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.slow)], ids=lambda size: f"{size} ranks")
+@pytest.fixture(scope="module", params=[2, 4], ids=lambda size: f"{size} ranks")
 def results(request, model_of, tmp_path_factory):
     folders, saved = {kind: str(model_of(kind)) for kind, _ in LAYOUTS[request.param]}, tmp_path_factory.mktemp("saved")
     return on_ranks(request.param, results_on, saved, folders, saved) | {"saved": saved, "size": request.param}
 
 
+@pytest.mark.slow
 def test_the_gradient_is_that_of_a_plain_loop(results, model_of):
     for (kind, keys), (gradient, norm) in zip(LAYOUTS[results["size"]], results["gradients"], strict=True):
         expected = plain_gradient(model_of(kind))
@@ -68,6 +69,7 @@ def test_the_gradient_is_that_of_a_plain_loop(results, model_of):
     assert torch.cosine_similarity(flat(results["bfloat16"][0], expected), flat(expected, expected), 0) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["full", "lora"])
 def test_weights_metrics_and_scores_are_those_of_one_rank(results, model_of, name):
     weights, metrics, scores = two_steps(single_world(), model_of("moe"), lora=LORA if name == "lora" else None)
@@ -77,6 +79,7 @@ def test_weights_metrics_and_scores_are_those_of_one_rank(results, model_of, nam
     assert metrics["kl/mean"] > 0 and any("experts" in each for each in weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["full", "lora"])
 def test_the_state_resumes_and_exports_the_same_under_other_layouts(results, model_of, tmp_path, name):
     keys, saved = {"optim": {"eps": 1e-2}, "loss": {"kl_weight": 0.1}}, results["saved"] / name
@@ -107,6 +110,7 @@ def long_pass(world, folder):
     return world.max({"bytes": sum(kept.values())})["bytes"], logprobs.detach(), tokens.tolist()
 
 
+@pytest.mark.slow
 def test_with_the_context_on_two_ranks_each_keeps_little_over_half(tmp_path):
     folder = str(make_model(tmp_path / "model", max_position_embeddings=4096))
     (half, logprobs, tokens), (all_of_it, *_) = (

@@ -61,6 +61,7 @@ def rebuilt(folder):
     return load(data)
 
 
+@pytest.mark.slow
 def test_three_ranks_on_two_machines_find_the_changes_in_their_shards(tmp_path):
     model = make_model(tmp_path / "model", "moe", num_experts=11)
     on_ranks(3, export_two_versions, tmp_path, str(model), tmp_path)

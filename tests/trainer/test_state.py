@@ -67,6 +67,7 @@ def saved(model_of, tmp_path_factory):
     return folder, on_ranks(2, save_slowly_at_every_step, folder, str(model_of("llama")), str(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=exhaustive)])
 def test_state_saved_on_two_ranks_gives_the_same_next_update_and_a_tied_export(saved, model_of, ranks):
     folder, weights = saved
@@ -177,6 +178,7 @@ def train_an_adapter(world, model, folder):
     return gap_of(learner, make_calls()[-1], 1.0)
 
 
+@pytest.mark.slow
 def test_an_adapter_trains_the_same_on_one_and_two_ranks(model_of, tmp_path):
     args = str(model_of("llama")), str(tmp_path)
     gap = train_an_adapter(single_world(), *args)

@@ -87,7 +87,7 @@ def results_on(world, model, code, folder):
     return found
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=lambda size: f"{size} ranks")
+@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.slow)], ids=lambda size: f"{size} ranks")
 def results(request, model_of, code, tmp_path_factory):
     args = str(model_of("llama")), str(code), (folder := tmp_path_factory.mktemp("updates"))
     found = on_ranks(2, results_on, folder, *args) if request.param == 2 else results_on(single_world(), *args)

@@ -109,6 +109,7 @@ def test_any_file_becomes_an_upright_rgb_image(file, level):
     assert files.normalized(result) == result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "sizes"), [("RGB", [(4000, 3000)]), ("RGBA", [(2000, 1500)] * 3)])
 def test_small_files_are_taken_though_as_pngs_they_would_be_too_large(tmp_path, mode, sizes):
     photo = Image.open(io.BytesIO(picture(0, (400, 300)))).resize(sizes[0]).convert(mode)

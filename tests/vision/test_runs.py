@@ -45,6 +45,7 @@ def test_every_family_that_is_shown_images_is_tested():
     assert set(vision.FAMILIES) == set(layout.FAMILIES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("project", vision.FAMILIES, indirect=True)
 def test_server_and_trainer_both_give_the_whole_models_own_log_probabilities(project, train, caplog):
     train(ON_POLICY)
@@ -72,6 +73,7 @@ def model_of(project):
     return project.folder / project.config().model.name
 
 
+@pytest.mark.slow
 def test_an_image_is_encoded_by_one_side_once_and_other_images_share_nothing(project, train, monkeypatch):
     encoded, run_tower = [], ImageEncoder._run_tower
     monkeypatch.setattr(ImageEncoder, "_run_tower", lambda *args: encoded.append(args) or run_tower(*args))
@@ -98,6 +100,7 @@ def test_images_survive_a_checkpoint_and_the_report_shows_them(project, train, t
     assert not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_buffered_groups_train_on_their_own_images_after_a_resume(project, train, server):
     flags = "--max-steps 3 --trainer.optim.lr 0 --deterministic --ckpt.interval 1"
     config = project.config(flags)
@@ -114,6 +117,7 @@ def test_buffered_groups_train_on_their_own_images_after_a_resume(project, train
     assert project.steps()[1]["logprob_gap/mean"] < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("project", ["idefics3", "qwen3_vl", "qwen3_5"], indirect=True)
 def test_an_adapter_and_further_turns_keep_the_gap_closed(project, train):
     (project.folder / "game.py").write_text(
@@ -128,6 +132,7 @@ def test_an_adapter_and_further_turns_keep_the_gap_closed(project, train):
     assert vision.load_whole(project.run.weights_at(2) / "merged")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("project", ["idefics3", "qwen2_5_vl"], indirect=True)
 def test_supervised_training_has_the_whole_models_own_loss(project):
     for number, reply in enumerate(["b", "bca"]):  # these differ only after their first prompt
@@ -147,6 +152,7 @@ def test_supervised_training_has_the_whole_models_own_loss(project):
     assert project.steps()[0]["loss"] == pytest.approx(-torch.cat(own).mean().item(), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("project", ["qwen2_vl"], indirect=True)
 def test_each_taught_reply_has_the_images_before_it_when_the_template_rewrites_earlier_turns(project, tmp_path):
     folder = shutil.copytree(project.config().model.name, tmp_path / "rewriting")
@@ -168,6 +174,7 @@ def test_each_taught_reply_has_the_images_before_it_when_the_template_rewrites_e
     assert project.steps()[0]["loss"] == pytest.approx(-torch.cat(own).mean().item(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_teacher_sees_the_images_too(project, train, tmp_path):
     (folder := tmp_path / "teacher").mkdir()
     vision.make_vlm(folder, "qwen2_vl", seed=1)
@@ -181,6 +188,7 @@ def test_a_teacher_sees_the_images_too(project, train, tmp_path):
         np.testing.assert_allclose(np.frombuffer(row["arrays"][0]["data"], np.float32), own, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_server_that_lays_images_out_differently_stops_the_run(project, start_server):
     other = start_server(flags="--model.image-args.max-pixels 64")
     with (

@@ -46,6 +46,7 @@ def test_the_advantage_is_the_rewards_plus_the_weighted_reverse_kl(project, trai
     assert {route for route, *_ in teacher.calls} <= {"/health", "/v1/models", "/v1/completions", "/metrics"}
 
 
+@pytest.mark.slow
 def test_with_no_reward_the_student_comes_closer_to_the_teacher(project, train, teacher):
     project.configure(reward=[])
     rarely = "--eval.interval 25 --ckpt.interval 25"
@@ -59,6 +60,7 @@ def test_with_no_reward_the_student_comes_closer_to_the_teacher(project, train, 
     assert not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_scores_are_kept_in_the_buffer_and_a_new_teacher_scores_anew(project, start_server, model_of, caplog):
     server = start_server(flags="--deterministic")  # this mode has the buffer full at each checkpoint
     first, second = (start_server(flags=f"--deterministic --model.name {model_of(kind)}") for kind in ("qwen3", "gpt2"))
@@ -86,6 +88,7 @@ def test_teachers_from_the_same_step_of_two_runs_are_not_the_same(project):
     assert changed_settings(first, second) == {"letters": ["teacher.name"]}
 
 
+@pytest.mark.slow
 def test_a_token_that_fills_the_context_gets_no_score_and_the_others_do(project, train, teacher, model_of):
     project.write_data("train.jsonl", [{"prompt": "a" * 58}] * 4)
     train(f"{taught_by(teacher)} --max-steps 1")
@@ -95,6 +98,7 @@ def test_a_token_that_fills_the_context_gets_no_score_and_the_others_do(project,
     np.testing.assert_allclose(scores_in(row), [*own[:-1], row["logprobs"][-1]], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_failed_request_is_made_again_and_a_bad_score_fails_its_rollout_alone(project, train, start_server):
     async def faulty(request, body, handler):
         if request.path != "/v1/completions":
@@ -127,6 +131,7 @@ def test_a_teacher_with_another_vocabulary_is_refused_before_any_rollout(project
     assert not server.group_requests()
 
 
+@pytest.mark.slow
 def test_a_teacher_that_ends_with_another_token_judges_stopping_by_its_own(project, train, start_server, tmp_path):
     folder = make_model(tmp_path / "chat", "qwen3")
     (tokenizer := make_tokenizer()).eos_token = "<end>"

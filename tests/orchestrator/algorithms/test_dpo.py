@@ -48,6 +48,7 @@ def with_trl(project, config, adapter=None):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "flags"), [*((each, "") for each in LAYOUTS), ("messages", "--model.lora.rank 4")])
 def test_losses_gradients_and_held_out_results_are_trls(project, monkeypatch, layout, flags):
     adapter = None
@@ -89,6 +90,7 @@ def test_a_prompt_is_computed_once_and_the_reference_once_for_all_epochs_and_a_r
         assert step["tokens/computed"] <= prompts + sum(len(each["positions"]) - 1 for each in pairs)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one_and_a_report(project):
     flags = "--deterministic --epochs 2 --max-steps 99 --trainer.optim.decay linear"
     dpo(project, flags)

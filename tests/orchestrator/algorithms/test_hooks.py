@@ -6,6 +6,8 @@ import pytest
 from shared.errors import InputError, TandemError
 from tandem.audit import audit
 
+pytestmark = pytest.mark.slow
+
 CODE = """
 def odd_only(problem_id, rewards, completions):
     return problem_id % 2 == 1 and len(rewards) == len(completions) == 4

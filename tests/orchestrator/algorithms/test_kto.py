@@ -43,6 +43,7 @@ def labelled(row, number):
     return {"prompt": row["prompt"], "completion": row["chosen" if label else "rejected"], "label": label}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "is_paired", "flags"),
     [
@@ -85,6 +86,7 @@ def test_losses_gradients_and_held_out_results_are_trls(project, monkeypatch, la
     assert last == pytest.approx([held_out.get(f"eval_{name}") for name in names.values()], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one_and_a_report(project, caplog):
     rewrite(project, lambda row, number: labelled(row, number) if number % 4 else row)  # both kinds of row
     flags = "@ kto --deterministic --epochs 2 --max-steps 99 --groups-per-step 5"
@@ -101,6 +103,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one_and_a_report(project, cap
     assert "9 desirable replies and 6 undesirable" in caplog.text and "desirable_weight = 0.667" in caplog.text
 
 
+@pytest.mark.slow
 def test_held_out_pairs_score_the_same_when_they_are_saved_as_labelled_rows(project):
     """Side by side, the two replies to a prompt would make a pair that is not mismatched."""
     flags = f"@ kto {WEIGHTS} --deterministic"
@@ -120,6 +123,7 @@ def test_a_mismatched_pair_that_is_too_long_is_cut_short(project):
     assert project.steps()[1]["loss"] < project.steps()[0]["loss"] == pytest.approx(0.5, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_mismatched_pair_has_the_images_of_its_prompt(tmp_path, vlm_of):
     project = Project(tmp_path, vlm_of("qwen2_vl"))
     rows = [

@@ -23,6 +23,7 @@ def own(project, body, base="Algorithm"):
     return f"--algorithm {project.folder}/own.py:Own"
 
 
+@pytest.mark.slow
 def test_the_manuals_rloo_leaves_one_out_and_keeps_buffer_resume_and_report(project, server, train):
     [shown] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-algorithms.md").read_text(), re.DOTALL)[:1]
     assert shown == RLOO.read_text() and len(shown.splitlines()) < 30
@@ -39,6 +40,7 @@ def test_the_manuals_rloo_leaves_one_out_and_keeps_buffer_resume_and_report(proj
     assert "algorithm/advantage_size" in project.run.report.read_text()
 
 
+@pytest.mark.slow
 def test_its_state_goes_back_with_the_checkpoint_and_a_group_may_be_one_rollout(project, train):
     body = """
     def advantages(self, rollouts):
@@ -53,6 +55,7 @@ def test_its_state_goes_back_with_the_checkpoint_and_a_group_may_be_one_rollout(
     assert [step["algorithm/steps"] for step in project.steps()] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_buffered_groups_are_made_again_once_its_file_has_changed(project, train, start_server, caplog):
     flags = f"--deterministic {urls_flag(start_server(flags='--deterministic'))}"  # so that some are buffered
     body = "    def advantages(self, rollouts): return [{}] * len(rollouts)"
@@ -61,6 +64,7 @@ def test_buffered_groups_are_made_again_once_its_file_has_changed(project, train
     assert "own.py changed after it was made" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--inference.colocate"])
 def test_it_scores_with_the_reference_and_its_arrays_reach_a_loss_of_ones_own(project, train, model_of, flags):
     body = """
@@ -109,6 +113,7 @@ def test_advantages_that_do_not_fit_stop_the_run(project, train, value, message)
         train(own(project, f"    def advantages(self, rollouts): return {value}"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "error"),
     [("self.state['f'] = (each for each in groups)", InputError), ("1 / (groups[0].id < 4)", ZeroDivisionError)],
@@ -119,6 +124,7 @@ def test_a_mistake_in_it_costs_no_step(project, train, line, error):
     assert project.checkpoints()[-1] == len(project.steps()) >= 2 and not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_a_resume_says_when_the_state_is_another_classs(project, train, caplog):
     flags = own(project, f"{ZEROS}    def metrics(self, groups): return self.state.setdefault('a', {{}})")
     train(f"{flags} --max-steps 2")

@@ -115,6 +115,7 @@ def test_values_advantages_losses_and_weights_are_those_of_the_papers(project, t
     torch.testing.assert_close(trained, plain.policy.state_dict(), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_reply_that_breaks_the_reward_is_never_worth_more_than_another(project, train):
     project.set_reward("def many_a(completion):\n    assert 'a' not in completion\n    return -5 - len(completion)")
     train(f"{ONE_EACH} --max-steps 3 --eval.env []")
@@ -127,6 +128,7 @@ def test_a_reply_that_breaks_the_reward_is_never_worth_more_than_another(project
     assert failed and lowest < -5
 
 
+@pytest.mark.slow
 def test_a_crash_ranks_below_all_roles_and_a_constant_role_is_not_trained(project, train):
     agent = "def run(seed):\n    ask('one', 'a'), ask('two', 'b')\n    assert seed % 3\n"
     (project.folder / "agent.py").write_text(ASK + agent + "    return {'roles': {'one': -5 + seed % 2, 'two': -3}}")
@@ -155,6 +157,7 @@ def test_code_that_would_get_or_give_no_advantages_is_refused(project, train, co
         train(f"{ONE_EACH} {flag} {project.folder}/own.py:f")
 
 
+@pytest.mark.slow
 def test_a_deterministic_run_with_lora_repeats_through_a_stop(project):
     flags = f"{ONE_EACH} --deterministic --max-steps 5 --model.lora.rank 2 --critic.lr 0.01 --critic.gae-lambda 0.9"
     run(project, flags)
@@ -174,6 +177,7 @@ def test_a_deterministic_run_with_lora_repeats_through_a_stop(project):
     assert [line["critic/loss"] for line in project.steps()] == losses
 
 
+@pytest.mark.slow
 def test_a_run_can_take_up_a_critic_and_put_it_down(project, train, caplog):
     for steps, recipe in enumerate(["", "@ ppo", ""], 1):
         train(f"{recipe} --max-steps {2 * steps} --eval.env [] {'--ckpt.resume-step latest' * (steps > 1)}")

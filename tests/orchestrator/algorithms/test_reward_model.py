@@ -66,6 +66,7 @@ def by_transformers(project, folder):
     return [model(**tokenizer.apply_chat_template(each, return_tensors="pt")).logits.item() for each in chats]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "has_margins", "flags"),
     [
@@ -103,6 +104,7 @@ def test_losses_gradients_and_held_out_results_are_trls(project, monkeypatch, la
     assert found == pytest.approx([last.get(f"eval_{name}") for name in names.values()], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["", LORA, PLAIN, "--env.0.chat-template-args.mark 7 --eval.env.0.chat-template-args.mark 7"]
 )
@@ -130,6 +132,7 @@ def test_the_reward_classifier_gives_the_scores_of_training(project, monkeypatch
     assert [each.name for each in project.run.weights.iterdir()] == ["step_4"]
 
 
+@pytest.mark.slow
 def test_rl_takes_it_as_its_reward_and_it_can_be_trained_on(project, train):
     run(project, f"{RECIPE} {LORA} --ckpt.keep-best eval/letters/loss")
     saved, scores = project.run.best, held_out(project, 4)
@@ -151,6 +154,7 @@ def test_rl_takes_it_as_its_reward_and_it_can_be_trained_on(project, train):
     assert len(plain) > 4
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one_and_no_other_algorithm_goes_on_from_it(project):
     rewrite(project, lambda row, number: row | {"margin": number / 7})
     flags = f"{RECIPE} {LORA} --deterministic --epochs 2 --max-steps 99"

@@ -66,6 +66,7 @@ def test_a_shared_system_prompt_is_computed_once(project):
     assert project.steps()[0]["tokens/computed"] < 42 + 40 * 7
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_as_an_unbroken_one_and_trains_each_row_once(project):
     flags = "--epochs 1 --max-steps 100 --groups-per-step 6 --trainer.optim.decay linear"
     sft(project, flags)
@@ -77,6 +78,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one_and_trains_each_row_once(project)
     assert not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("merge", ["true", "false"])
 def test_an_adapter_is_a_model_to_go_on_from(project, merge, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -106,6 +108,7 @@ def test_keys_of_rl_are_named_and_left_out(project, caplog):
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_sft_starts_no_server_and_rl_goes_on_from_its_adapter(project, command):
     run = command("sft", "--model.lora").succeeds()
     assert "step 4/4  loss" in run.output and "eval at step 4: letters loss" in run.output

@@ -177,6 +177,7 @@ def test_no_discount_lifts_a_failure_above_another_rollout():
     assert all(np.array(own) <= other) and own[-1] < 0
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(-9, 9)), min_size=2, max_size=6), st.booleans())
 def test_with_a_reward_only_at_the_end_and_no_discount_it_is_grpo(episodes, normalize):
     group = [episode(*[0] * (length - 1), reward) for length, reward in episodes]

@@ -2,6 +2,7 @@ import random
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -90,6 +91,7 @@ bounds, orders, batches = st.integers(0, 4), st.sampled_from(["oldest", "freshes
 seeds, drop_rates = st.integers(0, 2**32), st.sampled_from([0, 0.3, 0.8])
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(bounds, orders, batches, drop_rates, seeds, st.data())
 def test_the_bound_and_the_accounting_hold_and_nothing_deadlocks(bound, order, batch, drop_rate, seed, data):
@@ -101,6 +103,7 @@ def test_the_bound_and_the_accounting_hold_and_nothing_deadlocks(bound, order, b
     assert order == "freshest" or all(group.state is not State.EXPIRED for group in groups)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(orders, drop_rates, seeds)
 def test_each_problem_ends_once_an_epoch_across_resumes_with_other_settings(order, drop_rate, seed):
@@ -119,6 +122,7 @@ def test_each_problem_ends_once_an_epoch_across_resumes_with_other_settings(orde
     assert all(order == "freshest" and group.draw.is_repeat for group in given_up)
 
 
+@pytest.mark.slow
 @given(bounds, batches, drop_rates, seeds, seeds)
 def test_oldest_first_batches_do_not_depend_on_timing(bound, batch, drop_rate, seed, other_seed):
     def batches_of(seed):

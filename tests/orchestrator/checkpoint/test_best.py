@@ -29,6 +29,7 @@ def weights_in(folder):
     return load_file(next(folder.glob("*.safetensors")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--model.lora.rank 2", "--inference.colocate", "two servers"])
 def test_the_best_weights_are_those_of_the_step_that_scored_best(project, train, start_server, flags):
     project.set_reward(BY_STEP)
@@ -39,6 +40,7 @@ def test_the_best_weights_are_those_of_the_step_that_scored_best(project, train,
     assert sorted(path.name for path in project.run.best_so_far.iterdir()) == ["step_1", "step_3"]
 
 
+@pytest.mark.slow
 def test_a_rewind_brings_back_the_best_of_its_own_history(project, train):
     project.set_reward(BY_STEP)
     train(BEST)
@@ -47,6 +49,7 @@ def test_a_rewind_brings_back_the_best_of_its_own_history(project, train):
     assert (project.run.superseded(2).best_so_far / "step_3" / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--inference.colocate"])
 def test_the_weights_that_a_branch_starts_from_take_part(project, train, flags):
     project.set_reward(BY_STEP)
@@ -57,6 +60,7 @@ def test_the_weights_that_a_branch_starts_from_take_part(project, train, flags):
     torch.testing.assert_close(weights_in(project.run.best), weights_in(parent.weights_at(4)), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["code", "data", "sampling"])
 def test_scores_from_before_the_evaluation_changed_do_not_compete(project, train, caplog, change):
     project.set_reward(BY_STEP)
@@ -75,6 +79,7 @@ def test_scores_from_before_the_evaluation_changed_do_not_compete(project, train
     assert aside.evaluation_at(4).exists() and [line["step"] for line in read_metrics(aside.metrics)] == [4]
 
 
+@pytest.mark.slow
 def test_a_resume_that_changes_only_the_training_keeps_the_best_and_evaluates_nothing_twice(project, train):
     project.set_reward(BY_STEP)
     train(BEST)
@@ -82,6 +87,7 @@ def test_a_resume_that_changes_only_the_training_keeps_the_best_and_evaluates_no
     assert read_record(project.run).step == 3 and not project.run.superseded(2).root.exists()
 
 
+@pytest.mark.slow
 def test_the_report_does_not_pass_off_old_scores_as_those_of_a_changed_evaluation(project, train):
     def report():
         write_report([project.run.root], project.run.report)
@@ -98,6 +104,7 @@ def test_the_report_does_not_pass_off_old_scores_as_those_of_a_changed_evaluatio
     assert "from step 3, with eval/letters/reward 5 before the evaluation changed" in page
 
 
+@pytest.mark.slow
 def test_a_branch_with_another_evaluation_scores_its_start_itself(project, train):
     project.set_reward(BY_STEP)
     train()
@@ -108,11 +115,13 @@ def test_a_branch_with_another_evaluation_scores_its_start_itself(project, train
     assert read_record(project.run).step == 5 and not diagnose(read_metrics(project.run.metrics))
 
 
+@pytest.mark.slow
 def test_the_best_loss_is_the_lowest(project):
     sft(project, "--ckpt.keep-best eval/letters/loss --eval.interval 1 --trainer.optim.lr 0.003")
     assert read_record(project.run).step == 4 and list(steps_in(project.run.weights)) == [4]
 
 
+@pytest.mark.slow
 def test_a_wrong_metric_is_refused_early(project, train):
     with pytest.raises(InputError, match="such as eval/letters/reward"):
         project.config("--ckpt.keep-best reward/mean")

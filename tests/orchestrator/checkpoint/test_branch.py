@@ -7,6 +7,8 @@ from shared.errors import InputError
 from tandem.audit import audit
 from tests.support.threads import urls_flag
 
+pytestmark = pytest.mark.slow
+
 
 def contents_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

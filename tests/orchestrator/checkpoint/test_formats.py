@@ -29,6 +29,7 @@ from tests.support.threads import orchestrate_here, trainer_thread, urls_flag
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", range(1, FORMAT + 1))
 def test_a_stored_run_resumes_whole_and_every_command_reads_the_folder(project, start_server, train, capsys, format):
     shutil.copytree(FIXTURES / f"format_{format}", project.folder, dirs_exist_ok=True)
@@ -78,6 +79,7 @@ def test_the_changelog_gives_the_columns_that_format_2_stored():
     assert rows and all(row | last_sequence(row) == row for row in rows)
 
 
+@pytest.mark.slow
 def test_format_1_is_compared_with_the_config_of_its_last_start(project, start_server, train, caplog):
     shutil.copytree(FIXTURES / "format_1", project.folder, dirs_exist_ok=True)
     flags = f"--model.name {project.folder}/model"
@@ -101,6 +103,7 @@ def test_the_loss_that_format_2_saved_for_supervised_training_is_no_changed_sett
     assert "seed: 99" in caplog.text and ("trainer.loss.function" in caplog.text) != supervised
 
 
+@pytest.mark.slow
 def test_an_adapter_of_an_earlier_format_goes_on_with_the_layers_that_it_has_and_no_fewer(project, start_server):
     def train(flags):
         with trainer_thread(config := project.config(f"{lora} {urls_flag(server)} --eval.env [] {flags}")):

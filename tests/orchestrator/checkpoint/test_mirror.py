@@ -52,6 +52,7 @@ def fetched(url, folder):
     return run
 
 
+@pytest.mark.slow
 def test_a_deterministic_run_that_loses_its_disk_ends_as_one_that_kept_it(project, start, s3):
     flags = "--deterministic --ckpt.keep 1 --ckpt.keep-best eval/letters/reward --ckpt.keep-weights-every 2"
     for steps in (4, 6):
@@ -68,6 +69,7 @@ def test_a_deterministic_run_that_loses_its_disk_ends_as_one_that_kept_it(projec
     assert [path.rpartition("/")[2] for path in s3.files.ls(f"{s3.url}/checkpoints")] == ["step_6"]
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_write_leaves_the_old_commit_or_the_new_one(project, train, tmp_path):
     """The second copy is of a run that went back, so it has other files at paths that the first one needs."""
     flags, store, sent = "--eval.env [] --ckpt.interval 1", Store(f"file://{tmp_path}/store"), []
@@ -113,6 +115,7 @@ def test_a_kill_at_any_write_leaves_the_old_commit_or_the_new_one(project, train
     assert old != new and sent == sorted(sent) and min(sent.count(0), sent.count(1)) > 5
 
 
+@pytest.mark.slow
 def test_a_store_that_is_down_stops_nothing_says_so_and_gets_all_at_the_next_start(project, start, s3, caplog):
     s3.before = lambda method, key: 403
     start(s3.url)
@@ -123,6 +126,7 @@ def test_a_store_that_is_down_stops_nothing_says_so_and_gets_all_at_the_next_sta
     assert steps_in(fetched(s3.url, project.folder / "copy").checkpoints).keys() == {4}
 
 
+@pytest.mark.slow
 def test_a_store_that_hangs_holds_up_neither_training_nor_the_end(project, start, s3, caplog):
     goes_on = threading.Event()
     s3.before = lambda method, key: goes_on.wait() and 403 if key.endswith(".distcp") else None
@@ -140,6 +144,7 @@ def test_with_no_checkpoint_here_a_store_that_is_down_is_not_taken_for_an_empty_
         start(s3.url, LATEST)
 
 
+@pytest.mark.slow
 def test_no_start_overwrites_what_is_not_its_own(project, start, tmp_path):
     start(url := f"{tmp_path}/store", "--max-steps 2 --eval.env []")
     old = project.run.root.rename(tmp_path / "old")
@@ -155,6 +160,7 @@ def test_no_start_overwrites_what_is_not_its_own(project, start, tmp_path):
         Uploader(Store(url), RunFolder(old), 3).upload(2)
 
 
+@pytest.mark.slow
 def test_a_damaged_copy_is_passed_over_and_deleted_models_stay_in_the_mirror(project, start, tmp_path, caplog):
     start(url := f"{tmp_path}/store", "--max-steps 2 --eval.env []")
     model = contents(project.run, ["weights/step_2"])
@@ -168,6 +174,7 @@ def test_a_damaged_copy_is_passed_over_and_deleted_models_stay_in_the_mirror(pro
     assert model and contents(project.run, ["weights/step_2"]) == model and not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_a_model_that_is_gone_from_the_store_costs_no_checkpoint(project, start, tmp_path, caplog):
     start(url := f"{tmp_path}/store", "--max-steps 2 --eval.env []")
     (tmp_path / "store/weights/step_2/model.safetensors").unlink()

@@ -16,6 +16,8 @@ from tandem.audit import audit
 from tests.orchestrator.checkpoint.test_best import BEST, BY_STEP, weights_in
 from trainer.learner import Learner
 
+pytestmark = pytest.mark.slow
+
 ALL_EQUAL_FROM_STEP = """
 def many_a(completions, trainer_state):
     return [0 if trainer_state.global_step >= {} else place for place in range(len(completions))]

@@ -48,6 +48,7 @@ def stop_when(condition):
     return beside
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [2, 4], ids=["in an epoch", "at the end of an epoch"])
 def test_an_on_policy_resume_samples_and_learns_what_the_unbroken_run_did(project, train, step):
     flags = (
@@ -70,6 +71,7 @@ def test_a_resume_takes_a_new_rate_and_a_later_end(project, train):
     assert list(steps_in(project.run.weights)) == [4, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("staleness", [0, 1, 2])
 @pytest.mark.parametrize("fill", ["empty", "part", "full"])
 def test_buffered_groups_are_kept_and_those_in_flight_are_asked_again(project, server, train, staleness, fill):
@@ -101,6 +103,7 @@ def test_buffered_groups_are_kept_and_those_in_flight_are_asked_again(project, s
     assert not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_a_resume_with_a_smaller_bound_and_batch_queues_again_what_no_longer_fits(project, train):
     train("--buffer.max-staleness 4 --max-steps 10")
     train(f"--ckpt.resume-step 4 {ON_POLICY} --groups-per-step 3 --epochs 1 --max-steps 99")
@@ -109,6 +112,7 @@ def test_a_resume_with_a_smaller_bound_and_batch_queues_again_what_no_longer_fit
     assert not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_a_rewind_moves_later_steps_aside_and_latest_continues_the_new_history(project, train):
     flags = "--max-steps 10 --ckpt.interval 5"
     train(flags)
@@ -124,6 +128,7 @@ def test_a_rewind_moves_later_steps_aside_and_latest_continues_the_new_history(p
     assert not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_resuming_a_finished_run_changes_nothing(project, server, train):
     train()
     before = project.run.metrics.read_text(), (project.run.checkpoint_at(4) / "manifest.json").read_text()
@@ -133,6 +138,7 @@ def test_resuming_a_finished_run_changes_nothing(project, server, train):
     assert not server.bodies("/v1/completions")
 
 
+@pytest.mark.slow
 def test_a_used_or_live_folder_is_refused_with_the_flag_that_resumes_it(project, train):
     with claim(project.config()), pytest.raises(InputError, match=r"live run.*--ckpt.resume-step latest"):
         train()
@@ -143,6 +149,7 @@ def test_a_used_or_live_folder_is_refused_with_the_flag_that_resumes_it(project,
         train(f"--output-dir {project.folder}")
 
 
+@pytest.mark.slow
 def test_other_data_or_another_model_is_refused_and_from_scratch_is_the_way_forward(project, train):
     train("--max-steps 6")
     with pytest.raises(InputError, match=r"model.name is .*other.*Set it back"):
@@ -158,6 +165,7 @@ def test_other_data_or_another_model_is_refused_and_from_scratch_is_the_way_forw
     assert not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_latest_passes_over_a_broken_checkpoint_and_never_restarts_from_zero(project, train, caplog):
     def truncate(step):
         shard = next((project.run.checkpoint_at(step) / "trainer").glob("*.distcp"))
@@ -180,6 +188,7 @@ def test_latest_passes_over_a_broken_checkpoint_and_never_restarts_from_zero(pro
         shutil.rmtree(project.run.checkpoints, ignore_errors=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["trainer/*.distcp", "trainer/.metadata", "buffer/*.arrow", "buffer/state.json"])
 def test_one_changed_byte_breaks_a_checkpoint(project, train, pattern):
     train()
@@ -192,6 +201,7 @@ def test_one_changed_byte_breaks_a_checkpoint(project, train, pattern):
     assert (result := audit(project.run.root)).checkpoint == 2 and f"{path.name} has changed" in str(result)
 
 
+@pytest.mark.slow
 def test_a_newer_format_is_refused_even_by_latest(project, train):
     train()
     (project.run.checkpoint_at(4) / "manifest.json").write_text('{"format": 99, "all else": "is new"}')
@@ -199,6 +209,7 @@ def test_a_newer_format_is_refused_even_by_latest(project, train):
         train("--ckpt.resume-step latest")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", ["trainer", "buffer"])
 def test_a_full_disk_is_a_clear_error_and_the_checkpoint_before_still_resumes(project, train, monkeypatch, writer):
     def full_from_step_4(original):
@@ -219,6 +230,7 @@ def test_a_full_disk_is_a_clear_error_and_the_checkpoint_before_still_resumes(pr
     assert project.checkpoints() == [6] and not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_a_checkpoint_is_written(project, train, monkeypatch):
     def wait_for_step_4(contents, *args):
         deadline = time.monotonic() + 60
@@ -233,6 +245,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(project, train, monkeypa
     assert seen == [(2, True, []), (4, True, [2])]
 
 
+@pytest.mark.slow
 def test_a_saved_buffer_can_be_the_data_of_a_new_run(project, train):
     train()
     source = project.run.checkpoint_at(4) / "buffer"
@@ -241,6 +254,7 @@ def test_a_saved_buffer_can_be_the_data_of_a_new_run(project, train):
     assert sampler.num_groups.sum() == 16 + 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["--sampling.temperature 0.5", "--model.seq-len 8"])
 def test_buffered_groups_that_the_new_settings_would_misread_are_drawn_again(project, train, change):
     flags = "--buffer.max-staleness 3 --trainer.optim.lr 0 --max-steps 6"
@@ -250,6 +264,7 @@ def test_buffered_groups_that_the_new_settings_would_misread_are_drawn_again(pro
     assert len({group["draw"] for group in project.groups()}) == 24 and not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_the_saved_config_does_not_rewind_or_start_over_again(project, train):
     train()
     train("--ckpt.resume-step 2 --buffer.from-scratch")
@@ -271,6 +286,7 @@ def test_someone_elses_image_features_are_not_taken_for_the_cache_that_a_run_rem
         pass
 
 
+@pytest.mark.slow
 def test_checkpoints_and_weights_can_be_links_to_another_place(project, train):
     project.run.root.mkdir()
     for link in (project.run.checkpoints, project.run.weights):
@@ -281,6 +297,7 @@ def test_checkpoints_and_weights_can_be_links_to_another_place(project, train):
     assert list(steps_in(project.folder / "checkpoints")) == [2, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [('"step": 4', '"step": 2'), (f'"format": {FORMAT}', '"format": 99')])
 def test_a_changed_manifest_breaks_a_checkpoint(project, train, caplog, change):
     caplog.set_level("INFO", "tandem")
@@ -292,6 +309,7 @@ def test_a_changed_manifest_breaks_a_checkpoint(project, train, caplog, change):
     assert ["Passing over" in line["text"] for line in read_metrics(project.run.recoveries)] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_someone_elses_runs_none_of_their_code(project, train):
     class MakesAFolder:
         def __reduce__(self):
@@ -308,6 +326,7 @@ def test_a_checkpoint_of_someone_elses_runs_none_of_their_code(project, train):
     assert not (project.folder / "it ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "named"),
     [

@@ -60,6 +60,7 @@ def assert_read(hub, cases, **variables):
     assert not [(keys, said) for (keys, pattern), said in found if not re.fullmatch(pattern, said, re.DOTALL)]
 
 
+@pytest.mark.slow
 def test_subsets_splits_slices_and_revisions_load_and_an_error_says_what_to_do(hub):
     write_repository(hub.repositories / "us/sums@v1.0", {"main": {"train": rows("old")}})
     write_repository(hub.repositories / "us/gated", {"default": {"train": rows("d1")}})
@@ -93,6 +94,7 @@ def test_subsets_splits_slices_and_revisions_load_and_an_error_says_what_to_do(h
     assert_read(hub, offline, HF_HUB_OFFLINE="1")
 
 
+@pytest.mark.slow
 def test_a_hub_dataset_reads_its_own_images_and_no_local_file(hub, tmp_path):
     (private := tmp_path / "private.png").write_bytes(picture(0))
     (tmp_path / "private.jsonl").write_text(json.dumps({"prompt": "private"}))

@@ -176,6 +176,7 @@ def test_the_sample_inputs_reach_the_reward(project, train, name, answers):
         assert set(project.run.log("rewards").read_text().splitlines()) == {f"saw {each!r}" for each in answers}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["saved", "a.parquet"])
 def test_a_reward_gets_images_and_bytes_and_the_run_resumes(project, train, source):
     images = [Image.new("RGB", (2 + index, 3), (index, 0, 0)) for index in range(4)]

@@ -102,6 +102,7 @@ def test_tools_are_shown_called_and_answered_in_the_templates_own_format(tmp_pat
     assert trained_text(rollout) == f"{first}</s>7</s>" and rollout.reward == 1
 
 
+@pytest.mark.slow
 def test_what_goes_wrong_in_a_call_goes_back_to_the_model(tmp_path):
     replies = [call("fail", why="x"), call("add", a="one"), call("sub"), "<call>{oops", call("hang"), "7"]
     [rollout] = play(tmp_path, WITH_TOOLS, replies, code=TOOLS, seq_len=2048)

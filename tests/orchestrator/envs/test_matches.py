@@ -40,6 +40,7 @@ def directly(game, seed, num_players, choose, **settings):
     return moves, env.close()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("game", "seed"), list(zip(MOVES, range(1, 5), strict=True)))
 def test_self_play_shows_each_seat_what_textarena_does_and_gives_it_its_reward(tmp_path, game, seed):
     rng, num_players = random.Random(seed), 3 if "Three" in game else 2
@@ -61,6 +62,7 @@ def test_self_play_shows_each_seat_what_textarena_does_and_gives_it_its_reward(t
 NIM = {"data": "textarena:Nim-v0", "data_args": {"size": 1, "piles": [3]}}
 
 
+@pytest.mark.slow
 def test_against_a_function_each_game_is_played_from_both_seats_and_only_the_models_moves_are_kept(tmp_path):
     env = NIM | {"opponent": "code.py:Bot"}
     rows = read_problems(EnvConfig(**env | {"data_args": {"size": 2}}))
@@ -74,6 +76,7 @@ def test_against_a_function_each_game_is_played_from_both_seats_and_only_the_mod
     assert facts == [[1, 0, 0], [0, 1, 0], [0, 1, 1]]
 
 
+@pytest.mark.slow
 def test_a_game_that_outgrows_its_limits_fails_for_each_seat_that_has_moved(tmp_path):
     rollouts = play(tmp_path, NIM | {"max_turns": 2}, ["[0 1]"] * 2, once=True)
     assert rewards(rollouts) == [(0, "player_0", 0), (0, "player_1", 0)]
@@ -128,6 +131,7 @@ def project(tmp_path):
     return project
 
 
+@pytest.mark.slow
 def test_a_run_against_a_served_model_trains_none_of_its_tokens(project, start_server, train):
     rival = start_server()
     flags = f"--opponent.urls {json.dumps([rival.url])} --group-size 2 --groups-per-step 1 --max-steps 2"

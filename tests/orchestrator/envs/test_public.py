@@ -21,6 +21,7 @@ from tests.support.threads import free_port, wait_until
 OPENENV = os.environ.get("TANDEM_TEST_OPENENV")
 
 
+@pytest.mark.slow
 def test_a_reasoning_gym_task_has_its_own_scoring_and_other_problems_for_evaluation(tmp_path):
     env = {"data": "reasoning-gym:chain_sum", "data_args": {"size": 500, "max_terms": 2, "max_digits": 1}}
     train, held_out = (list(read_problems(EnvConfig(**env), split)) for split in ("train", "test"))
@@ -83,6 +84,7 @@ def openenv_server(kind):
             server.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not OPENENV, reason="TANDEM_TEST_OPENENV is not set")
 @pytest.mark.parametrize(
     ("kind", "replies"),
@@ -98,6 +100,7 @@ def test_an_openenv_server_that_holds_one_session_serves_a_whole_group(tmp_path,
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "message"),
     [

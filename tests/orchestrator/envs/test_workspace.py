@@ -53,6 +53,7 @@ def test_both_tools_share_a_sandbox_that_lasts_for_one_episode(tmp_path):
     assert (one.reward, other.reward) == (1, 0) and not is_running("61.25")
 
 
+@pytest.mark.slow
 @pytest.mark.sandbox
 def test_the_model_gets_only_the_named_tool_and_hears_of_limits(tmp_path):
     env = TOOLS | {"tools": ["bash"], "turn_timeout": 4, "sandbox": {"max_result_chars": 6}}

@@ -112,6 +112,7 @@ def test_an_agents_structured_output_scores_after_reasoning(tmp_path):
     assert rollout.reward == 1
 
 
+@pytest.mark.slow
 def test_an_optional_text_argument_stays_text(tmp_path):
     case = Case(tmp_path, "tool-optional-string", "qwen3_5_nothink")
     call = "<tool_call>\n<function=install>\n<parameter=version>\n3.10\n</parameter>\n</function>\n</tool_call>"
@@ -273,6 +274,7 @@ def test_an_end_of_turn_that_is_no_token_is_not_taught(tmp_path):
     assert case.taught_texts()[0] == ["3<|endoftext|>"]
 
 
+@pytest.mark.slow
 def test_a_base_model_that_was_taught_is_right_in_its_evaluation(tmp_path, command):
     case = Case(tmp_path, "sft-base-end-token", "smollm2", stops=["<|endoftext|>"])
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}

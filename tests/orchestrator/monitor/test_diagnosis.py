@@ -41,11 +41,13 @@ def diagnosed(project, train, caplog):
     return diagnosed
 
 
+@pytest.mark.slow
 def test_a_reward_that_is_always_0(diagnosed):
     said = diagnosed("Rewards are constant", "tandem check", "def many_a(): return 0", "--sampling.max-tokens 40")
     assert "No step changed the weights" in said and "trained model" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_branch", [False, True])
 def test_steps_from_before_the_task_changed_are_not_compared(project, train, diagnosed, is_branch):
     train(NO_EVAL)
@@ -55,10 +57,12 @@ def test_steps_from_before_the_task_changed_are_not_compared(project, train, dia
     assert ("No step changed the weights" in said) == is_branch and ("trained model" in said) != is_branch
 
 
+@pytest.mark.slow
 def test_a_reward_that_depends_only_on_the_problem(diagnosed):
     diagnosed("Rewards are constant", "group_size", "def many_a(answer): return answer", "--sampling.max-tokens 40")
 
 
+@pytest.mark.slow
 def test_replies_that_are_all_cut_off(project, diagnosed):
     project.write_data("train.jsonl", [{"prompt": "b0"}])  # on which the model's likeliest reply goes on and on
     reward = "def many_a(completion, finish_reason): return finish_reason == 'stop' and len(completion) > 3"
@@ -68,6 +72,7 @@ def test_replies_that_are_all_cut_off(project, diagnosed):
     assert "Rewards are constant" not in said and "trained model" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_a_rate_that_is_far_too_large(diagnosed, staleness):
     reward = "def many_a(completion): return len(set(completion)) >= 5"
@@ -76,6 +81,7 @@ def test_a_rate_that_is_far_too_large(diagnosed, staleness):
     assert "The last weights are in" in said and "trained model" not in said
 
 
+@pytest.mark.slow
 def test_entropy_that_collapses_with_no_gain(project, diagnosed):
     (project.folder / "own.py").write_text("def loss(logprobs): return -logprobs * (logprobs.detach() > -3)")
     reward = "def many_a(prompts, completions): return list(range(len(completions)))"  # it varies, and cannot rise
@@ -88,6 +94,7 @@ def test_replies_that_are_cut_off_and_masked():
     assert [finding.title for finding in diagnose(steady(lambda _: masked))] == ["Replies are cut off"]
 
 
+@pytest.mark.slow
 def test_a_reward_that_rises_and_then_collapses(diagnosed):
     reward = """
 def many_a(prompts, completions, trainer_state):
@@ -98,17 +105,20 @@ def many_a(prompts, completions, trainer_state):
     assert "group_size" not in said and "trained model" not in said
 
 
+@pytest.mark.slow
 def test_a_loss_that_masks_most_tokens(diagnosed):
     flags = f"{NO_EVAL} --trainer.loss.max-shift 0 --buffer.max-staleness 3 --inference.sync-interval 4"
     diagnosed("Training is too far off-policy", "buffer.max_staleness", flags=flags)
 
 
+@pytest.mark.slow
 def test_a_reward_that_rises_while_the_evaluation_falls(project, diagnosed):
     reward = "def many_a(prompt, completion): return completion.count('c') * (-1 if prompt[0] == 'b' else 1)"
     flags = "--trainer.optim.lr 0.01 --max-steps 12 --eval.interval 12 --buffer.max-staleness 0 --ckpt.interval 99"
     diagnosed("Held-out results are getting worse", "ckpt.keep_best", reward, flags)
 
 
+@pytest.mark.slow
 def test_a_reward_that_pays_for_length(diagnosed, start_server):
     reward = "def many_a(completion_ids): return len(completion_ids)"
     flags = f"{NO_EVAL} --trainer.optim.lr 0.01 --max-steps 16 --sampling.max-tokens 150 --model.seq-len 200"
@@ -193,6 +203,7 @@ def test_the_examples_get_no_warning_at_any_step(name, caplog):
 HACKING = ("Held-out results are getting worse", "Replies have collapsed to one text", "More and more rollouts fail")
 
 
+@pytest.mark.slow
 def test_replies_that_collapse_to_the_text_that_a_reward_pays_for(project, diagnosed):
     flags = f"{NO_EVAL} --trainer.optim.lr 0.01 --max-steps 16 --sampling.max-tokens 1 --buffer.max-staleness 0"
     reward = "def many_a(completion): return float(completion == 'a') - ord(completion[:1] or 'z') / 1000"

@@ -7,6 +7,8 @@ import pytest
 from orchestrator.monitor.report import write_report
 from tests.orchestrator.monitor.test_report import Page
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_steps_metrics_agree_with_its_rollouts(project, train):
     project.set_reward("def many_a(completion, answer): return len(set(completion)) * (answer % 2)")

@@ -27,6 +27,7 @@ class Page(HTMLParser):
         self.texts.append((self.tags[-1][0] if self.tags else "", data))
 
 
+@pytest.mark.slow
 def test_runs_overlay_with_their_own_numbers_and_all_text_stays_text(project, train, tmp_path):
     project.write_data("train.jsonl", [{"prompt": HOSTILE}])
     train("--max-steps 2")

@@ -1,12 +1,14 @@
 import asyncio
 import io
 
+import pytest
 from aiohttp import web
 from rich.console import Console
 
 from tests.support.threads import urls_flag
 
 
+@pytest.mark.slow
 def test_the_live_view_tells_who_waits_and_shows_a_servers_words_as_text(
     project, start_server, server, train, monkeypatch
 ):

@@ -9,6 +9,7 @@ from orchestrator.monitor import trackers
 from shared.errors import InputError
 
 
+@pytest.mark.slow
 def test_tensorboard_goes_on_after_a_resume_and_forgets_what_was_rewound(project, train):
     train("--log.tensorboard")
     train("--log.tensorboard --ckpt.resume-step 2 --max-steps 3 --seed 1")
@@ -30,6 +31,7 @@ def history_in(path):
             yield {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
+@pytest.mark.slow
 def test_weights_and_biases_offline_keeps_one_id_across_a_resume(project, train, monkeypatch):
     import wandb
 
@@ -45,6 +47,7 @@ def test_weights_and_biases_offline_keeps_one_id_across_a_resume(project, train,
     assert logged == [(line["step"], line["reward/mean"]) for line in project.steps()] and len(logged) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["__init__", "write", "close"])
 @pytest.mark.parametrize("hangs", [False, True])
 def test_a_tracker_that_fails_or_hangs_does_not_end_training(project, train, monkeypatch, caplog, method, hangs):

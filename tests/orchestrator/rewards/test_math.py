@@ -212,6 +212,7 @@ SHAPES = [
 ]  # fmt: skip
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.sampled_from(SHAPES), st.integers(1, 10**18), st.integers(1, 999), st.integers(1, 40), st.integers(1, 9))
 def test_any_answer_matches_itself_boxed_and_no_changed_one(shape, n, m, e, change):

@@ -112,6 +112,7 @@ def test_a_reply_cannot_spell_the_models_control_tokens_and_a_long_one_keeps_its
     assert first == same_end != other_end and first["truncated"]
 
 
+@pytest.mark.slow
 def test_a_classifier_is_a_reward_and_its_mistakes_are_named_at_the_start(tmp_path, model_of):
     make_classifier(tmp_path / "rater", "encoder")
     args = {"model": str(tmp_path / "rater"), "label": "GOOD", "input": "pair"}
@@ -153,6 +154,7 @@ def endpoint():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_judges_verdict_is_the_reward_and_one_that_cannot_be_read_ranks_lowest(tmp_path, endpoint, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "not for this endpoint")
     args = endpoint.args | {"rubric": "It should say {{ answer }}.", "options": {"temperature": 0}}
@@ -166,6 +168,7 @@ def test_a_judges_verdict_is_the_reward_and_one_that_cannot_be_read_ranks_lowest
     assert {json.loads(body["messages"][1]["content"])["reply"] for _, body in endpoint.requests} == set(replies)
 
 
+@pytest.mark.slow
 def test_a_judges_mistakes_are_named_at_the_start(tmp_path, endpoint):
     reward = {"function": "judge", "args": endpoint.args | {"rubric": "?", "api_key_variable": "NO_SUCH_KEY"}}
     with pytest.raises(InputError, match="NO_SUCH_KEY should hold the key"):

@@ -84,6 +84,7 @@ def late_batch(engine):
     return median(engine.batches[-len(engine.batches) // 3 :])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("saturation", "num_steps"), [(40, 60), (400, 12)])
 def test_the_batch_settles_at_what_saturates_the_server(saturation, num_steps):
     workload = Workload(LONG, Speed(50, 50 * saturation, is_sharp=True), 0)
@@ -96,11 +97,13 @@ def test_a_server_that_reports_nothing_keeps_the_first_limit():
     assert capacity.limit == FIRST_LIMIT == max(engine.batches)
 
 
+@pytest.mark.slow
 def test_the_time_for_prompts_is_not_taken_for_a_batch_that_is_too_large():
     engine, _, _ = run(Workload(VARIED, Speed(25, 5000, is_sharp=True), 0), SlowPrompts, 64, max_steps=30)
     assert late_batch(engine) > 0.9 * 200
 
 
+@pytest.mark.slow
 def test_the_limit_rises_on_a_server_that_is_never_without_new_prompts():
     short = log_normal_groups(4096, 8, 30, 0.5, 100, seed=1)
     _, capacity, _ = run(

@@ -77,6 +77,7 @@ def test_a_resume_takes_over_from_its_own_crashed_start_at_once(tmp_path):
     run_virtually(main())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", ["other-1.0-v7", "held:a1.b2.3/other-1.0-v7"])
 def test_what_was_sampled_under_other_weights_is_not_trained(project, server, train, tmp_path, label, monkeypatch):
     """The other run is an earlier release, which claims nothing, or one that took over and then crashed."""

@@ -28,6 +28,7 @@ def is_group(request, body):
     return request.path == "/v1/completions" and body["user"] == "rollout" and body["n"] > 1
 
 
+@pytest.mark.slow
 def test_a_problem_that_always_gets_a_500_fails_alone(project, server, train, caplog):
     async def fail_every_tenth(request, body, handler):
         if is_group(request, body) and VOCAB[body["prompt"][-3]] == "7":
@@ -41,6 +42,7 @@ def test_a_problem_that_always_gets_a_500_fails_alone(project, server, train, ca
     assert len(project.groups()) == 36 and EJECTED not in caplog.text and not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_a_429_is_waited_out_ever_more_patiently(project, server, train, caplog):
     async def busy_at_first(request, body, handler):
         if is_group(request, body) and len(times) < 4:
@@ -54,6 +56,7 @@ def test_a_429_is_waited_out_ever_more_patiently(project, server, train, caplog)
     assert not project.rollouts("failed") and EJECTED not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [500, 429])
 def test_a_server_that_fails_all_but_the_smallest_requests_costs_no_problem(
     project, start_server, server, train, caplog, status
@@ -67,6 +70,7 @@ def test_a_server_that_fails_all_but_the_smallest_requests_costs_no_problem(
     assert status != 429 or ("with 429" in caplog.text and "no progress" not in caplog.text)
 
 
+@pytest.mark.slow
 def test_a_request_that_is_lost_among_other_traffic_gets_a_warning(project, server, train, caplog):
     async def lose_the_first(request, body, handler):
         while is_group(request, body) and "answered no request of ours" not in caplog.text:
@@ -78,6 +82,7 @@ def test_a_request_that_is_lost_among_other_traffic_gets_a_warning(project, serv
     assert EJECTED not in caplog.text
 
 
+@pytest.mark.slow
 def test_an_adapter_whose_load_went_through_behind_a_504_is_loaded_again(project, server, train, caplog):
     async def give_up(request, body, handler):
         response = await handler(request)
@@ -89,6 +94,7 @@ def test_an_adapter_whose_load_went_through_behind_a_504_is_loaded_again(project
     assert EJECTED not in caplog.text and len(project.steps()) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_counter", [True, False])
 def test_a_hung_servers_groups_move_and_it_rejoins_only_once_it_generates(
     project, start_server, server, train, caplog, has_counter
@@ -134,6 +140,7 @@ async def keep_busy(server):
         await asyncio.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_a_slow_server_is_not_a_hung_one(project, server, train, caplog, monkeypatch):
     original = Engine.step
     monkeypatch.setattr(Engine, "step", lambda self: (time.sleep(0.2), original(self))[1])
@@ -142,6 +149,7 @@ def test_a_slow_server_is_not_a_hung_one(project, server, train, caplog, monkeyp
     assert project.groups()[0]["generate_seconds"] > 3 and EJECTED not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 4])
 def test_a_reload_that_is_turned_away_is_made_again(project, start_server, server, train, caplog, count):
     async def turn_away(request, body, handler):

@@ -50,6 +50,7 @@ def test_a_misconfigured_server_is_refused_with_the_fix_before_any_rollout(serve
     assert not server.bodies("/v1/completions")
 
 
+@pytest.mark.slow
 def test_raw_logprobs_are_refused_unless_the_temperature_is_one(project, server, train, model_of):
     def make_raw(body, choices):
         for choice in choices:
@@ -63,6 +64,7 @@ def test_raw_logprobs_are_refused_unless_the_temperature_is_one(project, server,
     assert project.steps()[0]["logprob_gap/mean"] < 1e-4
 
 
+@pytest.mark.slow
 def test_the_api_key_comes_from_its_variable_and_stays_out_of_the_run_folder(project, server, train, monkeypatch):
     async def guard(request, body, handler):
         is_allowed = request.headers.get("Authorization") == "Bearer sesame"
@@ -74,12 +76,14 @@ def test_the_api_key_comes_from_its_variable_and_stays_out_of_the_run_folder(pro
     assert not any(b"sesame" in path.read_bytes() for path in project.run.root.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_a_server_that_served_another_run_gets_this_ones_weights_first(project, train):
     train(f"{ON_POLICY} --output-dir {project.folder}/earlier")
     train(f"{ON_POLICY} --max-steps 1")
     assert project.steps()[0]["logprob_gap/mean"] < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recovers", [False, True])
 def test_a_server_that_acknowledges_updates_and_ignores_them_is_found(project, server, train, caplog, recovers):
     async def ignore_updates(request, body, handler):
@@ -98,6 +102,7 @@ def test_a_server_that_acknowledges_updates_and_ignores_them_is_found(project, s
             train(flags)
 
 
+@pytest.mark.slow
 def test_one_unlucky_probe_does_not_end_the_run(project, server, train, caplog):
     def spoil_the_first_seed(body, choices):
         if body["seed"] == next(iter(spoilt), body["seed"]):
@@ -110,6 +115,7 @@ def test_one_unlucky_probe_does_not_end_the_run(project, server, train, caplog):
     assert len(spoilt) == 1 and len(project.steps()) == 1 and "missed an update" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_dead_servers_work_moves_and_it_gets_the_weights_before_any_request(project, start_server, server, train):
     async def slowly(request, body, handler):
         await asyncio.sleep(0.2 if request.path == "/v1/completions" else 0)
@@ -130,6 +136,7 @@ def test_a_dead_servers_work_moves_and_it_gets_the_weights_before_any_request(pr
     assert not project.rollouts("failed") and not audit(project.run.root).breaches
 
 
+@pytest.mark.slow
 def test_a_server_whose_reload_failed_stays_paused_while_the_others_go_on(project, start_server, server, train):
     async def fail_the_second_reload(request, body, handler):
         is_bad = request.path == "/collective_rpc" and body["kwargs"]["weights_path"].endswith("step_1")
@@ -142,6 +149,7 @@ def test_a_server_whose_reload_failed_stays_paused_while_the_others_go_on(projec
     assert len(project.groups()) == 16 and not project.rollouts("failed")
 
 
+@pytest.mark.slow
 def test_groups_go_to_the_least_loaded_server_within_the_cap(start_server, server, train):
     open_now, peaks = {}, []
 
@@ -174,6 +182,7 @@ def test_the_pacer_spaces_requests():
     assert all(elapsed >= index * 0.05 - 1e-3 for index, elapsed in enumerate(asyncio.run(waits(RateLimiter(20)))))
 
 
+@pytest.mark.slow
 def test_control_calls_get_through_with_512_requests_open(server, train, monkeypatch):
     """The requests are held until all have arrived and a health check has come after them."""
     monkeypatch.setattr(fleet, "CHECK_SECONDS", 0.1)
@@ -191,6 +200,7 @@ def test_control_calls_get_through_with_512_requests_open(server, train, monkeyp
     assert released
 
 
+@pytest.mark.slow
 def test_the_same_ids_reach_the_batch_the_log_and_the_saved_buffer(project, server, train, monkeypatch):
     def unusual_split(body, choices):
         for choice in choices:  # this text would tokenize to other ids
@@ -208,6 +218,7 @@ def test_the_same_ids_reach_the_batch_the_log_and_the_saved_buffer(project, serv
     assert saved and saved <= set(logged)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("colocate", [False, True])
 def test_an_adapters_folder_stays_while_a_request_uses_it(project, server, train, colocate):
     folders, still_there = {}, []
@@ -230,6 +241,7 @@ def test_an_adapters_folder_stays_while_a_request_uses_it(project, server, train
     assert len(server.bodies("/v1/unload_lora_adapter")) == len(folders) == 5
 
 
+@pytest.mark.slow
 def test_a_lora_run_resumes_exactly_and_only_with_the_same_adapter(project, train):
     def adapter():
         return load_file(project.run.weights_at(4) / "adapter_model.safetensors")
@@ -246,6 +258,7 @@ def test_a_lora_run_resumes_exactly_and_only_with_the_same_adapter(project, trai
         train(f"{flags} --ckpt.resume-step 2 --model.lora.rank 4")
 
 
+@pytest.mark.slow
 def test_lora_refuses_a_server_whose_base_weights_another_run_moved_however_little(project, train):
     train(f"--model.lora.rank 2 --max-steps 1 --output-dir {project.folder}/adapter")
     train(f"--model.lora.rank 2 --max-steps 1 --output-dir {project.folder}/second_adapter")
@@ -264,6 +277,7 @@ def test_a_failed_reload_stops_the_start_even_beside_a_good_server_and_later_run
     assert not broken.bodies("/resume")
 
 
+@pytest.mark.slow
 def test_a_failed_health_check_in_the_middle_of_a_reload_loses_nothing(project, server, train):
     stage = []
 
@@ -281,6 +295,7 @@ def test_a_failed_health_check_in_the_middle_of_a_reload_loses_nothing(project, 
     assert stage[-1] == "hiccuped" and max(line["logprob_gap/mean"] for line in project.steps()) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_server_that_holds_the_check_for_ever_does_not_stall_training_and_is_asked_again(project, server, train):
     async def hold(request, body, handler):
         is_held = body and body.get("user") == "check" and body["cache_salt"].endswith("v3")
@@ -294,6 +309,7 @@ def test_a_server_that_holds_the_check_for_ever_does_not_stall_training_and_is_a
     assert {body["priority"] for body in checks} == {-1}
 
 
+@pytest.mark.slow
 def test_a_server_that_is_out_of_service_counts_as_neither_idle_nor_loaded(project, start_server, server, train):
     async def slowly(request, body, handler):
         await asyncio.sleep(1 if request.path == "/v1/completions" else 0)
@@ -306,6 +322,7 @@ def test_a_server_that_is_out_of_service_counts_as_neither_idle_nor_loaded(proje
     assert step["servers/load"] * step["time/step"] >= 16
 
 
+@pytest.mark.slow
 def test_requests_carry_nothing_of_openais_variables(server, train, monkeypatch):
     async def record(request, body, handler):
         headers.extend(request.headers.values())

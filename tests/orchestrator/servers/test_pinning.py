@@ -7,6 +7,8 @@ from aiohttp import web
 
 from tests.support.threads import urls_flag
 
+pytestmark = pytest.mark.slow
+
 
 def is_evaluation(request, body):
     return request.path == "/v1/completions" and body["temperature"] == 0

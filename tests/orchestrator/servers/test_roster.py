@@ -36,6 +36,7 @@ def steering(project, steer):
     return beside
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--model.lora.rank 2 --inference.weight-transport network"])
 def test_every_server_is_replaced_and_no_group_is_lost_or_made_twice(project, start_server, flags):
     async def slowly(request, body, handler):
@@ -75,6 +76,7 @@ def test_every_server_is_replaced_and_no_group_is_lost_or_made_twice(project, st
     train(f"--max-steps {project.checkpoints()[-1] + 1} {flags} --ckpt.resume-step latest")  # on the third alone
 
 
+@pytest.mark.slow
 def test_a_server_that_does_not_fit_or_vanishes_never_ends_the_run(project, start_server, train, tmp_path, caplog):
     other = start_server(flags=f"--model.name {make_model(tmp_path / 'other', 'gpt2')}")
     rented = start_server()
@@ -97,6 +99,7 @@ def test_a_server_that_does_not_fit_or_vanishes_never_ends_the_run(project, star
     train(f"--max-steps {project.checkpoints()[-1] + 1} --ckpt.resume-step latest")  # the unfit one is still listed
 
 
+@pytest.mark.slow
 def test_a_start_leaves_removed_servers_alone_and_takes_one_that_joins_as_it_waits(
     project, server, start_server, train
 ):

@@ -3,12 +3,15 @@
 from dataclasses import replace
 from itertools import pairwise
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
 from inference.text.engine import Engine
 from trainer.learner import Learner
+
+pytestmark = pytest.mark.slow
 
 ON_POLICY = "--buffer.max-staleness 0 --trainer.optim.lr 0.01"
 DEVICE = torch.device("cpu", 1)

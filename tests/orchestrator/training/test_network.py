@@ -35,6 +35,7 @@ def received(tmp_path):
     return [path for path in tmp_path.glob("received/*/*") if path.is_dir()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--model.lora.rank 2", "--inference.colocate"])
 def test_the_server_never_hears_of_the_run_folder_and_stays_on_policy(project, start_server, network, tmp_path, flags):
     server = start_server(flags=network)
@@ -50,6 +51,7 @@ def test_the_server_never_hears_of_the_run_folder_and_stays_on_policy(project, s
     assert not list(tmp_path.glob("received/*"))
 
 
+@pytest.mark.slow
 def test_servers_stay_on_policy_across_whole_exports_and_kept_ones(project, start_server, network, monkeypatch, caplog):
     monkeypatch.setattr(weight_patching, "MAX_PATCHES", 2)
     servers, seen = [start_server(flags=network) for _ in range(2)], []
@@ -66,6 +68,7 @@ def test_servers_stay_on_policy_across_whole_exports_and_kept_ones(project, star
     assert len(kept) == 3 and 0 < max(seen) <= 3
 
 
+@pytest.mark.slow
 def test_only_a_server_that_joins_is_told_to_drop_its_kv_cache(project, start_server):
     async def hook(request, body, handler):
         if request.path == "/pause":
@@ -77,6 +80,7 @@ def test_only_a_server_that_joins_is_told_to_drop_its_kv_cache(project, start_se
     assert asked[0] == "true" and set(asked[1:]) == {"false"}
 
 
+@pytest.mark.slow
 def test_in_bfloat16_at_a_small_rate_a_sync_is_a_small_part_of_the_weights(project, start_server, network):
     flags = f"{network} --model.dtype bfloat16"
     run(project, f"{flags} {urls_flag(start_server(flags=flags))} --trainer.optim.lr 1e-6")
@@ -84,6 +88,7 @@ def test_in_bfloat16_at_a_small_rate_a_sync_is_a_small_part_of_the_weights(proje
     assert all(0 < line["sync/bytes"] < size / 10 for line in project.steps()[1:])
 
 
+@pytest.mark.slow
 def test_a_server_whose_copy_has_changed_gets_the_whole_model(project, start_server, network, tmp_path, caplog):
     async def hook(request, body, handler):
         if request.method == "PUT" and len(project.steps()) >= 2 and not damaged:
@@ -100,6 +105,7 @@ def test_a_server_whose_copy_has_changed_gets_the_whole_model(project, start_ser
     )
 
 
+@pytest.mark.slow
 def test_a_server_that_restarts_gets_the_whole_model_and_rejoins(project, start_server, network, caplog):
     async def restart(teardown):
         while len(project.steps()) < 2:
@@ -111,6 +117,7 @@ def test_a_server_that_restarts_gets_the_whole_model_and_rejoins(project, start_
     assert "out of service" in caplog.text and max(line["logprob_gap/mean"] for line in project.steps()) < 1e-4
 
 
+@pytest.mark.slow
 def test_the_secret_must_be_the_same_on_both_sides(project, start_server, network, monkeypatch):
     monkeypatch.setenv("TANDEM_SECRET", "a" * 16)
     flags = f"{network} {urls_flag(start_server(flags=network))} --max-steps 1"
@@ -121,6 +128,7 @@ def test_the_secret_must_be_the_same_on_both_sides(project, start_server, networ
     run(project, flags)
 
 
+@pytest.mark.slow
 def test_beyond_loopback_both_sides_need_the_secret(project, network, command):
     with pytest.raises(InputError, match=r"inference.urls.*TANDEM_SECRET"):
         check_transport(project.config(f'{network} --inference.urls ["http://192.0.2.1:8000"]'))

@@ -17,6 +17,7 @@ def simulate(project, server):
     return lambda flags="", beside=None: orchestrate_here(project.config(f"{urls_flag(server)} {FAST} {flags}"), beside)
 
 
+@pytest.mark.slow
 def test_a_simulated_run_only_pauses_the_servers_resumes_and_sums_up(project, server, simulate, caplog):
     caplog.set_level(logging.INFO, "tandem")
     simulate("--max-steps 3")
@@ -31,6 +32,7 @@ def test_a_simulated_run_only_pauses_the_servers_resumes_and_sums_up(project, se
     assert "Simulated 2 steps" in caplog.text and f"  {server.url}: " in caplog.text
 
 
+@pytest.mark.slow
 def test_a_stop_in_the_middle_of_a_long_sync_resumes_the_servers_at_once(project, server, simulate):
     async def stop_in_the_sync(teardown):
         while not any(path == "/pause" for path, _, _ in server.calls):
@@ -42,6 +44,7 @@ def test_a_stop_in_the_middle_of_a_long_sync_resumes_the_servers_at_once(project
     assert not is_paused(server) and project.checkpoints()
 
 
+@pytest.mark.slow
 def test_real_and_simulated_runs_refuse_each_others_checkpoints(project, simulate, train):
     simulate("--max-steps 1")
     with pytest.raises(InputError, match="was simulated, so it has no weights"):
@@ -59,6 +62,7 @@ def test_a_setting_that_needs_a_model_is_refused_by_name(project, key):
         project.config(f"{FAST} --{key.replace('lora', 'lora.rank')} 1")
 
 
+@pytest.mark.slow
 def test_rl_starts_no_trainer(project, server, command):
     assert "Simulated 4 steps" in command("rl", f"{urls_flag(server)} {FAST}").succeeds().output
     assert not project.run.log("trainer").exists()

@@ -97,6 +97,7 @@ def with_groups(folder, env, scenario):
     asyncio.run(main())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "agent with a clock"])
 def test_a_reply_that_makes_the_code_raise_or_exit_ranks_lowest_and_harms_no_other(tmp_path, kind):
     async def scenario(group):
@@ -112,6 +113,7 @@ def test_a_reply_that_makes_the_code_raise_or_exit_ranks_lowest_and_harms_no_oth
     with_groups(tmp_path, KINDS[kind], scenario)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "agent"])
 def test_three_endless_loops_beside_three_right_programs_count_in_the_mean(tmp_path, kind):
     async def scenario(group):

@@ -68,6 +68,7 @@ async def waits(completion): return completion == "7" or await (await asyncio.cr
     with_groups(tmp_path, {"reward": f"code.py:{kind}", "reward_timeout": 0.5}, scenario)
 
 
+@pytest.mark.slow
 def test_the_log_of_code_that_prints_in_a_loop_has_a_cap_and_keeps_the_end(tmp_path):
     source = f"def f(completion):\n    for _ in range({MAX_LOG_BYTES * 4 // 9999}): print('x' * 9999)\n    1 / 0"
     score_all(tmp_path, source, ["a"])

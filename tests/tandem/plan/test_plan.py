@@ -89,6 +89,7 @@ def test_what_is_missing_is_named(tmp_path):
         workload_of(config_for(plan={"run": tmp_path}))
 
 
+@pytest.mark.slow
 def test_an_earlier_run_gives_lengths_and_speeds(project, server, command):
     orchestrate_here(project.config(f"{urls_flag(server)} --trainer.simulate {{step_seconds=0.2,sync_seconds=0}}"))
     flags = f"--plan.run {project.run.root} --plan.steps 5 --plan.max_staleness [0,2]"

@@ -14,6 +14,7 @@ def round_rates(monkeypatch):
         monkeypatch.setattr(sync, name, rate)
 
 
+@pytest.mark.slow
 def test_all_ranks_find_changes_but_only_one_machines_write(tmp_path, round_rates):
     plan = SyncPlan.of(plan_for(tmp_path, "Qwen/Qwen3-30B-A3B", f"@{CONFIGS}/gsm8k.toml @{CONFIGS}/gpu/cluster.toml"))
     assert plan.seconds == pytest.approx(61 / 16 + 6.1, rel=0.01)

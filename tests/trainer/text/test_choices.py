@@ -72,6 +72,7 @@ def divided_gradients(world, folders):
     return [gradient_of(world, folders[kind], kind, keys) for kind, keys in DIVIDED]
 
 
+@pytest.mark.slow
 def test_so_it_is_with_experts_and_contexts_divided_among_ranks(model_of, tmp_path):
     found = on_ranks(2, divided_gradients, tmp_path, {kind: str(model_of(kind)) for kind, _ in DIVIDED})
     expected = [plain_gradient(model_of(kind), kind) for kind, _ in DIVIDED]

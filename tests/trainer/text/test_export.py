@@ -48,6 +48,7 @@ def export_all(world, folders, out):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=exhaustive)])
 def test_ranks_write_a_model_an_adapter_and_its_merge_together(model_of, tmp_path, ranks):
     folders = {kind: str(model_of(kind)) for kind in ADAPTERS}
@@ -77,6 +78,7 @@ def test_a_model_that_sees_keeps_its_class_and_its_vision_tower(tmp_path):
     torch.testing.assert_close(loaded(TOKENS).logits, load_reference(tmp_path / "export")(TOKENS).logits)
 
 
+@pytest.mark.slow
 def test_its_adapter_has_the_published_names_and_the_server_applies_it(project, tmp_path, start_server):
     from tests.support.threads import orchestrate_here, trainer_thread, urls_flag
 
@@ -147,6 +149,7 @@ def export_to_a_full_disk(world, model, path):
         write()
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_write_fails_the_export_and_leaves_nothing(model_of, tmp_path):
     on_ranks(2, export_to_a_full_disk, tmp_path, str(model_of("moe")), tmp_path / "weights" / "step_1")
     assert not list((tmp_path / "weights").iterdir())
@@ -190,6 +193,7 @@ def what_is_held(world, folders, out):
     }
 
 
+@pytest.mark.slow
 def test_a_rank_reads_and_writes_only_its_shard_and_frozen_weights_are_in_the_compute_type(model_of, tmp_path):
     held = on_ranks(
         2, what_is_held, tmp_path, {kind: str(model_of(kind)) for kind in ("llama", "moe")}, tmp_path / "out"
@@ -213,6 +217,7 @@ def replicated(world, model, folder):
     return gradient, updated, loaded, next(iter(learner.parameters.values())).device_mesh.shape[:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=exhaustive)])
 def test_replicas_give_the_same_gradient_checkpoint_and_export(model_of, tmp_path, ranks):
     (gradient, norm), updated, loaded, mesh = on_ranks(ranks, replicated, tmp_path, str(model_of("moe")), tmp_path)

@@ -30,6 +30,7 @@ def random_tree(seed):
     return pack(samples)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.integers(0, 2**32), st.sampled_from([None, 5, 300]))
 def test_the_block_mask_skips_no_visible_pair_and_masks_every_hidden_one(seed, window):
@@ -70,6 +71,7 @@ def test_compiled_blocks_with_flex_attention_give_the_tiles_log_probabilities(tm
     assert fault_of_flex(flex.model, torch.float32, torch.device("cpu")) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recompute", [False, True])
 def test_blocks_are_compiled_whole_under_fsdp_and_give_the_same_gradient(model_of, monkeypatch, recompute):
     graphs, compile = [], torch.compile
@@ -114,6 +116,7 @@ def test_caps_and_sinks_are_the_same_in_flex_attention_and_in_the_tiles(cap, has
     assert not torch.allclose(expected, tiles.attend(layer, *inputs, Scoring(0.4)), atol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_compiler_that_fails_at_a_later_length_costs_only_speed(model_of, monkeypatch, caplog, recompute):
     is_broken, compile = [], torch.compile

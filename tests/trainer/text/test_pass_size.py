@@ -29,6 +29,7 @@ def sized(tmp_path, monkeypatch):
     return sized
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gib", "flags", "expected"),
     [

@@ -318,6 +318,7 @@ def test_either_header_may_hold_the_key_and_either_client_finds_the_model(serve)
     serve(test, ["a"] * 3)
 
 
+@pytest.mark.slow
 def test_an_agents_client_reaches_its_own_episode_whatever_keys_the_user_has(tmp_path, monkeypatch):
     for name in ("API_KEY", "AUTH_TOKEN", "BASE_URL"):
         monkeypatch.setenv(f"ANTHROPIC_{name}", "the user's own")

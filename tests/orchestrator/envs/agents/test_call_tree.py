@@ -68,6 +68,7 @@ async def wander(session, server, format, rng, histories):
         assert format.encode([format.render(conversation)])[0] in server.prompts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [CHAT, KEEPS_REASONING], ids=["drops reasoning", "keeps it"])
 def test_each_sampled_token_is_trained_once_in_the_context_that_it_was_sampled_in(tmp_path, template):
     async def episode(rng):

@@ -137,6 +137,7 @@ def test_a_greedy_evaluation_samples_once_for_any_n(serve):
     assert serve(test, ["a"], temperature=0).server.samplings[0].n == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [4096, 2_000_000])
 def test_a_full_context_gets_openais_error(serve, length):
     async def test(own):
@@ -269,6 +270,7 @@ def places_in(value):
         yield from places_in(value[key])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", BODIES)
 def test_no_request_crashes_it(serve, route, caplog):
     def mutated(rng):

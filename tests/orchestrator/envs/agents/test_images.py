@@ -338,6 +338,7 @@ def test_server_and_trainer_both_give_the_whole_models_own_log_probabilities(pro
         np.testing.assert_allclose(payload.sequences[number].logprobs, own, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("project", ["idefics3"], indirect=True)
 def test_a_teacher_sees_each_sequences_own_images(project, train, tmp_path):
     (folder := tmp_path / "teacher").mkdir()

@@ -16,6 +16,8 @@ from tests.orchestrator.test_failures import edit_choices
 from tests.support.agents import use_an_agent
 from tests.support.threads import urls_flag, wait_until
 
+pytestmark = pytest.mark.slow
+
 SMALL = "--groups-per-step 2 --group-size 2"
 
 
@@ -52,7 +54,6 @@ def trained(project):
     return weights, [row | {"attachments": None} for row in rollouts]
 
 
-@pytest.mark.slow
 def test_an_agents_run_can_be_deterministic(project):
     use_an_agent(project)
     flags = f"{SMALL} --deterministic --max-steps 3 --eval.env []"
@@ -63,7 +64,6 @@ def test_an_agents_run_can_be_deterministic(project):
     assert trained(project) == first
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sandbox", [False, pytest.param(True, marks=pytest.mark.sandbox)])
 def test_sigkill_to_the_run_leaves_no_agent(project, server, command, sandbox):
     waits = "import subprocess; subprocess.run(['setsid', 'sleep', '999'])"

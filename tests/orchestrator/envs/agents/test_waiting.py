@@ -55,6 +55,7 @@ def outcomes(serve, refusal=None):
     return dict(zip(ways, found, strict=True))
 
 
+@pytest.mark.slow
 def test_every_client_is_kept_waiting_for_its_reply(serve):
     assert list(outcomes(serve).values()) == ["7"] * 6
 

@@ -69,6 +69,7 @@ def test_a_solved_task_gives_1_and_an_unsolved_one_0(tmp_path, env, replies):
     assert rewards(tmp_path, replies, env, n=2) == [1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.sandbox
 @pytest.mark.parametrize(("env", "replies"), [({}, SOLVE), (AGENT, ["echo 42 > answer"])])
 def test_slow_tests_do_not_trip_turn_timeout(tmp_path, env, replies):
@@ -94,6 +95,7 @@ def test_a_task_that_could_never_be_passed_is_refused_at_the_start(tmp_path, tas
         rewards(tmp_path, [])
 
 
+@pytest.mark.slow
 @pytest.mark.sandbox
 def test_the_check_tries_every_solution(tmp_path):
     save_scripted_model(tmp_path / "model")
@@ -111,6 +113,7 @@ def test_the_check_tries_every_solution(tmp_path):
     assert "such as with-none, seem to download" in warning
 
 
+@pytest.mark.slow
 def test_an_image_is_built_once_and_runs_as_its_dockerfile_says(tmp_path, engine, image):
     dockerfile = f"""FROM {image}
 COPY given /given

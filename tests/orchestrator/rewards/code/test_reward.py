@@ -37,6 +37,7 @@ def test_a_prefill_may_open_the_block_and_any_column_may_hold_the_tests(tmp_path
     assert [each.reward for each in rollouts] == [1, 0]
 
 
+@pytest.mark.slow
 def test_all_tests_together_end_within_reward_timeout(tmp_path):
     reply, row = "```\nimport time\ndef f(n): time.sleep(0.1)\n```", {"prompt": "a", "tests": ["assert not f(1)"] * 200}
     [rollout] = play(tmp_path, {"reward": "code", "reward_timeout": 4}, [reply], row=row)
