@@ -35,8 +35,8 @@ def audit(args: argparse.Namespace) -> int:
 def evaluate(args: argparse.Namespace) -> int:
     """Score the config's model, saved weights or a checkpoint on each [[eval.env]], and print the metrics as JSON."""
     redirect_terminal(to_stderr=True)
-    from tandem.evaluate import evaluate
-
+    with large_imports():
+        from tandem.evaluate import evaluate
     metrics = asyncio.run(evaluate(args.config, args.weights, args.output))
     print(json.dumps({name: value if value == value else None for name, value in metrics.items()}, indent=2))
     has_gaps = any(value != value or (value and name.endswith("/incomplete")) for name, value in metrics.items())
@@ -45,8 +45,8 @@ def evaluate(args: argparse.Namespace) -> int:
 
 def export(args: argparse.Namespace) -> None:
     """Write the model in a checkpoint as a folder for transformers, diffusers, peft or vLLM."""
-    from tandem.export import export
-
+    with large_imports():
+        from tandem.export import export
     export(args.checkpoint, args.folder, args.dtype, merge=not args.no_merge, ema=not args.no_ema)
     print(printable(f"The model is in {args.folder}"))
 
@@ -76,9 +76,10 @@ def check(args: argparse.Namespace) -> int:
 
 def plan(args: argparse.Namespace) -> None:
     """Estimate the memory of trainer and servers, and predict step time, staleness and waste for several set-ups."""
-    from tandem.plan.memory import MemoryPlan
-    from tandem.plan.sweep import sweep
-    from tandem.plan.sync import SyncPlan
+    with large_imports():
+        from tandem.plan.memory import MemoryPlan
+        from tandem.plan.sweep import sweep
+        from tandem.plan.sync import SyncPlan
 
     config = args.config
     has_workload = config.plan.first_changed("run", "median_length", "rollout_speed", "server_speed", "step_seconds")
