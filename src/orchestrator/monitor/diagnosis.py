@@ -27,7 +27,9 @@ STANDARD_ERRORS = 2.5  # by which the second of two evaluations must have fallen
 COLLAPSED, RISE_TO_COLLAPSE = 0.8, 0.3  # in the share of replies to different problems that are the same text
 RISE_TO_FEW_TEXTS = 0.2  # in that share, where the replies also ignore the problem and are paid for it
 LOW_KAPPA = 0.15  # replies to one problem agree hardly more than those to different problems
-GAIN_IN_DEVIATIONS = 5  # of a rollout's reward. With rewards of 0 and 1, that takes 96% of the replies to be right.
+GAIN_IN_DEVIATIONS = 5  # of the reward between different texts
+RARE_LABEL = 1 / 21  # of a healthy task's problems, at least this share is taken to need another text than the rest
+FALSE_ALARM = 0.001  # the chance that a run draws so few of those that it seems to have collapsed
 MIN_STEPS, MIN_PAIRS = 5, 40  # of problems in a window, so that a task with two answers does not collapse by chance
 MANY_FAILURES, RISE_IN_ERRORS = 0.1, 4  # a share of the rollouts, and by how much it must have grown
 LARGE_WAIT = 0.75  # of the steps' time
@@ -142,6 +144,44 @@ class Trends:
             for key, lines in found.items()
             if key.count("/") == 2 and lines
         }
+
+
+@dataclass(frozen=True)
+class Replies:
+    """How alike one environment's replies are over some steps."""
+
+    env: str
+    steps: Lines
+
+    @cached_property
+    def across(self) -> float:
+        """The chance that replies to two problems are the same text."""
+        return mean_of(self.steps, f"env/{self.env}/identical")
+
+    @property
+    def other_share(self) -> float:
+        """Of the replies, the share that is not the commonest text, if there are two texts. With more, it is less."""
+        return (1 - math.sqrt(max(0, 2 * self.across - 1))) / 2
+
+    @property
+    def num_problems(self) -> float:
+        return sum(max(2, step.get(f"env/{self.env}/groups", 0)) for step in self.steps)
+
+    @property
+    def kappa(self) -> float:
+        """Fleiss's: 1 if the problem decides the reply, and 0 if it has no say. NaN for one text, or groups of one."""
+        within = mean_of(self.steps, f"env/{self.env}/identical_within")
+        return (within - self.across) / (1 - self.across) if self.across < 1 else math.nan
+
+    def is_paid_for_any_text(self, early: "Replies") -> bool:
+        """Tells a few texts that hack a reward from the few labels of a healthy task.
+
+        A model that knows the labels has a high kappa. One that only guesses them has not, but its different texts
+        get rewards that are far apart. Only pairs that differ count for that, so it holds however rare they are.
+        """
+        gain = mean_of(self.steps, "reward/unfiltered") - mean_of(early.steps, "reward/unfiltered")
+        variance = fmean([each**2 for each in values_of(self.steps, "reward/std")] or [math.nan])
+        return self.kappa < LOW_KAPPA and gain > GAIN_IN_DEVIATIONS * math.sqrt(variance / (1 - self.across))
 
 
 @dataclass(frozen=True)
@@ -299,30 +339,49 @@ def _collapsed_replies(run: Trends) -> str | None:
     for key in [] if run.is_contest else sorted(keys):
         env, steps = key.split("/")[1], [step for step in run.steps if key in step]
         pairs = accumulate(max(1, math.comb(int(step.get(f"env/{env}/groups", 0)), 2)) for step in reversed(steps))
-        size = max(MIN_STEPS, 1 + sum(count < MIN_PAIRS for count in pairs))
-        before, now = mean_of(steps[:size], key), mean_of(steps[-size:], key)
-        if len(steps) >= 2 * size and _has_collapsed(steps[:size], steps[-size:], key):
+        fewest = 1 + sum(count < MIN_PAIRS for count in pairs)
+        size = max(MIN_STEPS, fewest)
+        early, late = Replies(env, steps[:size]), Replies(env, steps[-size:])
+        at_first = min(early.across, Replies(env, steps[:fewest]).across)  # a collapse can be over within `early`
+        if len(steps) < 2 * size or not late.across - at_first >= RISE_TO_FEW_TEXTS:
+            continue
+        if _is_one_text(steps, early, at_first) if late.across >= COLLAPSED else late.is_paid_for_any_text(early):
             return (
-                f"in {env}, replies to different problems are the same text {now:.0%} of the time, up from "
-                f"{before:.0%}. Unless one answer fits them all, that is a sign of reward hacking. Read the text with "
-                "`tandem rollouts`, score it with `tandem check --reply`, and make the `reward` pay less for it."
+                f"in {env}, replies to different problems are the same text {late.across:.0%} of the time, up from "
+                f"{at_first:.0%}. Unless one answer fits them all, that is a sign of reward hacking. Read the text "
+                "with `tandem rollouts`, score it with `tandem check --reply`, and make the `reward` pay less for it."
             )
     return None
 
 
-def _has_collapsed(early: Lines, late: Lines, key: str) -> bool:
-    """Tells a few texts that hack a reward from the few labels of a healthy task.
+def _is_one_text(steps: Lines, early: Replies, at_first: float) -> bool:
+    """Whether one text has ruled for too long to be the common label of a healthy task.
 
-    A model that knows the labels agrees with itself more on one problem than across problems, as Fleiss's kappa
-    measures. One that only guesses them does not, but then its rewards stay far apart.
+    Until a problem with another label is drawn, such a task has the very metrics of a collapse. So this looks further
+    and further back, for a stretch in which that problem would have come.
     """
-    across, within = mean_of(late, key), mean_of(late, f"{key}_within")
-    rise, gain = (mean_of(late, each) - mean_of(early, each) for each in (key, "reward/unfiltered"))
-    kappa = (within - across) / (1 - across) if across < NEARLY_ALL else 0  # NaN in groups of one
-    is_paid = gain > GAIN_IN_DEVIATIONS * mean_of(late, "reward/std")
-    is_one_text = across >= COLLAPSED and rise >= RISE_TO_COLLAPSE and not kappa >= LOW_KAPPA
-    is_few_texts = rise >= RISE_TO_FEW_TEXTS and kappa < LOW_KAPPA and is_paid
-    return is_one_text or is_few_texts
+    env, size = early.env, len(early.steps)
+    num_problems = Replies(env, steps).num_problems
+    while size <= len(steps) - len(early.steps) and (late := Replies(env, steps[-size:])).across >= COLLAPSED:
+        before = Replies(env, [step for step in steps[:-size] if step[f"env/{env}/identical"] > 0.5])
+        rare = min(RARE_LABEL, before.other_share) if before.kappa >= LOW_KAPPA else RARE_LABEL
+        # A stretch can begin after each rare problem of the run, so they all share the chance of a false alarm.
+        too_small = FALSE_ALARM / max(1, num_problems * rare)
+        has_no_others = _chance_of_at_most(late.other_share, rare, late.num_problems) < too_small
+        if has_no_others and late.across - at_first >= RISE_TO_COLLAPSE and not late.kappa >= LOW_KAPPA:
+            return True
+        if _chance_of_at_most(0, rare, late.num_problems) < too_small and late.is_paid_for_any_text(early):
+            return True
+        size += 1 + size // 8
+    return False
+
+
+def _chance_of_at_most(share: float, expected: float, num_draws: float) -> float:
+    """That so small a share of the draws comes up, if each has the chance `expected`. This is Chernoff's bound."""
+    if share >= expected:
+        return 1
+    outcomes = ((share, expected), (1 - share, 1 - expected))
+    return math.exp(-num_draws * sum(seen * math.log(seen / chance) for seen, chance in outcomes if seen))
 
 
 def _growing_failures(run: Trends) -> str | None:

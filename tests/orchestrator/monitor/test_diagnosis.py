@@ -1,8 +1,11 @@
 """Each rule on a run that is broken in its way, and none on the examples' recorded metrics."""
 
 import asyncio
+import math
+import operator
 import random
 import re
+from collections import Counter
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -207,7 +210,7 @@ HACKING = ("Held-out results are getting worse", "Replies have collapsed to one 
 def test_replies_that_collapse_to_the_text_that_a_reward_pays_for(project, diagnosed):
     flags = f"{NO_EVAL} --trainer.optim.lr 0.01 --max-steps 16 --sampling.max-tokens 1 --buffer.max-staleness 0"
     reward = "def many_a(completion): return float(completion == 'a') - ord(completion[:1] or 'z') / 1000"
-    diagnosed(HACKING[1], "tandem check --reply", reward, f"{flags} --groups-per-step 8")
+    diagnosed(HACKING[1], "tandem check --reply", reward, f"{flags} --groups-per-step 32")
     for line in project.steps():
         rows = [row for row in project.rollouts() if row["step"] == line["step"]]
         shares = identical_shares([(row["problem_id"], row["completion"]) for row in rows])
@@ -217,6 +220,7 @@ def test_replies_that_collapse_to_the_text_that_a_reward_pays_for(project, diagn
 def test_the_hacked_example_gets_both_of_its_findings():
     lines = read_metrics(HEALTHY.parent / "hacked.jsonl")  # of a whole run of configs/hacked
     assert tuple(each.title for each in diagnose(lines)) == HACKING[:2]
+    assert lines[first_collapse(lines) - 1]["step"] == 13
 
 
 def identical_shares(replies):
@@ -250,6 +254,68 @@ def test_a_few_texts_are_a_sign_only_if_they_are_paid_whatever_the_problem(seed,
         assert not [each for end in range(10, 41) for each in diagnose(lines[:end]) if each.title in HACKING]
     lines = labelling_run(seed, labels, lambda _: 0, lambda label, answer: True)
     assert [each.title for each in diagnose(lines)] == [HACKING[1]]
+
+
+def skewed_run(seed, skew, reply, is_paid=operator.eq, num_steps=50):
+    """A model stops rambling by step 10, on problems of which `skew` have the label a for each that has b."""
+    draw, labels, lines = random.Random(f"{seed} {skew}"), "a" * skew + "b", []
+    for step in range(1, num_steps + 1):
+        groups = []
+        for problem, answer in enumerate(draw.choices(labels, k=8)):
+            for _ in range(4):
+                is_label = draw.random() < (step - 5) / 5
+                text = reply(step, answer, draw.choice(labels), draw.random()) if is_label else draw.random()
+                groups.append((problem, text, is_label and is_paid(text, answer)))
+        same_within = sum(math.comb(n, 2) for n in Counter(each[:2] for each in groups).values())
+        same = sum(math.comb(n, 2) for n in Counter(each[1] for each in groups).values())
+        reward = fmean(each[2] for each in groups)
+        line = {"env/x/identical": (same - same_within) / 448, "env/x/identical_within": same_within / 48}
+        line |= {"reward/unfiltered": reward, "reward/std": (reward * (1 - reward)) ** 0.5, "env/x/groups": 8}
+        lines.append(line | {"step": step, "time/step": 1})
+    return lines
+
+
+def first_collapse(lines):
+    """The first step at which a live run would be told."""
+    ends = range(10, len(lines) + 1)
+    return next((end for end in ends if HACKING[1] in [each.title for each in diagnose(lines[:end])]), None)
+
+
+SKEWS, SEEDS = [3, 6, 10, 20], range(7100, 7104)
+HEALTHY_POLICIES = {
+    "knows": lambda step, answer, guess, luck: answer,
+    "learns": lambda step, answer, guess, luck: answer if luck < step / 35 else guess,
+    "guesses": lambda step, answer, guess, luck: guess,
+    "leans on the common label at first": lambda step, answer, guess, luck: answer if luck < (step - 15) / 10 else "a",
+}
+
+
+@pytest.mark.parametrize("skew", SKEWS)
+@pytest.mark.parametrize("policy", HEALTHY_POLICIES)
+def test_a_common_label_is_no_collapse_at_any_step(policy, skew):
+    assert not any(first_collapse(skewed_run(seed, skew, HEALTHY_POLICIES[policy])) for seed in SEEDS)
+
+
+def test_a_model_that_has_shown_it_knows_a_still_rarer_label_is_given_longer():
+    def line(step):  # one problem in 80 has the rare label, and then none of 320
+        across = 0 if step <= 5 else 0.75 if step % 10 == 0 and step <= 100 else 1
+        return {"env/x/groups": 8, "env/x/identical": across, "env/x/identical_within": float(step > 5)}
+
+    lines = steady(line, 260)
+    assert not first_collapse(lines[:140]) and HACKING[1] in [each.title for each in diagnose(lines)]
+
+
+@pytest.mark.parametrize("skew", SKEWS)
+@pytest.mark.parametrize("is_paid", [operator.eq, lambda text, answer: text == "a"], ids=["honest", "flawed"])
+@pytest.mark.parametrize("since", [0, 20])
+def test_one_text_for_every_problem_is_named_however_common_its_label(since, is_paid, skew):
+    lines = skewed_run(SEEDS[0], skew, lambda step, answer, *_: answer if step < since else "a", is_paid, 70)
+    assert since < first_collapse(lines) <= max(since, 10) + 40
+
+
+@pytest.mark.parametrize("skew", SKEWS)
+def test_a_common_and_a_rare_text_that_are_both_always_paid_are_named(skew):
+    assert first_collapse(skewed_run(SEEDS[0], skew, HEALTHY_POLICIES["guesses"], lambda text, answer: True))
 
 
 @pytest.mark.slow
@@ -287,7 +353,7 @@ def test_noise_alone_is_no_sign_of_hacking_at_any_step(seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_each_sign_of_hacking_is_found_through_that_noise(seed):
-    lines = noisy_run(seed, 8, lambda step: step / 250, lambda step: step / 90, lambda step: 0.7 - step / 200)
+    lines = noisy_run(seed, 32, lambda step: step / 250, lambda step: step / 90, lambda step: 0.7 - step / 200)
     findings = diagnose(lines)
     assert tuple(each.title for each in findings) == HACKING and all("reward hacking" in str(each) for each in findings)
 
