@@ -164,7 +164,13 @@ def servers(args: argparse.Namespace) -> None:
 
 
 def status(args: argparse.Namespace) -> None:
-    """Say whether a run is starting, running, finished, stopped, failed or dead, and how far it has come."""
+    """Say whether a run or sweep is starting, running, finished, stopped, failed or dead, and how far it has come."""
+    if RunFolder(args.run_dir).sweep.is_file():
+        from tandem.sweep.live import sweep_status
+
+        of_sweep = sweep_status(args.run_dir)
+        print(of_sweep.as_json() if args.json else of_sweep.as_text())
+        return
     from tandem.status import snapshots
 
     snapshot = next(snapshots(args.run_dir))
@@ -181,10 +187,17 @@ def watch(args: argparse.Namespace) -> int:
 
 
 def stop(args: argparse.Namespace) -> None:
-    """Stop a live run with a checkpoint, and wait for that. Exits 1 if its last step was not saved."""
+    """Stop a live run or sweep with a checkpoint, and wait for that. Exits 1 if a last step was not saved."""
     from tandem.steer import stop
 
-    stop(args.run_dir, args.timeout, lambda text: print(printable(text), flush=True))
+    def say(text: str) -> None:
+        print(printable(text), flush=True)
+
+    if RunFolder(args.run_dir).sweep.is_file():
+        from tandem.sweep.live import stop_sweep
+
+        return stop_sweep(args.run_dir, args.timeout, say)
+    stop(args.run_dir, args.timeout, say)
 
 
 def set_keys(args: argparse.Namespace) -> None:

@@ -44,11 +44,12 @@ class Snapshot:
 
     @property
     def headline(self) -> str:
-        status = self.status
-        where = f" on {status.host}" if status.state.is_live else ""
-        reason = (status.reason or "").removeprefix(f"{status.state} ")
-        why = f":\n{reason}" if "\n" in reason else f" ({reason})" if reason else ""
-        return printable(f"{self.run.root}: {status.state}{where} at step {self.step}{why}")
+        return headline_of(str(self.run.root), self.status, f"at step {self.step}")
+
+    @property
+    def has_ended_well(self) -> bool:
+        """It finished or was stopped, and its last step is in a checkpoint."""
+        return self.status.state in (RunState.STOPPED, RunState.FINISHED) and self.step <= (self.checkpoint or 0)
 
     @property
     def overview(self) -> Overview:
@@ -89,6 +90,13 @@ class Snapshot:
             "evaluation": last_line(self.run.metrics, is_evaluation),
         }
         return json.dumps(fields, indent=2)
+
+
+def headline_of(name: str, status: RunStatus, progress: str) -> str:
+    where = f" on {status.host}" if status.state.is_live else ""
+    reason = (status.reason or "").removeprefix(f"{status.state} ")
+    why = f":\n{reason}" if "\n" in reason else f" ({reason})" if reason else ""
+    return printable(f"{name}: {status.state}{where} {progress}{why}")
 
 
 def snapshots(run_dir: Path) -> Iterator[Snapshot]:

@@ -4,14 +4,18 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from shared.config.cli import split_args
 from shared.config.live_keys import LIVE_KEYS, check_can_change
 from shared.errors import InputError, TandemError
-from shared.runtime.run_status import Request, RunState, mailbox_of
+from shared.runtime.layout import RunFolder
+from shared.runtime.run_status import Request, RunState, RunStatus, mailbox_of
 from tandem.status import Snapshot, snapshots
+
+Seen = TypeVar("Seen", Snapshot, RunStatus)
 
 
 def stop(run_dir: Path, timeout: float, say: Callable[[str], object]) -> None:
@@ -23,14 +27,14 @@ def stop(run_dir: Path, timeout: float, say: Callable[[str], object]) -> None:
     if not first.status.state.is_live:
         say(f"There is nothing to stop. {first.headline}")
         return
-    _post(first, stop=True)
+    post(first.run, first.status, stop=True)
     say(f"Asked the run to stop at step {first.step}. Waiting for its checkpoint.")
-    for last in _within(timeout, following, "the run has not stopped yet, and goes on stopping"):
+    for last in within(timeout, following, "the run has not stopped yet, and goes on stopping"):
         if last.status.launch != first.status.launch:
             say("The run has ended, and another has started in its folder.")
             return
     saved = "It has no checkpoint" if last.checkpoint is None else f"Its last checkpoint is of step {last.checkpoint}"
-    if last.status.state not in (RunState.STOPPED, RunState.FINISHED) or last.step > (last.checkpoint or 0):
+    if not last.has_ended_well:
         raise TandemError(f"{last.headline}\n{saved}.")
     hint = ". Continue it with --ckpt.resume-step latest" * (last.status.state is RunState.STOPPED)
     say(f"{last.headline}\n{saved}{hint}.")
@@ -47,10 +51,10 @@ def set_keys(run_dir: Path, args: list[str], timeout: float, say: Callable[[str]
     following = snapshots(run_dir)
     first = last = next(following)
     if first.status.state.is_live:
-        request = _post(first, settings=dict(flags))
+        request = post(first.run, first.status, settings=dict(flags))
         if first.status.state is RunState.STARTING:
             say("The run is starting. Waiting until it can take the change.")
-        for last in _within(timeout, following, "the run has not answered yet, and may still take the change"):
+        for last in within(timeout, following, "the run has not answered yet, and may still take the change"):
             if answer := last.status.answers.get(request.id):
                 if answer.is_refusal:
                     raise InputError(answer.text)
@@ -61,15 +65,16 @@ def set_keys(run_dir: Path, args: list[str], timeout: float, say: Callable[[str]
     raise TandemError(f"no live run took the change. Give these flags to a resume instead.\n{last.headline}")
 
 
-def _post(to: Snapshot, *, stop: bool = False, settings: dict[str, str] | None = None) -> Request:
-    request = Request(to.status.launch, secrets.token_hex(8), stop, settings or {})
-    mailbox_of(to.run).post([msgspec.json.encode(request).decode()])
+def post(run: RunFolder, to: RunStatus, *, stop: bool = False, settings: dict[str, str] | None = None) -> Request:
+    request = Request(to.launch, secrets.token_hex(8), stop, settings or {})
+    mailbox_of(run).post([msgspec.json.encode(request).decode()])
     return request
 
 
-def _within(timeout: float, following: Iterator[Snapshot], otherwise: str) -> Iterator[Snapshot]:
+def within(timeout: float, following: Iterator[Seen], otherwise: str) -> Iterator[Seen]:
     deadline = time.monotonic() + timeout
-    for snapshot in following:
-        yield snapshot
-        if snapshot.status.state.is_live and time.monotonic() > deadline:
+    for seen in following:
+        yield seen
+        status = seen if isinstance(seen, RunStatus) else seen.status
+        if status.state.is_live and time.monotonic() > deadline:
             raise TandemError(f"after {timeout:g} s {otherwise}")

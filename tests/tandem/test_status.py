@@ -140,7 +140,7 @@ def test_a_sweeps_folder_is_refused_with_the_names_of_its_runs(tmp_path):
     for name in ("sweep.json", "seed-0/run.json"):
         (tmp_path / name).write_text("{}")
     with pytest.raises(InputError, match=r"holds a sweep.*: seed-0$"):
-        stop(tmp_path, 1, print)
+        set_keys(tmp_path, ["--max-steps", "9"], 1, print)
 
 
 def test_the_last_line_is_found_however_far_back_it_is(run):

@@ -1,8 +1,11 @@
 """Grids, slots and rankings by themselves, and whole sweeps as processes."""
 
+import asyncio
 import json
 import random
 import signal
+import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -10,11 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.monitor.metrics_file import is_step, read_metrics, write_metrics
-from shared.errors import InputError
+from shared.errors import InputError, Stopped, TandemError
+from shared.runtime.beacon import Beacon
 from shared.runtime.layout import RunFolder, steps_in
 from tandem.audit import audit
 from tandem.sweep import Options, report_sweep, sweep
 from tandem.sweep.grid import points_of, read_axes, split_values
+from tandem.sweep.live import stop_sweep, sweep_status
+from tandem.sweep.metric import warn_at_the_first_line
 from tandem.sweep.ranking import Ranking
 from tandem.sweep.record import Entry, Record
 from tandem.sweep.runner import claim
@@ -64,6 +70,70 @@ def test_a_mistake_in_any_point_is_refused_before_a_run_starts(project, monkeypa
     with pytest.raises(InputError, match=said):
         sweep(project.args(flags), Options(over))
     assert not project.run.root.exists()
+
+
+@pytest.mark.parametrize("metric", ["env/leters/reward", "eval/leters/reward"])
+def test_a_metric_of_no_environment_is_refused_before_a_run_starts(project, metric):
+    with pytest.raises(InputError, match=f"{metric} names no .* They are: "):
+        sweep(project.args(), Options([SEEDS], metric=metric))
+    assert not project.run.root.exists()
+
+
+@pytest.mark.parametrize(
+    ("metric", "nearest"),
+    [("reward/maen", "reward/mean"), ("eval/x/rewad", "eval/x/reward"), ("loss", None), ("eval/x/reward", None)],
+)
+def test_a_misspelt_metric_is_named_at_the_first_line_that_could_have_it(
+    tmp_path, monkeypatch, caplog, metric, nearest
+):
+    monkeypatch.setattr("tandem.sweep.metric.POLL_SECONDS", 0)
+    step = {"step": 1, "time/step": 1, "reward/mean": 0, "reward/std": 0, "loss": 0}
+    evaluation = {"step": 1, "time/eval": 1, "eval/x/reward": 0, "eval/x/length": 0}
+    other, own = (step, evaluation) if metric.startswith("eval/") else (evaluation, step)
+
+    async def said_after_each(*contents):
+        record, said = Record([Entry(name, {}, {}, {}) for name in "ab"], metric=metric), []
+        task = asyncio.create_task(warn_at_the_first_line(tmp_path, record))
+        for lines in contents:
+            write_metrics(RunFolder(tmp_path / "b").metrics, lines)
+            await asyncio.sleep(0.01)
+            said.append(list(caplog.messages))
+        assert not task.done()  # which would end the sweep
+        return said
+
+    before, after = asyncio.run(said_after_each([other], [other, own]))
+    assert not before and len(after) == bool(nearest)
+    assert all(f"no run has logged {metric}. The nearest are {nearest}, " in each for each in after)
+
+
+@pytest.mark.parametrize("checkpoint", [2, 3])
+def test_stop_waits_for_a_live_sweep_and_names_a_run_that_lost_steps(tmp_path, monkeypatch, checkpoint):
+    monkeypatch.setattr("shared.runtime.beacon.TICK_SECONDS", 0.01)
+    asked, said, run = threading.Event(), [], RunFolder(tmp_path / "a")
+    monkeypatch.setattr("shared.runtime.beacon.os.kill", lambda *_: asked.set())
+    Record([Entry(name, {}, {}, {}) for name in "ab"]).write(tmp_path)
+    write_metrics(run.metrics, [{"step": 3, "time/step": 1}])
+    run.lock.touch()
+
+    def live():
+        with suppress(Stopped), claim(tmp_path), Beacon(run):
+            asked.wait(20)
+            run.checkpoint_at(checkpoint).mkdir(parents=True)
+            raise Stopped(signal.SIGTERM)
+
+    (thread := threading.Thread(target=live)).start()
+    wait_until(run.status.exists)
+    status = json.loads(sweep_status(tmp_path).as_json())
+    assert (status["live"], status["runs"]["a"]["step"], status["runs"]["b"]) == (True, 3, None)
+    if checkpoint == 3:
+        stop_sweep(tmp_path, 20, said.append)
+        assert "stopped with 0 of 2 runs done (by `tandem stop`)" in said[-1] and "b: not begun" in said[-1]
+    else:
+        with pytest.raises(TandemError, match=r"their last step saved: a\.$"):
+            stop_sweep(tmp_path, 20, said.append)
+    thread.join()
+    stop_sweep(tmp_path, 20, said.append)
+    assert said[-1].startswith("There is nothing to stop")
 
 
 def test_a_folder_that_is_in_use_is_refused(project):
@@ -209,6 +279,34 @@ def test_a_run_that_fails_does_not_end_the_rest_and_one_that_finished_is_not_rep
     log = RunFolder(project.run.root / good.folder).log("rl").read_text()
     assert sweep(project.args(flags), Options([f"env.0.data={project.folder}/train.jsonl"]))
     assert RunFolder(project.run.root / good.folder).log("rl").read_text() == log
+
+
+@pytest.mark.slow
+def test_a_sweep_with_a_misspelt_metric_is_stopped_by_its_folder_and_goes_on(project, server, command):
+    (hold := project.folder / "hold").touch()
+    project.set_reward(f"""
+import os, time
+
+def many_a(prompts, completions, trainer_state):
+    while trainer_state.global_step >= 1 and os.path.exists({str(hold)!r}):
+        time.sleep(0.05)
+    return list(range(len(completions)))
+""")
+    flags = f"{urls_flag(server)} --trainer.simulate.step-seconds 0.01 --max-steps 2 --eval.env []"
+    args, root = project.args(f"{flags} --buffer.max-staleness 0"), project.run.root
+    first = command("tandem", args=["sweep", *args, "--over", SEEDS, "--metric", "reward/maen"])
+    first.wait_for("no run has logged reward/maen. The nearest are reward/mean")
+    assert ": running on " in sweep_status(root).as_text().splitlines()[0]
+    said = command("tandem", args=["stop", str(root)]).succeeds().output
+    assert first.wait() == 143 and "seed-0: stopped at step 1" in said and "seed-1: not begun" in said
+    first.assert_all_gone()
+
+    hold.unlink()
+    with pytest.raises(InputError, match="The nearest are reward/mean"):
+        sweep(args, Options(["seed=0"], metric="reward/maen"))
+    assert sweep(args, Options(["seed=0"], metric="reward/mean"))
+    assert [line["step"] for line in read_metrics(RunFolder(root / "seed-0").metrics)] == [1, 2]
+    assert "finished with 1 of 1 runs done" in command("tandem", args=["status", str(root)]).succeeds().output
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ def existing_run(run_dir: Path) -> RunFolder:
     if run.sweep.exists():
         names = sorted(path.name for path in run_dir.iterdir() if RunFolder(path).identity.exists())
         raise InputError(
-            f"{run_dir} holds a sweep, which `tandem report` ranks, and Ctrl-C or SIGTERM stops. "
+            f"{run_dir} holds a sweep, which only `status`, `stop` and `report` take as a whole. "
             f"Name one of the runs in it: {', '.join(names) or 'none has begun'}"
         )
     raise InputError(f"{run_dir} is not a run folder")

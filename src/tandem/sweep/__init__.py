@@ -13,8 +13,10 @@ from shared.runtime.cores import usable_cores
 from shared.runtime.layout import RunFolder, steps_in
 from shared.runtime.logs import log, printable
 from shared.runtime.placement import visible_gpus
+from shared.runtime.tasks import first_of
 from tandem.launcher import check_can_start
 from tandem.sweep.grid import Point, describe, points_of, read_axes
+from tandem.sweep.metric import check_environment, complaint, logged_names, warn_at_the_first_line
 from tandem.sweep.ranking import Ranking
 from tandem.sweep.record import Entry, Record, hashes_of
 from tandem.sweep.report import print_ranking, write_sweep_report
@@ -41,10 +43,13 @@ def sweep(args: Sequence[str], options: Options) -> bool:
         raise InputError(f"output_dir: {root} holds a single run. Give the sweep another, with --output-dir.")
     slots = _checked_slots(points, options)
     if options.dry_run:
-        for entry in _planned(root, args, points, options, slots).runs:
+        record = _planned(root, args, points, options, slots)
+        for entry in record.runs:
             print(printable(f"{describe(entry.values)}: {entry.state}, in {root / entry.folder}"))
+        if text := complaint(record.metric, logged_names(root, record)):
+            log.warning(text)
         return True
-    with claim(root) as lock:
+    with claim(root) as (lock, beacon):
         record = _planned(root, args, points, options, slots)
         pairs = zip(record.runs, points, strict=True)
         runs = [(entry, _config_of(point, entry)) for entry, point in pairs if entry.state != "finished"]
@@ -58,11 +63,15 @@ def sweep(args: Sequence[str], options: Options) -> bool:
 
         save()
         try:
-            asyncio.run(Runner(runs, lock, save).run(slots))
+            asyncio.run(first_of(Runner(runs, lock, beacon, save).run(slots), warn_at_the_first_line(root, record)))
         finally:
             print_ranking(Ranking(root, record))
             print(printable(f"The report is {RunFolder(root).report}"))
-    return all(entry.state == "finished" for entry in record.runs)
+        if text := complaint(record.metric, logged_names(root, record)):
+            raise InputError(text)
+        if num_left := sum(entry.state != "finished" for entry in record.runs):
+            beacon.end(1, f"{num_left} failed or stopped")
+    return not num_left
 
 
 def is_sweep(folder: Path) -> bool:
@@ -84,16 +93,10 @@ def _checked_slots(points: list[Point], options: Options) -> list[Slot]:
             if missing := missing_files(point.config):
                 raise InputError(f"{missing[0]} does not exist")
             check_can_start(point.config, gpus)
-            _check_metric(options.metric, point.config)
+            check_environment(options.metric, point.config)
         except InputError as error:
             raise InputError(f"with {describe(point.values)}: {error}") from None
     return divide([point.config for point in points], gpus, sorted(usable_cores()), options.parallel)
-
-
-def _check_metric(metric: str | None, config: Config) -> None:
-    names = [env.name for env in config.eval.env]
-    if metric and metric.startswith("eval/") and metric.split("/")[1] not in names:
-        raise InputError(f"--metric: {metric} names no [[eval.env]]. They are: {', '.join(names) or 'none'}")
 
 
 def _planned(root: Path, args: Sequence[str], points: list[Point], options: Options, slots: list[Slot]) -> Record:

@@ -11,9 +11,11 @@ from pathlib import Path
 from shared.config import Config
 from shared.config.handover import spawn_with_config
 from shared.errors import InputError, Stopped, describe_exit
+from shared.runtime.beacon import Beacon
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log
 from shared.runtime.processes import stop_signals
+from shared.runtime.run_status import RunState
 from shared.runtime.tasks import together
 from tandem.sweep.grid import describe
 from tandem.sweep.record import Entry
@@ -21,8 +23,8 @@ from tandem.sweep.slots import Slot
 
 
 @contextmanager
-def claim(root: Path) -> Iterator[int]:
-    """Hold the folder against other sweeps. Yields a descriptor for the runs to inherit.
+def claim(root: Path) -> Iterator[tuple[int, Beacon]]:
+    """Hold the folder against other sweeps. Yields a descriptor for the runs to inherit, and the sweep's status.
 
     Runs outlive a sweep that is killed, for as long as they take to save. Their lock makes the next sweep wait.
     """
@@ -34,10 +36,11 @@ def claim(root: Path) -> Iterator[int]:
     with own, of_runs:
         if not _try_lock(own.fileno()):
             raise InputError(f"a live sweep is using {root}. Stop it, or choose another output_dir.")
-        if not _try_lock(of_runs.fileno()):
-            log.info("Waiting for the runs of the last sweep to save and stop")
-            fcntl.flock(of_runs, fcntl.LOCK_EX)
-        yield of_runs.fileno()
+        with Beacon(RunFolder(root)) as beacon:  # it turns `tandem stop` into a SIGTERM
+            if not _try_lock(of_runs.fileno()):
+                log.info("Waiting for the runs of the last sweep to save and stop")
+                fcntl.flock(of_runs, fcntl.LOCK_EX)
+            yield of_runs.fileno(), beacon
 
 
 def _try_lock(descriptor: int) -> bool:
@@ -50,14 +53,15 @@ def _try_lock(descriptor: int) -> bool:
 class Runner:
     """Sets each entry's state, and calls `on_end` after it. A signal goes on to the runs, which then save."""
 
-    def __init__(self, runs: list[tuple[Entry, Config]], lock: int, on_end: Callable[[], None]) -> None:
-        self._waiting, self._lock, self._on_end = deque(runs), lock, on_end
+    def __init__(self, runs: list[tuple[Entry, Config]], lock: int, beacon: Beacon, on_end: Callable[[], None]) -> None:
+        self._waiting, self._lock, self._beacon, self._on_end = deque(runs), lock, beacon, on_end
         self._processes: list[asyncio.subprocess.Process] = []
         self._signals: list[int] = []
 
     async def run(self, slots: list[Slot]) -> None:
         for signum in stop_signals():
             asyncio.get_running_loop().add_signal_handler(signum, self._on_signal, signum)
+        self._beacon.update(state=RunState.RUNNING)
         await together(map(self._work_in, slots))
         if self._signals:
             raise Stopped(self._signals[0])
@@ -92,6 +96,7 @@ class Runner:
         if not self._signals:
             log.info("Stopping the runs, each with a checkpoint. The same command goes on from there.")
         self._signals.append(signum)
+        self._beacon.update(state=RunState.STOPPING)
         for process in self._processes:
             with suppress(ProcessLookupError):
                 process.send_signal(signum)
