@@ -13,6 +13,7 @@ from inference.text.runners import PlainRunner, TreeRunner
 from inference.text.sampling import sample
 from inference.text.sequences import Sequence
 from shared.config import Config
+from shared.modeling import onednn
 from shared.modeling.architecture import load_architecture
 from shared.modeling.fast_path import use_tree_attention
 from shared.modeling.loading import attention_shapes, blocks_of, borrow_idle_cores, compute_dtype, load_model
@@ -33,6 +34,8 @@ class Engine(BaseEngine[Sequence]):
         check_replayable(config)
         self._architecture = load_architecture(config.model)
         self._dtype = compute_dtype(config.model, self._device)
+        if self._device.type == "cpu" and self._dtype == torch.float32:
+            onednn.keep_few_kernels()
         model = load_model(config.model.name, self._architecture, self._dtype)
         model.to(self._device)
         detach_from_files(model)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from shared.modeling import onednn
+
 Form = Callable[[Tensor, Tensor], Tensor]  # from inputs [rows, in] and a weight [out, in] to [rows, out], in any layout
 
 NUM_TRIALS = 3  # of each form. Its best counts, since the first builds a kernel and any can be interrupted.
@@ -22,15 +24,18 @@ def _weight_first(inputs: Tensor, weight: Tensor) -> Tensor:
     return (weight @ inputs.T).T
 
 
+def _in_onednn(inputs: Tensor, weight: Tensor) -> Tensor:
+    return onednn.product(inputs, weight.T)
+
+
 def _weight_first_in_onednn(inputs: Tensor, weight: Tensor) -> Tensor:
     """oneDNN repacks its second operand, which is then the small one."""
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, inputs, None, "none", [], "")
-    return product.T
+    return onednn.product(weight, inputs.T).T
 
 
 FORMS: tuple[Form, ...] = (linear, _weight_first)
-if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-    FORMS += (_weight_first_in_onednn,)
+if onednn.IS_AVAILABLE:
+    FORMS += (_in_onednn, _weight_first_in_onednn)
 
 
 class FastestForm:
