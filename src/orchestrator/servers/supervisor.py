@@ -19,7 +19,7 @@ from shared.config import Config, InferenceConfig
 from shared.config.cli import API_KEY_VARIABLE
 from shared.config.handover import spawn_with_config
 from shared.errors import InputError, TandemError, describe_exit
-from shared.runtime.cores import fixed_share
+from shared.runtime.cores import compact_heap, fixed_share
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import log, tail
 from shared.runtime.placement import Placement, place, place_servers_alone, visible_gpus
@@ -133,6 +133,8 @@ class ServerSupervisor:
             env = {API_KEY_VARIABLE: self._key or ""}
             if gpus:
                 env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            else:
+                env |= compact_heap()
             if gpus or not self.placement.ranks:  # otherwise it splits the CPU with the trainer by itself
                 env |= fixed_share(len(self._ports) + self.placement.ranks)
             log_path = RunFolder(config.output_dir).log(self._log_name + (f"_{index}" if index else ""))

@@ -53,7 +53,7 @@ class CoreShare:
 
 
 def compact_heap() -> dict[str, str]:
-    """The variables for a child that trains on a CPU. glibc reads them only as a process starts.
+    """The variables for a child that runs a model on a CPU. glibc reads them only as a process starts.
 
     Aligning a tensor leaves a few bytes on either side. glibc would keep those in its caches for small blocks, where
     they stop freed neighbours from merging, so that the next pass's tensors do not fit between them.
