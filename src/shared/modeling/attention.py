@@ -18,6 +18,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from shared.modeling.recurrence import Segments
 
 TILE_SIZE = 256
+MIN_TILE_SIZE = 64
 FEW_QUERIES = 16  # in a tile, as when decoding
 TREE_ATTENTION = "tandem_tree"
 
@@ -73,10 +74,13 @@ class TreeAttention:
 def tiles_of(depths: Tensor, subtree_end: Tensor, device: torch.device, asking: Tensor | None = None) -> list[Tile]:
     """For a tree in host memory, with its nodes in depth-first order. Choosing keys there saves waits for a GPU.
 
-    `asking` has the nodes whose queries there are, if not all.
+    `asking` has the nodes whose queries there are, if not all. A CPU pays for each score that is masked, and little for
+    a call, so there a tile is no longer than the tree is deep.
     """
+    depth = max(MIN_TILE_SIZE, int(depths.float().mean()))
+    size = min(depth, TILE_SIZE) if device.type == "cpu" and asking is None else TILE_SIZE
     nodes, tiles = torch.arange(len(depths)), []
-    for own in (nodes if asking is None else asking).split(TILE_SIZE):
+    for own in (nodes if asking is None else asking).split(size):
         seen = nodes[(nodes <= own[-1]) & (subtree_end > own[0])]
         queries, keys, ends, query_depths, key_depths = (
             each.to(device) for each in (own, seen, subtree_end[seen], depths[own], depths[seen])

@@ -25,8 +25,10 @@ from shared.rpc.choices import EXPERTS
 from shared.rpc.samples import Sample, fault_in_tokens, unpack_images
 from shared.runtime.logs import log
 from trainer.blocks import BlockRunner
+from trainer.linear import ReusedGradient, take_over_linear_layers
 from trainer.meshes import Meshes
 from trainer.policy import Actions, Policy
+from trainer.products import Products, fastest_on_this_cpu
 from trainer.sharding import Shards, shard, weights_dtype
 from trainer.text import memory, pass_size
 from trainer.text.context import ContextShare
@@ -54,6 +56,8 @@ class CausalLM(Policy):
     runner: BlockRunner
     settings: memory.PassSettings
     _enough_tokens: int | None = None
+    _head_gradient: ReusedGradient | None = None
+    _products = Products()
     _needs_saved_head = True
     _context: DeviceMesh | None = None
 
@@ -94,13 +98,6 @@ class CausalLM(Policy):
         experts = divide_experts(model, meshes.experts) if meshes.experts is not None else []
         shard(policy, meshes, config, world, shards, experts)
         policy._context = meshes.context
-        embedding: Any = model.get_input_embeddings()
-        if (
-            meshes.weights is None
-            and world.device.type == "cpu"
-            and embedding.weight is model.get_output_embeddings().weight
-        ):
-            embedding.sparse = True  # its few rows are added to the head's gradient, where a table of zeros would be
         register_fsdp_forward_method(policy, "_try_fast_path")
         with torch.no_grad():
             policy._try_fast_path()
@@ -119,7 +116,20 @@ class CausalLM(Policy):
             lean=world.device.type == "cpu",
         )
         policy.runner.recomputes_if_uncompiled = policy.uses_flex and config.trainer.activation_checkpointing is None
+        if world.device.type == "cpu" and compute_dtype(config.model, world.device) == torch.float32 and not compile:
+            policy._products = Products() if config.deterministic else fastest_on_this_cpu()
+            take_over_linear_layers(policy.blocks, policy._products)
+        if meshes.weights is None and world.device.type == "cpu" and not (config.model.lora or is_frozen):
+            policy._spare_memory_traffic()
         return policy
+
+    def _spare_memory_traffic(self) -> None:
+        """For a model that is trained whole, on one CPU rank."""
+        embedding: Any = self.model.get_input_embeddings()
+        head: Any = self.model.get_output_embeddings()
+        if embedding.weight is head.weight:
+            embedding.sparse = True  # its few rows are added to the head's gradient, where a table of zeros would be
+        self._head_gradient = ReusedGradient(head.weight)
 
     def _replace_parts(self, shards: Shards) -> Shards:
         """For a subclass, before the model is adapted and sharded. Gives the shards that are still its own."""
@@ -152,8 +162,11 @@ class CausalLM(Policy):
         # A block has about 12 h^2 weights, and attention takes 2 h multiplications for each key.
         even_depth = 6 * self._text_config.hidden_size
         longest = max(max_tokens, self._config.model.seq_len) if share else 0  # a pass has the memory for either
-        max_tokens = pass_size.shortened(max_tokens, self._enough_tokens, samples)
-        batches = split(samples, max_tokens, num_parts, share_prefixes=share, even_depth=even_depth, max_bundle=longest)
+        cut = partial(split, samples, ranks=num_parts, share_prefixes=share, even_depth=even_depth, max_bundle=longest)
+        batches = cut(short := pass_size.shortened(max_tokens, self._enough_tokens, samples))
+        if len(batches) > 1 and short < max_tokens:  # one pass would compute a shared prefix only once
+            whole = cut(min(max_tokens, short + pass_size.room_before_gradient(self.model)))
+            batches = whole if len(whole) == 1 else batches
         part, place = divmod(self._world.rank, width)
         return [replace(pack(batch, share_prefixes=share), is_copy=place > 0) for batch in batches[part::num_parts]]
 
@@ -193,7 +206,9 @@ class CausalLM(Policy):
         if self._transform is None:
             return own_head_logprobs(self.model, output, *wanted)
         hidden, head = output.last_hidden_state[0], self.model.get_output_embeddings()
-        return target_logprobs(hidden, head, *wanted, self._transform, fuse=self.runner.compiles)
+        if self._head_gradient:
+            self._head_gradient.prepare()
+        return target_logprobs(hidden, head, *wanted, self._transform, self._products, fuse=self.runner.compiles)
 
     def _image_runs(self, tree: Tree) -> list[Run]:
         if not any(sample.conditioning for sample in tree.samples):

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +13,11 @@ from transformers import PreTrainedModel
 from shared.errors import InputError
 from shared.modeling.fast_path import probe_tokens
 from shared.runtime.logs import log
+from trainer.products import Products
 
 CHUNK_LOGITS = 1 << 25  # 128 MB of float32
 GPU_CHUNK_FACTOR = 8  # each chunk adds to the whole head's gradient, which a GPU does no faster than it multiplies
+BLOCK_LOGITS = 1 << 19  # that a CPU takes through pointwise steps together, so that they stay in its cache
 _NEVER = -1e4  # a log-probability whose exponential is 0, in place of minus infinity
 
 
@@ -125,6 +127,7 @@ def target_logprobs(
     targets: Tensor,
     temperature: float,
     transform: LogitTransform | None = None,
+    products: Products | None = None,
     *,
     fuse: bool = False,
 ) -> tuple[Tensor, Tensor]:
@@ -138,7 +141,7 @@ def target_logprobs(
     inside = rows.argsort(stable=True).to(device).split((rows // size).bincount().tolist())
     chunks = [(slice(index * size, (index + 1) * size), each) for index, each in enumerate(inside)]
     plan = _Targets(rows.to(device), targets.to(device), pairs.to(device), chunks)
-    settings = temperature, transform or LogitTransform(), fuse
+    settings = temperature, transform or LogitTransform(), products or Products(), fuse
     logprobs, entropy = _ChunkedHead.apply(hidden[nodes.to(device)], head.weight, head.bias, plan, *settings)
     return logprobs, entropy
 
@@ -154,6 +157,13 @@ def _normalise(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tens
 
 def _scaled_softmax(logits: Tensor, peak: Tensor, factor: Tensor, temperature: float) -> Tensor:
     return (logits - peak[:, None]).div_(temperature).exp_().mul_(factor[:, None]).to(logits.dtype)
+
+
+def _blocks(*tensors: Tensor, fuse: bool) -> Iterator[tuple[Tensor, ...]]:
+    """Runs of the rows of logits, each with those of the tensors that follow."""
+    num_rows, vocab_size = tensors[0].shape
+    size = num_rows if fuse or not tensors[0].is_cpu else max(1, BLOCK_LOGITS // vocab_size)
+    return zip(*(each.split(size) for each in tensors), strict=True)
 
 
 @functools.cache
@@ -182,6 +192,7 @@ class _ChunkedHead(torch.autograd.Function):
         plan: _Targets,
         temperature: float,
         transform: LogitTransform,
+        products: Products,
         fuse: bool,
     ) -> tuple[Tensor, Tensor]:
         rows, targets, _, chunks = plan
@@ -189,11 +200,13 @@ class _ChunkedHead(torch.autograd.Function):
         peak, log_total, entropy = hidden.new_empty(3, len(hidden), dtype=torch.float32)
         normalise = _fused(_normalise) if fuse else _normalise
         for chunk, inside in chunks:
-            logits = transform(torch.nn.functional.linear(hidden[chunk], weight, bias))
-            peak[chunk], log_total[chunk], entropy[chunk] = normalise(logits, temperature)
+            logits = transform(products.linear(hidden[chunk], weight, bias))
+            for block, *results in _blocks(logits, peak[chunk], log_total[chunk], entropy[chunk], fuse=fuse):
+                for result, found in zip(results, normalise(block, temperature), strict=True):
+                    result.copy_(found)
             picked[inside] = logits[rows[inside] - chunk.start, targets[inside]].float()
         ctx.save_for_backward(hidden, weight, bias, peak, log_total, entropy)
-        ctx.plan, ctx.temperature, ctx.transform, ctx.fuse = plan, temperature, transform, fuse
+        ctx.plan, ctx.temperature, ctx.transform, ctx.products, ctx.fuse = plan, temperature, transform, products, fuse
         ctx.last_logits = logits  # these need not be computed again
         ctx.set_materialize_grads(False)  # the entropy's gradient costs nothing unless a loss uses it
         return (picked - peak[rows]) / temperature - log_total[rows], entropy[rows]
@@ -218,10 +231,15 @@ class _ChunkedHead(torch.autograd.Function):
         for chunk, inside in reversed(chunks):
             logits, ctx.last_logits = ctx.last_logits, None
             if logits is None:
-                logits = ctx.transform(torch.nn.functional.linear(hidden[chunk], weight, bias))
-            logit_grad = softmax(logits, peak[chunk], factor[chunk], ctx.temperature)
+                logits = ctx.transform(ctx.products.linear(hidden[chunk], weight, bias))
             row, places = rows[inside], (rows[inside] - chunk.start, targets[inside])
             exact = ((logits[places] - peak[row]) / ctx.temperature).exp() * factor[row] + onehot[inside]
+            if logits.is_cpu and entropy_grad is None and not ctx.transform.cap:  # nothing else reads the logits
+                for block, peaks, factors in _blocks(logits, peak[chunk], factor[chunk], fuse=ctx.fuse):
+                    block.copy_(softmax(block, peaks, factors, ctx.temperature))
+                logit_grad = logits
+            else:
+                logit_grad = softmax(logits, peak[chunk], factor[chunk], ctx.temperature)
             logit_grad[places] = exact.to(logit_grad.dtype)
             if entropy_grad is not None:  # the derivative of the entropy H by the logits is -p * (log p + H)
                 logp = (logits - peak[chunk, None]).div_(ctx.temperature).sub_(log_total[chunk, None]).clamp_(_NEVER)
@@ -229,13 +247,9 @@ class _ChunkedHead(torch.autograd.Function):
             logit_grad = ctx.transform.backward(logit_grad, logits)
             if bias_grad is not None:
                 bias_grad += logit_grad.sum(0)
-            hidden_grad[chunk] = logit_grad @ weight
-            if ctx.needs_input_grad[1]:
-                weight_grad = _add_product(weight_grad, logit_grad.T, hidden[chunk])
-        return hidden_grad, weight_grad if pending is None else None, bias_grad, None, None, None, None
-
-
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    if total is None:
-        return (left @ right).float()
-    return total.addmm_(left, right) if left.dtype == torch.float32 else total.add_(left @ right)
+            hidden_grad[chunk] = ctx.products.multiply(logit_grad, weight)
+            if ctx.needs_input_grad[1] and weight_grad is None:
+                weight_grad = ctx.products.multiply(logit_grad.T, hidden[chunk]).float()
+            elif ctx.needs_input_grad[1]:
+                ctx.products.add_to(weight_grad, logit_grad.T, hidden[chunk])
+        return hidden_grad, weight_grad if pending is None else None, bias_grad, None, None, None, None, None

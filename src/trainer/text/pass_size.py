@@ -17,6 +17,7 @@ from trainer.world import World
 
 TOKENS_FOR_A_THREAD = 256  # a CPU's products get no faster with more rows
 MIN_SAMPLES = 6  # in a shortened pass, since each pass computes a prefix that they share once more
+LEAN_SHARE = 0.7  # of its activations that a block keeps, if it computes pointwise results again
 
 
 def settings_for(model: PreTrainedModel, config: Config, world: World, *, uses_flex: bool) -> PassSettings:
@@ -57,6 +58,14 @@ def shortened(max_tokens: int, enough: int | None, samples: list[Sample]) -> int
     if enough is None:
         return max_tokens
     return min(max_tokens, max([enough, *(MIN_SAMPLES * len(sample.tokens) for sample in samples)]))
+
+
+def room_before_gradient(model: PreTrainedModel) -> int:
+    """The tokens that fit where the gradient will be. A step's first backward pass frees them as it writes that."""
+    trained = [each for each in model.parameters() if each.requires_grad]
+    if any(each.grad is not None for each in trained):
+        return 0
+    return int(sum(each.nbytes for each in trained) / (LEAN_SHARE * _typical_activations(model, 1)))
 
 
 def _is_ample(available: float, model: PreTrainedModel, config: Config) -> bool:

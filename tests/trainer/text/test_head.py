@@ -15,6 +15,7 @@ from trainer.text import head
 @pytest.mark.parametrize("bias", [False, True])
 def test_chunks_give_the_values_and_gradients_of_the_whole(monkeypatch, bias, scale, cap):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 3 * 11)
+    monkeypatch.setattr(head, "BLOCK_LOGITS", 2 * 11)
     torch.manual_seed(0)
     hidden, linear = torch.randn(12, 5, requires_grad=True), torch.nn.Linear(5, 11, bias=bias)
     predictors, targets = torch.randint(12, (40,)), torch.randint(11, (40,))  # with repeats

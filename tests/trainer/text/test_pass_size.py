@@ -10,6 +10,7 @@ from shared.rpc.samples import Sample
 from tandem.plan import memory as plan
 from tests.support.models import make_config_only
 from tests.support.threads import single_world
+from tests.trainer.test_gradients import make_learner
 from trainer.text import pass_size
 from trainer.text.memory import GIB
 
@@ -56,3 +57,20 @@ def test_short_rollouts_get_short_passes_unless_the_size_is_set_or_the_run_deter
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert [tokens(length) for length in (10, 200, 500)] == [512, 1200, 2048]
     assert tokens(10, "--deterministic") == tokens(10, "--trainer.micro-batch-tokens=2048") == 2048
+
+
+@pytest.mark.parametrize(("room", "num_passes"), [(0, 2), (100, 1)])
+def test_a_batch_goes_in_one_pass_if_it_fits_where_the_gradient_will_be(model_of, monkeypatch, room, num_passes):
+    monkeypatch.setattr(pass_size, "enough_tokens", lambda *_: 1)
+    monkeypatch.setattr(pass_size, "room_before_gradient", lambda _: room)
+    policy = make_learner(single_world(), model_of("llama")).policy
+    samples = [Sample.of([first] * 10, [9]) for first in range(3, 13)]  # a shortened pass holds six
+    assert len(policy.pack(samples)) == num_passes
+
+
+def test_that_room_is_gone_once_there_is_a_gradient(sized):
+    model, *_ = sized(64)
+    assert pass_size.room_before_gradient(model) > 0
+    weight = next(model.parameters())
+    weight.grad = torch.empty_like(weight)
+    assert pass_size.room_before_gradient(model) == 0
