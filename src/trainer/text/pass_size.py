@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from shared.config import Config
-from shared.modeling.loading import compute_dtype
+from shared.modeling.loading import blocks_of, compute_dtype
 from shared.rpc.samples import Sample
 from shared.runtime.host_memory import host_memory
 from shared.runtime.logs import log
@@ -61,8 +61,11 @@ def shortened(max_tokens: int, enough: int | None, samples: list[Sample]) -> int
 
 
 def room_before_gradient(model: PreTrainedModel) -> int:
-    """The tokens that fit where the gradient will be. A step's first backward pass frees them as it writes that."""
-    trained = [each for each in model.parameters() if each.requires_grad]
+    """The tokens that fit where the blocks' gradient will be. A step's first backward pass frees them as it goes.
+
+    The head's gradient comes before any are freed, so it gives no room.
+    """
+    trained = [each for block in blocks_of(model) for each in block.parameters() if each.requires_grad]
     if any(each.grad is not None for each in trained):
         return 0
     return int(sum(each.nbytes for each in trained) / (LEAN_SHARE * _typical_activations(model, 1)))

@@ -71,6 +71,6 @@ def test_a_batch_goes_in_one_pass_if_it_fits_where_the_gradient_will_be(model_of
 def test_that_room_is_gone_once_there_is_a_gradient(sized):
     model, *_ = sized(64)
     assert pass_size.room_before_gradient(model) > 0
-    weight = next(model.parameters())
+    weight = model.model.layers[0].mlp.up_proj.weight
     weight.grad = torch.empty_like(weight)
     assert pass_size.room_before_gradient(model) == 0
