@@ -29,6 +29,15 @@ class Counting(torch.optim.Optimizer):
                 own["sum"] = own.get("sum", 0) * group["beta"] + p.grad
                 p -= group["lr"] * group["k"] * own["scale"] * own["sum"]
 
+class Optimistic(torch.optim.SGD):
+    "It keeps each gradient itself, and no copy."
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                p -= group["lr"] * (2 * p.grad - self.state[p].get("previous", p.grad))
+                self.state[p]["previous"] = p.grad
+
 class Listing(torch.optim.SGD):
     def step(self):
         self.state[self.param_groups[0]["params"][0]]["history"] = [1]
@@ -118,6 +127,14 @@ def test_any_optimizers_state_comes_back_on_one_rank(results, model_of, code, ki
     before, after = results[kind]
     for name, weights in step(learner)[0].items():
         assert (weights - after[name]).norm() < 1e-3 * (after[name] - before[name]).norm()
+
+
+def test_a_gradient_that_ones_own_optimizer_keeps_outlasts_the_next_steps_passes(model_of, code):
+    step(learner := learner_with(single_world(), model_of("llama"), {"optimizer": f"{code}:Optimistic"}))
+    kept = {name: learner.optimizer.state[each]["previous"] for name, each in learner.parameters.items()}
+    expected = {name: each.clone() for name, each in kept.items()}
+    learner.forward_backward(BATCH, TEMPERATURE)
+    torch.testing.assert_close(kept, expected, atol=0, rtol=0)
 
 
 def test_another_optimizer_starts_anew_from_the_weights(results, model_of, caplog):

@@ -20,6 +20,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 LOSSES_WITHOUT_SAMPLER = ("cross_entropy", "weighted")  # they need no log-probabilities but the trainer's
 BUILT_IN_LOSSES = ("masked_ratio", "ppo", "cispo", "gspo", *LOSSES_WITHOUT_SAMPLER)
+BUILT_IN_OPTIMIZERS = ("adamw", "muon")
 _CLIPS = {"ppo": (0.2, 0.28), "cispo": (1.0, 4.0), "gspo": (3e-4, 4e-4)}
 
 
@@ -50,7 +51,7 @@ class OptimConfig(Section):
     @field_validator("optimizer")
     @classmethod
     def _is_known(cls, optimizer: str) -> str:
-        return built_in_or_file(optimizer, ("adamw", "muon"))
+        return built_in_or_file(optimizer, BUILT_IN_OPTIMIZERS)
 
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:

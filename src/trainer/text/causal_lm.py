@@ -12,6 +12,7 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers import PreTrainedModel
 
 from shared.config import Config, ModelConfig
+from shared.config.trainer import BUILT_IN_OPTIMIZERS
 from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
 from shared.modeling.attention import TreeAttention, attention_modules, tiles_of
@@ -129,7 +130,8 @@ class CausalLM(Policy):
         head: Any = self.model.get_output_embeddings()
         if embedding.weight is head.weight:
             embedding.sparse = True  # its few rows are added to the head's gradient, where a table of zeros would be
-        self._head_gradient = ReusedGradient(head.weight)
+        if self._config.trainer.optim.optimizer in BUILT_IN_OPTIMIZERS:  # a user's may keep a gradient past its step
+            self._head_gradient = ReusedGradient(head.weight)
 
     def _replace_parts(self, shards: Shards) -> Shards:
         """For a subclass, before the model is adapted and sharded. Gives the shards that are still its own."""
