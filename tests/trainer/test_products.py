@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import torch
 
 from shared.config import Config
 from shared.modeling import onednn
+from tests.support.models import make_model
 from tests.support.ranks import on_ranks
 from tests.support.threads import single_world
 from tests.trainer.test_gradients import KINDS, SETTINGS, gradient_of, make_learner, plain_gradient
@@ -15,6 +17,15 @@ from trainer.linear import take_over_linear_layers
 from trainer.text import causal_lm
 
 pytestmark = pytest.mark.skipif(not onednn.IS_AVAILABLE, reason="this build of torch has no oneDNN")
+
+LAYOUTS = {
+    "rows": lambda matrix: matrix,
+    "columns": lambda matrix: matrix.T.contiguous().T,
+    "part of wider rows": lambda matrix: matrix.repeat(1, 2).chunk(2, 1)[1],
+    "part of longer columns": lambda matrix: matrix.T.repeat(1, 2).chunk(2, 1)[1].T,
+    "one row, expanded": lambda matrix: matrix[:1].expand_as(matrix),
+    "one number, expanded": lambda matrix: matrix[0, 0].expand_as(matrix),
+}
 
 
 def gradient_in_onednn(world, folder, lora=None, **setting):
@@ -101,3 +112,34 @@ for num_rows in [1, 1, *range(2, 2 + onednn.NUM_KERNELS), 1]:
     command = ["env", "ONEDNN_VERBOSE=profile_create", sys.executable, "-c", program]
     built = [line for line in subprocess.check_output(command, text=True).splitlines() if "create:cache_miss" in line]
     assert len(built) == onednn.NUM_KERNELS + 2
+
+
+@pytest.mark.slow
+def test_so_they_are_in_a_trainer_whose_model_calls_onednn_as_it_loads(tmp_path):
+    """torch takes the exact GELU from there, and the caches get their sizes at the first call."""
+    program = """
+import sys, torch
+from shared.config import Config
+from shared.modeling import onednn
+from trainer.text.causal_lm import CausalLM
+from trainer.world import join_world
+CausalLM.load(Config(model={"name": sys.argv[1], "seq_len": 256}), join_world())
+for num_rows in [1, *range(2, 2 + onednn.NUM_KERNELS), 1]:
+    onednn.product(torch.ones(num_rows, 64), torch.ones(64, 77))
+"""
+    unset = ["-uONEDNN_PRIMITIVE_CACHE_CAPACITY", "-uLRU_CACHE_CAPACITY"]  # an earlier test may have set them
+    command = ["env", *unset, "ONEDNN_VERBOSE=profile_create", sys.executable, "-c", program]
+    lines = subprocess.check_output([*command, make_model(tmp_path, hidden_act="gelu")], text=True).splitlines()
+    assert sum("create:cache_miss" in line and "oc77" in line for line in lines) == onednn.NUM_KERNELS + 2
+
+
+@pytest.mark.parametrize("left", LAYOUTS)
+@pytest.mark.parametrize("right", LAYOUTS)
+def test_a_product_in_onednn_takes_any_strides_and_never_the_slow_reference_kernel(left, right, capfd):
+    torch.manual_seed(0)
+    sides = LAYOUTS[left](torch.randn(40, 50)), LAYOUTS[right](torch.randn(50, 60))
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        product = onednn.product(*sides)
+    torch.testing.assert_close(product, sides[0] @ sides[1], atol=1e-4, rtol=1e-4)
+    kernels = re.findall(r"exec,cpu,(?:inner_product|matmul),([^,]+)", capfd.readouterr().out)
+    assert kernels and not any(name.startswith("ref") for name in kernels)

@@ -99,6 +99,9 @@ class CausalLM(Policy):
         experts = divide_experts(model, meshes.experts) if meshes.experts is not None else []
         shard(policy, meshes, config, world, shards, experts)
         policy._context = meshes.context
+        is_float32_on_cpu = world.device.type == "cpu" and compute_dtype(config.model, world.device) == torch.float32
+        if is_float32_on_cpu and not (config.trainer.compile or config.deterministic):
+            policy._products = fastest_on_this_cpu()  # it bounds oneDNN's caches, so it comes before any pass
         register_fsdp_forward_method(policy, "_try_fast_path")
         with torch.no_grad():
             policy._try_fast_path()
@@ -117,8 +120,7 @@ class CausalLM(Policy):
             lean=world.device.type == "cpu",
         )
         policy.runner.recomputes_if_uncompiled = policy.uses_flex and config.trainer.activation_checkpointing is None
-        if world.device.type == "cpu" and compute_dtype(config.model, world.device) == torch.float32 and not compile:
-            policy._products = Products() if config.deterministic else fastest_on_this_cpu()
+        if is_float32_on_cpu and not compile:
             take_over_linear_layers(policy.blocks, policy._products)
         if meshes.weights is None and world.device.type == "cpu" and not (config.model.lora or is_frozen):
             policy._spare_memory_traffic()
