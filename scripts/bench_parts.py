@@ -59,13 +59,14 @@ def train(config, batches):
     from bench_gpu import flops_of
 
     from trainer.learner import Learner
+    from trainer.products import fastest_on_this_cpu
     from trainer.world import join_world
 
     square, learner = torch.randn(2048, 2048), Learner(config, join_world())
     for index, samples in enumerate([batches[0][:2], *batches]):  # the first warms up
         start = time.perf_counter()
         for _ in range(5):
-            square @ square
+            fastest_on_this_cpu().multiply(square, square)
         rate, start = 5 * 2 * 2048**3 / (time.perf_counter() - start), time.perf_counter()
         learner.forward_backward(samples, 1.0)
         tokens = learner.optim_step(0.0)["tokens/computed"]
