@@ -36,7 +36,7 @@ async def generate(name, config, batches):
         envs, _ = await open_environments(config, config.env, WorkerPools(config.output_dir / "log", teardown))
         fleet = await connect_servers(config, teardown)
         await WeightSync(fleet, SavedWeights()).sync(WeightsId("bench", 1, 0))
-        for index, problems in enumerate([range(700, 701), *batches]):  # the first warms up
+        for index, problems in enumerate([range(100, 101), *batches]):  # the first warms up
             start = time.perf_counter()
             groups = (
                 envs["addition"].generate(each, fleet.servers[0], Sampling(8, 1.0, 16, seed_for(each)))
