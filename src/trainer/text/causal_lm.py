@@ -168,8 +168,8 @@ class CausalLM(Policy):
         longest = max(max_tokens, self._config.model.seq_len) if share else 0  # a pass has the memory for either
         cut = partial(split, samples, ranks=num_parts, share_prefixes=share, even_depth=even_depth, max_bundle=longest)
         batches = cut(short := pass_size.shortened(max_tokens, self._enough_tokens, samples))
-        if len(batches) > 1 and short < max_tokens:  # one pass would compute a shared prefix only once
-            whole = cut(min(max_tokens, short + pass_size.room_before_gradient(self.model)))
+        if len(batches) > 1 and short < max_tokens and (room := pass_size.room_before_gradient(self.model)):
+            whole = cut(min(max_tokens, short + room))  # one pass would compute a shared prefix only once
             batches = whole if len(whole) == 1 else batches
         part, place = divmod(self._world.rank, width)
         return [replace(pack(batch, share_prefixes=share), is_copy=place > 0) for batch in batches[part::num_parts]]
