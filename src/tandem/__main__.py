@@ -108,13 +108,13 @@ def plan(args: argparse.Namespace) -> None:
 def report(args: argparse.Namespace) -> None:
     """Write one HTML file with the plots and rollouts of one or more runs, or with a sweep's ranking."""
     from orchestrator.monitor.report import write_report
-    from tandem.sweep import is_sweep, report_sweep
+    from tandem.sweep import report_sweep
 
     path = args.output or (RunFolder(args.run_dir[0]).report if len(args.run_dir) == 1 else Path("report.html"))
     if path.is_dir():
         raise InputError(f"--output: {path} is a folder. Name a file.")
     filters = _filters(args)
-    if len(args.run_dir) == 1 and is_sweep(args.run_dir[0]):
+    if len(args.run_dir) == 1 and RunFolder(args.run_dir[0]).is_sweep:
         if filters:
             raise InputError(f"{filters.flags}: a sweep's report holds no rollouts. Name some of its runs.")
         report_sweep(args.run_dir[0].resolve(), path)
@@ -165,7 +165,7 @@ def servers(args: argparse.Namespace) -> None:
 
 def status(args: argparse.Namespace) -> None:
     """Say whether a run or sweep is starting, running, finished, stopped, failed or dead, and how far it has come."""
-    if RunFolder(args.run_dir).sweep.is_file():
+    if RunFolder(args.run_dir).is_sweep:
         from tandem.sweep.live import sweep_status
 
         of_sweep = sweep_status(args.run_dir)
@@ -193,7 +193,7 @@ def stop(args: argparse.Namespace) -> None:
     def say(text: str) -> None:
         print(printable(text), flush=True)
 
-    if RunFolder(args.run_dir).sweep.is_file():
+    if RunFolder(args.run_dir).is_sweep:
         from tandem.sweep.live import stop_sweep
 
         return stop_sweep(args.run_dir, args.timeout, say)

@@ -99,13 +99,18 @@ def headline_of(name: str, status: RunStatus, progress: str) -> str:
     return printable(f"{name}: {status.state}{where} {progress}{why}")
 
 
-def snapshots(run_dir: Path) -> Iterator[Snapshot]:
-    """At least one. All but the last are of a live run."""
-    run, status = existing_run(run_dir), None
-    for status in follow(run):
-        yield Snapshot.of(run, status)
+def statuses(folder: RunFolder) -> Iterator[RunStatus]:
+    """Those of a run or a sweep, from now on. There is at least one, and all but the last are live."""
+    status = None
+    for status in follow(folder):
+        yield status
     if not status:
-        yield Snapshot.of(run, _without_a_status(run))
+        yield _without_a_status(folder)
+
+
+def snapshots(run_dir: Path) -> Iterator[Snapshot]:
+    run = existing_run(run_dir)
+    return (Snapshot.of(run, status) for status in statuses(run))
 
 
 def watch(run_dir: Path, console: Console) -> RunState:
@@ -122,6 +127,8 @@ def watch(run_dir: Path, console: Console) -> RunState:
 
 
 def _without_a_status(run: RunFolder) -> RunStatus:
+    if run.is_sweep:
+        return RunStatus("", "", None, RunState.UNKNOWN, "it has left no status")
     end = _max_steps(run)
     if end and end == max(steps_in(run.checkpoints), default=None) and is_kept(run.weights_at(end)):
         return RunStatus("", "", None, RunState.FINISHED)

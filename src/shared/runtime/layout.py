@@ -76,6 +76,10 @@ class RunFolder:
         """The one that this checkpoint lies in."""
         return cls(checkpoint.absolute().parent.parent)
 
+    @property
+    def is_sweep(self) -> bool:
+        return self.sweep.is_file()
+
     def earlier_config(self, attempt: int) -> Path:
         """A config that a later start has replaced, by the last start that used it."""
         return self.root / "earlier_configs" / f"attempt_{attempt}.toml"

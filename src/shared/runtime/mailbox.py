@@ -24,7 +24,7 @@ def existing_run(run_dir: Path) -> RunFolder:
     run = RunFolder(run_dir)
     if run.lock.exists() or run.identity.exists():
         return run
-    if run.sweep.exists():
+    if run.is_sweep:
         names = sorted(path.name for path in run_dir.iterdir() if RunFolder(path).identity.exists())
         raise InputError(
             f"{run_dir} holds a sweep, which only `status`, `stop` and `report` take as a whole. "

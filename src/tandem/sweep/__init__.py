@@ -74,10 +74,6 @@ def sweep(args: Sequence[str], options: Options) -> bool:
     return not num_left
 
 
-def is_sweep(folder: Path) -> bool:
-    return RunFolder(folder).sweep.is_file()
-
-
 def report_sweep(root: Path, path: Path) -> None:
     """For `tandem report`, also while the sweep runs."""
     write_sweep_report(root, ranking := Ranking(root, Record.read(root)), path)

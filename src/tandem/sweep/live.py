@@ -1,16 +1,16 @@
 """`tandem status` and `tandem stop` on a sweep's folder, where the sweep keeps a status as a run does."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from shared.errors import TandemError
 from shared.runtime.layout import RunFolder
 from shared.runtime.logs import printable
-from shared.runtime.run_status import RunState, RunStatus, follow, mailbox_of
-from tandem.status import Snapshot, headline_of, snapshots
-from tandem.steer import post, within
+from shared.runtime.run_status import RunState, RunStatus, mailbox_of
+from tandem.status import Snapshot, headline_of, snapshots, statuses
+from tandem.steer import nothing_to_stop, stop_and_wait
 from tandem.sweep.record import Record
 
 
@@ -42,26 +42,20 @@ class SweepSnapshot:
 
 
 def sweep_status(root: Path) -> SweepSnapshot:
-    return SweepSnapshot.of(root, next(_statuses(root)))
+    return SweepSnapshot.of(root, next(statuses(RunFolder(root))))
 
 
 def stop_sweep(root: Path, timeout: float, say: Callable[[str], object]) -> None:
     """Returns once the sweep has ended and its runs have saved, or at once if it had ended before."""
-    following = _statuses(root)
-    first = last = next(following)
+    folder = RunFolder(root)
+    first = next(statuses(folder))
     if not first.state.is_live:
-        text = SweepSnapshot.of(root, first).as_text()
-        if first.state in (RunState.FROZEN, RunState.UNKNOWN):
-            raise TandemError(f"the sweep does not answer, so it was not stopped. {text}")
-        say(f"There is nothing to stop. {text}")
+        say(nothing_to_stop(folder, first, SweepSnapshot.of(root, first).as_text()))
         return
     before = _last_words(root)
-    post(RunFolder(root), first, stop=True)
-    say("Asked the sweep to stop. Waiting for the checkpoints of its runs.")
-    for last in within(timeout, following, "the sweep has not stopped yet, and goes on stopping"):
-        if last.launch != first.launch:
-            say("The sweep has ended, and another has started in its folder.")
-            return
+    announcement = "Asked the sweep to stop. Waiting for the checkpoints of its runs."
+    if not (last := stop_and_wait(folder, first, announcement, timeout, say)):
+        return
     end = SweepSnapshot.of(root, last)
     were_live = {name: end.runs[name] for name, status in _last_words(root).items() if status != before.get(name)}
     if lost := [name for name, run in were_live.items() if run and not run.has_ended_well]:
@@ -73,12 +67,3 @@ def stop_sweep(root: Path, timeout: float, say: Callable[[str], object]) -> None
 
 def _last_words(root: Path) -> dict[str, RunStatus | None]:
     return {entry.folder: mailbox_of(RunFolder(root / entry.folder)).last_reply() for entry in Record.read(root).runs}
-
-
-def _statuses(root: Path) -> Iterator[RunStatus]:
-    """At least one. All but the last are of a live sweep."""
-    status = None
-    for status in follow(RunFolder(root)):
-        yield status
-    if not status:
-        yield RunStatus("", "", None, RunState.UNKNOWN, "it has left no status")
