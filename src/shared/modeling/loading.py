@@ -61,8 +61,10 @@ def _language_part(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def blocks_of(model: PreTrainedModel) -> list[torch.nn.Module]:
-    """Its repeated layers."""
-    return [each for each in model.modules() if type(each).__name__ in (model._no_split_modules or ())]
+    """Its repeated layers. Some models, such as Mamba, name a part of a layer too, which is left out."""
+    named = [each for each in model.modules() if type(each).__name__ in (model._no_split_modules or ())]
+    parts = {part for each in named for part in each.modules() if part is not each}
+    return [each for each in named if each not in parts]
 
 
 def load_model(

@@ -119,7 +119,7 @@ def test_a_model_that_is_no_causal_one_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", [kind for kind in ARCHITECTURES if kind not in ("mamba", "recurrent")])
+@pytest.mark.parametrize("kind", [kind for kind in ARCHITECTURES if kind != "recurrent"])
 def test_what_a_pass_keeps_is_counted_for_each_family(model_of, kind, dtype):
     saved = Footprint.of(parse([f"--model.name={model_of(kind)}"], {}), dtype).saved
     typical = (0, 26 * 32 * dtype.itemsize)
