@@ -21,6 +21,11 @@ def take_over_linear_layers(blocks: Iterable[nn.Module], products: Products) -> 
             layer.forward = partial(_forward, layer, products)  # type: ignore[method-assign]
 
 
+def gradient_to_add_to(weight: Tensor) -> Tensor | None:
+    """That of the earlier passes, if a backward pass may add to it in place. It then gives autograd none."""
+    return weight.grad if weight.is_leaf and weight.dtype == torch.float32 else None
+
+
 class ReusedGradient:
     """One weight's gradient, in the same memory at every step. The system would map a large one anew, page by page."""
 
@@ -52,7 +57,7 @@ class _Linear(torch.autograd.Function):
         rows_grad = products.multiply(grad, weight) if ctx.needs_input_grad[0] else None
         if not ctx.needs_input_grad[1]:
             return rows_grad, None, None
-        if not weight.is_leaf or weight.grad is None:
+        if (pending := gradient_to_add_to(weight)) is None:
             return rows_grad, products.multiply(grad.T, rows), None
-        products.add_to(weight.grad, grad.T, rows)
+        products.add_to(pending, grad.T, rows)
         return rows_grad, None, None

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from shared.errors import InputError
 from shared.modeling.fast_path import probe_tokens
 from shared.runtime.logs import log
+from trainer.linear import gradient_to_add_to
 from trainer.products import Products
 
 CHUNK_LOGITS = 1 << 25  # 128 MB of float32
@@ -225,7 +226,7 @@ class _ChunkedHead(torch.autograd.Function):
         softmax = _fused(_scaled_softmax) if ctx.fuse else _scaled_softmax
         hidden_grad = torch.empty_like(hidden)
         # Adding to the gradient of earlier passes in place saves a second table of the vocabulary's size.
-        pending = weight.grad if weight.is_leaf and weight.dtype == torch.float32 else None
+        pending = gradient_to_add_to(weight)
         weight_grad: Tensor | None = pending
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk, inside in reversed(chunks):
