@@ -32,6 +32,7 @@ def test_sft_is_steered_and_stopped_from_another_terminal(project, command, tand
     step = project.steps()[-1]["step"]
     assert f"stopped at step {step} (by `tandem stop`)" in said and project.checkpoints() == [step]
     assert sft.wait() == 143 and "Restarting" not in sft.output and project.steps()[-1]["lr"] == 2e-5
+    assert "stopped by `tandem stop`" in sft.output and "SIGTERM" not in sft.output
     assert f"stopped at step {step}" in watch.succeeds().output
     assert json.loads(tandem("status", "--json").succeeds().output)["step"] == step
     sft.assert_all_gone()

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import signal
 import threading
 from contextlib import nullcontext
 from pathlib import Path
@@ -99,6 +100,19 @@ def test_stop_becomes_a_sigterm_and_says_whether_the_last_step_was_saved(run, mo
     with Beacon(run) as beacon, nullcontext() if is_saved else failure:
         stop(run.root, 60, said.append)
     assert ("stopped at step 3 (by `tandem stop`)" in said[-1]) == is_saved
+
+
+@pytest.mark.parametrize("error", [Stopped, KeyboardInterrupt])
+@pytest.mark.parametrize(("is_asked", "cause"), [(True, "`tandem stop`"), (False, "SIGTERM")])
+def test_the_error_that_ends_a_run_says_what_stopped_it(run, monkeypatch, error, is_asked, cause):
+    """`rl` may pass the signal on before its orchestrator has read the request."""
+    monkeypatch.setattr(Beacon, "_tick", lambda self: None)
+    with pytest.raises(Stopped) as caught, Beacon(run) as beacon:
+        request = Request(beacon.launch if is_asked else "earlier", "a", stop=True)
+        mailbox_of(run).post([msgspec.json.encode(request).decode()])
+        raise error(signal.SIGTERM)
+    assert (str(caught.value), caught.value.exit_code) == (f"stopped by {cause}", 143)
+    assert status_of(run)["reason"] == f"stopped by {cause}"
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

@@ -54,14 +54,21 @@ class Beacon:
         threading.Thread(target=self._tick, name="beacon", daemon=True).start()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            error = Stopped(error.args[0] if error.args else signal.SIGINT)
+    def __exit__(self, kind: object, caught: BaseException | None, traceback: object) -> None:
+        error = caught
+        if isinstance(caught, KeyboardInterrupt):
+            error = Stopped(caught.args[0] if caught.args else signal.SIGINT)
+        if isinstance(error, Stopped):
+            with self._mutex:
+                self._read_requests()  # `rl` may have seen one first, and passed its signal on
+            error.args = (self._crediting_the_request(str(error)),)
         if error is None:
             self.end(0)
         else:
             self.end(exit_code_of(error), describe(error))
         self._resources.close()
+        if error and error is not caught:  # an interrupt can name only the signal
+            raise error from None
 
     def update(self, **fields: Any) -> None:
         """Fields of `RunStatus`, for the next tick."""
@@ -70,9 +77,7 @@ class Beacon:
     def end(self, exit_code: int, reason: str | None = None) -> None:
         """Write the last status. Only the first call counts."""
         state = RunState.STOPPED if exit_code > 128 else RunState.FAILED if exit_code else RunState.FINISHED
-        reason = hide(reason or self._status.reason or "") if exit_code else None
-        if reason and self._is_asked_to_stop:
-            reason = reason.replace(str(Stopped(signal.SIGTERM)), "stopped by `tandem stop`", 1)
+        reason = self._crediting_the_request(hide(reason or self._status.reason or "")) if exit_code else ""
         with self._mutex:
             self.update(state=RunState.STOPPING if _PARENTS_LAUNCH else state, reason=reason or None)
             self._write()
@@ -113,8 +118,16 @@ class Beacon:
             self._wake.clear()
             with self._mutex:
                 if not self._is_closed:
-                    self._read_requests()
+                    self._heed_requests()
                     self._write()
+
+    def _heed_requests(self) -> None:
+        was_asked_to_stop = self._is_asked_to_stop
+        self._read_requests()
+        if self._is_asked_to_stop and not was_asked_to_stop:
+            if self._is_writer:
+                log.info("`tandem stop` has asked the run to stop")
+            os.kill(os.getpid(), signal.SIGTERM)
 
     def _read_requests(self) -> None:
         requests = []
@@ -127,11 +140,13 @@ class Beacon:
                 requests.append(msgspec.json.decode(line, type=Request))
         own = [request for request in requests if request.launch == self.launch]
         self._to_answer = [request for request in own if not request.stop]
-        if any(request.stop for request in own) and not self._is_asked_to_stop:
-            self._is_asked_to_stop = True
-            if self._is_writer:
-                log.info("`tandem stop` has asked the run to stop")
-            os.kill(os.getpid(), signal.SIGTERM)
+        self._is_asked_to_stop |= any(request.stop for request in own)
+
+    def _crediting_the_request(self, reason: str) -> str:
+        """Names `tandem stop` in place of the signal that it became."""
+        if not self._is_asked_to_stop:
+            return reason
+        return reason.replace(str(Stopped(signal.SIGTERM)), "stopped by `tandem stop`", 1)
 
     def _write(self) -> None:
         if self._is_writer and not self._is_closed:
