@@ -3,7 +3,9 @@
 import json
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -52,32 +54,19 @@ _STATISTICS = ("num_groups", "mean_reward", "ticket", "num_equal")
 _SAMPLER_SCALARS = ("epoch", "cursor", "pool_credit")
 _FILES = "data-*.arrow"  # the library leaves others there when a user filters the dataset
 _LARGE = ("arrays", "attachments")  # the fields of a rollout whose `data` never is in memory all at once
+_GROUPS_IN_A_PART = 32  # Arrow has a copy of each one's tokens while the part is written
+_GROUPS_IN_A_CALL = 4  # to Arrow, which holds the interpreter throughout
 
 
 def save(contents: BufferState, problems: dict[str, pa.ChunkedArray], path: Path, scratch: Path | None = None) -> None:
     """Built from whole arrays, so that a thread running this hardly ever holds the interpreter."""
     spool = Spool(scratch)
     groups = sorted([*contents.pending.values(), *contents.dropped], key=lambda group: group.draw.problem_id)
-    tables = []
-    for env, sampler in contents.samplers.items():
-        own = [group for group in groups if group.draw.env == env]
-        ids = np.arange(len(sampler.order))
-        positions = np.empty_like(ids)
-        positions[sampler.order] = ids
-        offsets = np.searchsorted([group.draw.problem_id for group in own], np.arange(len(ids) + 1))
-        columns = [
-            pa.repeat(pa.scalar(env, pa.large_string()), len(ids)),
-            ids,
-            problems[env],
-            positions,
-            sampler.num_groups,
-            pa.array(sampler.mean_reward, from_pandas=True),
-            pa.array(POOLS).take(sampler.pool),
-            sampler.ticket,
-            sampler.num_equal,
-            _groups_column(own, offsets, spool),
-        ]
-        tables.append(pa.table(columns, schema=SCHEMA))
+    parts = (
+        part
+        for env, sampler in contents.samplers.items()
+        for part in _parts(env, problems[env], sampler, [group for group in groups if group.draw.env == env], spool)
+    )
     scalars = {name: getattr(contents, name) for name in _COUNTERS} | {
         "format": FORMAT,
         "repeats": [asdict(draw) for draw in contents.repeats],
@@ -91,7 +80,7 @@ def save(contents: BufferState, problems: dict[str, pa.ChunkedArray], path: Path
     empty = datasets.Dataset(SCHEMA.empty_table(), info, fingerprint=uuid.uuid4().hex)
     empty.save_to_disk(str(path), num_shards=1)
     [file] = path.glob(_FILES)
-    write_table(pa.concat_tables(tables).replace_schema_metadata(info.features.arrow_schema.metadata), file)
+    write_table(parts, SCHEMA.with_metadata(info.features.arrow_schema.metadata), file)
 
 
 def load(path: Path, scratch: Path | None = None) -> BufferState:
@@ -120,15 +109,44 @@ def load(path: Path, scratch: Path | None = None) -> BufferState:
     )
 
 
+def _parts(
+    env: str, problems: pa.ChunkedArray, sampler: ProblemSampler, groups: list[Group], spool: Spool
+) -> Iterator[pa.Table]:
+    """An environment's rows, with a few of its groups at a time. `groups` are in the order of their problems."""
+    ids = np.arange(len(sampler.order))
+    positions = np.empty_like(ids)
+    positions[sampler.order] = ids
+    columns = [
+        pa.repeat(pa.scalar(env, pa.large_string()), len(ids)),
+        ids,
+        problems,
+        positions,
+        sampler.num_groups,
+        pa.array(sampler.mean_reward, from_pandas=True),
+        pa.array(POOLS).take(sampler.pool),
+        sampler.ticket,
+        sampler.num_equal,
+    ]
+    last = SCHEMA.get_field_index("groups")
+    table = pa.table(columns, schema=SCHEMA.remove(last))
+    problem_ids = [group.draw.problem_id for group in groups]
+    offsets = np.searchsorted(problem_ids, np.arange(len(ids) + 1))
+    for start, end in pairwise(sorted({0, *problem_ids[::_GROUPS_IN_A_PART], len(ids)})):
+        own = _groups_column(groups[offsets[start] : offsets[end]], offsets[start : end + 1] - offsets[start], spool)
+        yield table[start:end].append_column(SCHEMA.field(last), own)
+
+
 def _groups_column(groups: list[Group], offsets: Any, spool: Spool) -> pa.Array:
     """The column is built without its large values, which then join it from the spool."""
     large: dict[str, list[Bytes | None]] = {field: [] for field in _LARGE}
     arrays = [pa.array([], _GROUP)]
-    for record in map(_record, groups):
+    for start in range(0, len(groups), _GROUPS_IN_A_CALL):
+        records = list(map(_record, groups[start : start + _GROUPS_IN_A_CALL]))
+        rollouts = [rollout for record in records for rollout in record["rollouts"]]
         for field, values in large.items():
-            values += [each.pop("data") for rollout in record["rollouts"] for each in rollout[field]]
+            values += [each.pop("data") for rollout in rollouts for each in rollout[field]]
         time.sleep(1e-4)  # Arrow lets go of the interpreter too briefly for the event loop's thread to take it
-        arrays.append(pa.array([record], _GROUP))
+        arrays.append(pa.array(records, _GROUP))
     column = pa.LargeListArray.from_arrays(offsets, pa.concat_arrays(arrays))
     for field, values in large.items():
         column = with_field(column, ("rollouts", field, "data"), binary_array(values, spool))

@@ -1,7 +1,7 @@
 """Writing and reading an Arrow table whose binary values are too large to hold in memory all at once."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,10 @@ def with_field(lists: pa.Array, path: Sequence[str], values: pa.Array) -> pa.Arr
     return pa.LargeListArray.from_arrays(lists.offsets, pa.StructArray.from_arrays(children, fields=list(structs.type)))
 
 
-def write_table(table: pa.Table, path: Path) -> None:
-    with _InPieces(io.FileIO(path, "w")) as file, pa.ipc.new_stream(file, table.schema) as writer:
-        writer.write_table(table, _ROWS_IN_A_BATCH)
+def write_table(parts: Iterable[pa.Table], schema: pa.Schema, path: Path) -> None:
+    with _InPieces(io.FileIO(path, "w")) as file, pa.ipc.new_stream(file, schema) as writer:
+        for part in parts:
+            writer.write_table(part, _ROWS_IN_A_BATCH)
 
 
 class _InPieces(io.BufferedWriter):

@@ -142,9 +142,10 @@ class ChatFormat(ChatTemplate):
             except ValueError as error:
                 calls = [{"name": "unknown", "arguments": {}, "error": f"the tool call cannot be read: {error!s:.300}"}]
         try:
-            return replace(self._without_frame(self._parser.parse(context, reply, [])), calls=calls)
+            parsed = self._without_frame(self._parser.parse(context, reply, []))
         except ValueError:  # it is a loop of markers, and none of that is an answer
-            return ParsedReply(reasoning=reply, calls=calls)
+            parsed = ParsedReply(reasoning=reply)
+        return ParsedReply(parsed.content, parsed.reasoning, calls)
 
     # Extending
 

@@ -7,6 +7,7 @@ The buffer, the metrics and the planner read only the summary. A payload is open
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -64,17 +65,24 @@ class TokenSequence:
         return len(self.choices.get(EXPERTS, ()))
 
     def with_sampled(self, token_ids: Ints, logprobs: Floats, choices: Choices | None = None) -> Self:
-        positions = np.arange(len(self), len(self) + len(token_ids), dtype=np.int32)
-        return type(self)(
-            np.concatenate([self.token_ids, token_ids]),
-            np.concatenate([self.positions, positions]),
-            np.concatenate([self.logprobs, logprobs]),
-            joined([(self.choices, self.num_routed + 1), (choices or {}, len(self) + len(token_ids))]),
-        )
+        start, end = len(self), len(self) + len(token_ids)
+        positions = _counting(end.bit_length())[start:end]
+        if len(self.positions):
+            positions, logprobs = np.concatenate([self.positions, positions]), np.concatenate([self.logprobs, logprobs])
+        chosen = joined([(self.choices, self.num_routed + 1), (choices, end)]) if choices else self.choices
+        return type(self)(np.concatenate([self.token_ids, token_ids]), positions, logprobs, chosen)
 
     def with_context(self, token_ids: list[int]) -> Self:
         """These tokens carry no loss."""
         return replace(self, token_ids=np.concatenate([self.token_ids, np.array(token_ids, np.int32)]))
+
+
+@cache
+def _counting(num_bits: int) -> Ints:
+    """0, 1, 2 and so on. Positions are views of it, since copies would be a quarter of the buffer's memory."""
+    numbers = np.arange(1 << num_bits, dtype=np.int32)
+    numbers.flags.writeable = False
+    return numbers
 
 
 @dataclass(frozen=True, slots=True)
