@@ -4,6 +4,7 @@ The readers of a row decide by its names, its types and its keywords, and by whe
 The outline keeps all of that. So rows of one outline become the same conversation, but for the words in it.
 """
 
+import json
 import re
 from collections.abc import Hashable, Iterator
 from itertools import count
@@ -17,6 +18,15 @@ _WORD = "tandemText7f3a"
 _MARK = _WORD + '"{}x'  # with a quote, which shows if the text is escaped on its way
 _MARKS = re.compile(_MARK.format(r"(\d+)"))
 _LONGEST_NUMBERS = {int: -(2**63), float: -1.2345678901234567e-100}
+
+# Patterns for what `json.dumps` writes. They need not match all of a kind, but must match nothing else.
+_CHARACTER = r"[ !#-\[\]-~]|\\[^u]|\\u(?:[^d]...|d[0-7]..|d[89ab]..\\ud[c-f]..)"  # no half of a surrogate pair
+_FIRST_CHARACTER = r'[!#-Z\]-z]|\\["\\]|\\u(?:0[1-9a-f]|[4-9a-c].)..'  # no white space, and no opening bracket
+_PATTERNS = {
+    str: f'"(?:{_FIRST_CHARACTER})(?:{_CHARACTER})*"',
+    int: r"-?\d{1,19}",
+    float: r"-?\d+[.e][-+e\d]+",
+}
 
 
 def outline_of(value: Any, texts: list[str]) -> Hashable:
@@ -51,6 +61,16 @@ def _filled(part: Any, numbers: Iterator[int]) -> Any:
         return _MARK.format(next(numbers)) if part is str else _LONGEST_NUMBERS.get(part, part)
     is_object, *values = (_filled(each, numbers) for each in part)
     return dict(zip(values[::2], values[1::2], strict=True)) if is_object else values
+
+
+def pattern_of(part: Hashable) -> str:
+    """A regular expression for the JSON of an outline's rows. Most of them match it, and no other row does."""
+    if not isinstance(part, tuple):
+        return _PATTERNS[part] if isinstance(part, type) else re.escape(json.dumps(part))
+    is_object, values = part[0], list(map(pattern_of, part[1:]))
+    if is_object:
+        return r"\{" + ", ".join(map("{}: {}".format, values[::2], values[1::2])) + r"\}"
+    return r"\[" + ", ".join(values) + r"\]"
 
 
 def as_format(text: str) -> str:

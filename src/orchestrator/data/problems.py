@@ -120,7 +120,7 @@ def _dump_each(rows: list[Row], default: Callable[[Any], Any] | None = None) -> 
     """What `json.dumps` gives for each. Half of a call's time goes to setting it up, so one call does them all."""
     spaced: list[Any] = [_BETWEEN_ROWS] * (2 * len(rows) - 1)
     spaced[::2] = rows
-    texts = json.dumps(spaced, default=default)[1:-1].split(f', "{_BETWEEN_ROWS}", ')
+    texts = json.dumps(spaced, default=default, check_circular=False)[1:-1].split(f', "{_BETWEEN_ROWS}", ')
     has_mark_inside = len(texts) != len(rows)
     return [json.dumps(row, default=default) for row in rows] if has_mark_inside else texts
 

@@ -236,7 +236,8 @@ class EpisodeRunner:
 
         model, prompt_check = self.chat.tokenizer.model, PromptCheck(self.prompts, self.chat, check)
         max_len = model.max_prompt_len
-        measured = map_beside(too_long_in, checked_batches(problems, self.config, to_measure))
+        batches = checked_batches(problems, self.config, to_measure, prompt_check.passes_unread)
+        measured = map_beside(too_long_in, batches)
         too_long = {row: length for lengths in measured for row, length in lengths.items()}
         reply = f"a reply of {room} tokens" if (room := model.seq_len - max_len) > 1 else "a reply"
         fault = f"model.seq_len = {model.seq_len} leaves no room for {reply} to {len(too_long)} of the prompts"

@@ -29,8 +29,8 @@ _ANY_TOOL = {
     "function": {"name": MARK, "description": "", "parameters": {"type": "object", "properties": {}}},
 }
 _KNOWN_MARKERS = (
-    r"<\|(?:im_start|im_end|begin_of_text|start_header_id|eot_id|system|user|assistant)\|>"
-    r"|\[/?INST\]|<bos>|<start_of_turn>"
+    *("<|im_start|>", "<|im_end|>", "<|begin_of_text|>", "<|start_header_id|>", "<|eot_id|>"),
+    *("<|system|>", "<|user|>", "<|assistant|>", "[INST]", "[/INST]", "<bos>", "<start_of_turn>"),
 )
 
 
@@ -70,9 +70,12 @@ class ChatTemplate:
         special = turn | {token for token, is_special in added.items() if is_special}
         self.escape_data, self.escape_answer = Escaper(turn), Escaper(special)
         self.escape_result = Escaper(special | {token for token in added if token in str(tokenizer.own.chat_template)})
-        self._marker = re.compile("|".join([_KNOWN_MARKERS, *(re.escape(token) for token in turn if token.strip())]))
+        markers = [*_KNOWN_MARKERS, *filter(str.strip, turn)]
+        self._marker = re.compile("|".join(map(re.escape, markers)))
         head, _, tail = self.try_render([_QUESTION]).partition(MARK)
-        self._user_frame = (head.strip().rpartition("\n")[2], tail.strip())
+        frame_ends = [head.strip().rpartition("\n")[2], tail.strip()]
+        self._user_frame = frame_ends if min(map(len, frame_ends)) > 4 else []
+        self.signs_of_template = markers + self._user_frame[1:]  # a text that `is_templated` has one of them
 
     def render(self, conversation: Conversation, *, for_reply: bool = True) -> str:
         """Control tokens that the messages spell are escaped, for `encode` or `as_written`."""
@@ -153,8 +156,7 @@ class ChatTemplate:
         """It begins with a marker and has another, or it has the text that the template puts around a question."""
         if (first := self._marker.match(text := text.lstrip())) and self._marker.search(text, first.end()):
             return self.has_template
-        head, tail = self._user_frame
-        return len(head) > 4 and len(tail) > 4 and head in text and tail in text
+        return bool(frame := self._user_frame) and frame[0] in text and frame[1] in text
 
     def check_shape(self, conversation: Conversation, first: int = 0) -> int:
         """Render it with a mark in place of each text, once for each shape, and see that every mark comes out."""

@@ -24,7 +24,6 @@ from shared.errors import InputError
 from shared.modeling.architecture import load_architecture
 from shared.rpc.choices import KEPT_TOKENS
 
-_METRIC = re.compile(r"^(?:vllm|tandem):(\w+)(?:{.*})? (\S+)", re.MULTILINE)  # a line in Prometheus' format
 _PROGRESS = ("generation_tokens_total", "prompt_tokens_total", "layers_total")
 _ACTIVITY = ("num_requests_running", "num_requests_waiting", "generation_tokens_total")
 _ALL_TOKENS = 1 << 30  # as a top-k, which vLLM lowers to the vocabulary's size
@@ -55,7 +54,9 @@ class HttpEngine(engines.Engine):
         """Those of the named metrics that it reports, each summed over the engines behind it."""
         with suppress(ServerError, TimeoutError, ValueError):
             async with asyncio.timeout(timeout):
-                lines = _METRIC.findall((await self._http.request("GET", "/metrics")).decode())
+                page = (await self._http.request("GET", "/metrics")).decode()
+            # Lines in Prometheus' format. A pattern that begins with a line break is found faster than one with `^`.
+            lines = re.findall(rf"\n(?:vllm|tandem):({'|'.join(names)})(?:{{.*}})? (\S+)", f"\n{page}")
             values = {name: [float(value) for each, value in lines if each == name] for name in names}
             return {name: sum(each) for name, each in values.items() if each and math.isfinite(sum(each))}
         return {}

@@ -51,7 +51,9 @@ def busy_buffer():
     return buffer
 
 
-def test_everything_comes_back(tmp_path):
+@pytest.mark.parametrize("groups_in_a_part", [1, 3, 32])
+def test_everything_comes_back(tmp_path, monkeypatch, groups_in_a_part):
+    monkeypatch.setattr(buffer_dataset, "_GROUPS_IN_A_PART", groups_in_a_part)
     buffer = busy_buffer()
     buffer_dataset.save(buffer.snapshot(), problems_for(buffer), tmp_path / "buffer")
     datasets.load_from_disk(tmp_path / "buffer").filter(lambda row: row["groups"])  # it leaves a file of its own there

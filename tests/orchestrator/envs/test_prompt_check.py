@@ -1,8 +1,12 @@
 import json
 import random
+import re
+import sys
 
+import pyarrow as pa
 import pytest
 
+from orchestrator.data.outline import outline_of, pattern_of
 from orchestrator.data.prompts import Prompts
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.envs.prompt_check import PromptCheck
@@ -94,6 +98,26 @@ def test_a_row_gets_the_verdict_that_it_would_get_if_it_were_rendered_and_tokeni
         expected = outcome(in_full, row)
         assert verdict == expected or (isinstance(verdict, str) and isinstance(expected, str)), row
     assert True in verdicts and False in verdicts and any(isinstance(each, str) for each in verdicts)
+
+    texts, passed_unread = list(map(json.dumps, rows)), set()
+    for first in texts[:200]:
+        passes = prompt_check.passes_unread(pa.array([first, *texts], pa.large_string()))
+        passed_unread |= set(passes[1:].nonzero()[0])
+    assert all(outcome(in_full, rows[index]) is True for index in passed_unread)
+    assert len(passed_unread) > 20 or layout not in ("text", "a system prompt with braces", "messages", "ShareGPT")
+
+
+def test_only_a_row_of_an_outline_matches_its_pattern():
+    usual = {"prompt": "q", "n": 1, "x": 0.5, "more": [{"role": "user"}, None, True]}
+    outline = outline_of(usual, [])
+    matches = re.compile(pattern_of(outline)).fullmatch
+    characters = [chr(code) for code in (*range(0x3100), 0x4E2D, 0xD7FF, 0xD800, 0xDFFF, 0xFEFF, sys.maxunicode)]
+    values = [*ODD_VALUES, *characters, *(f"a{each}" for each in characters), 1e-7, -1e300, -3, float("inf")]
+    rows = [usual | {name: value} for value in values for name in ("prompt", "n", "x")]
+    matching = [row for row in rows if matches(json.dumps(row))]
+    assert all(outline_of(row, []) == outline and row["prompt"].encode() for row in matching)
+    assert {"q", "中", "aé", 'a"', "a\n", f"a{chr(sys.maxunicode)}"} <= {row["prompt"] for row in matching}
+    assert {1e-7, -1e300} <= {row["x"] for row in matching}
 
 
 @pytest.mark.parametrize(
