@@ -24,6 +24,7 @@ from shared.runtime.logs import log
 
 MAX_RUNNING = 512
 MAX_SLOTS = 1 << 20
+TOKENS_BETWEEN_TRIMS = 1000  # of the heap. The next pass pays a page fault for all that it takes again.
 
 
 class Engine(BaseEngine[Sequence]):
@@ -56,6 +57,7 @@ class Engine(BaseEngine[Sequence]):
             block.register_forward_pre_hook(lambda *_: borrow_idle_cores(cores))
         self._encoder = ImageEncoder(config.model, self._dtype, self._device, config.output_dir)
         self._encoder.on_load = self.progress.watch
+        self._trimmed_at = 0
 
     def step(self) -> list[Sequence]:
         """Returns the sequences that finished."""
@@ -80,6 +82,8 @@ class Engine(BaseEngine[Sequence]):
                 sequence.append(token, logprob)
             self.num_actions += len(batch)
         self.running = [sequence for sequence in running if not sequence.finish_reason]
+        if not self.has_work and self.num_actions - self._trimmed_at >= TOKENS_BETWEEN_TRIMS:
+            self._trim()  # it now waits for the trainer, whose peak is yet to come
         return [sequence for sequence in running if sequence.finish_reason]
 
     def forget(self) -> None:
@@ -101,8 +105,12 @@ class Engine(BaseEngine[Sequence]):
         self._runner.release()  # an evaluation fills far more of the cache than a step does
         for projection in self._projections:
             projection.forget_int8()
-        return_freed_memory()
+        self._trim()
         reload_in_place(self._runner.model, path, self._architecture, self._dtype)
+
+    def _trim(self) -> None:
+        return_freed_memory()
+        self._trimmed_at = self.num_actions
 
     def _encode_images(self) -> None:
         done: dict[int, EncodedPrompt] = {}  # for each request

@@ -1,5 +1,6 @@
 """The KV cache as a prefix tree: one slot for each distinct prefix, whichever sequences it belongs to."""
 
+import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -74,9 +75,8 @@ class KVCache:
         return spans, [int(self.paths[sequence][-1]) for sequence in sequences]
 
     def store(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if layer not in self._layers:  # memory is only taken up as slots are written
-            keys, values = (new.new_empty(self.capacity, new.shape[1], new.shape[3]) for new in (key, value))
-            self._layers[layer] = keys, values
+        if layer not in self._layers:
+            self._layers[layer] = _empty_slots(self.capacity, key), _empty_slots(self.capacity, value)
         keys, values = self._layers[layer]
         keys.index_copy_(0, slots, key[0].transpose(0, 1))
         values.index_copy_(0, slots, value[0].transpose(0, 1))
@@ -97,6 +97,15 @@ class KVCache:
             is_used[path] = True
         self._children = {edge: slot for edge, slot in self._children.items() if is_used[slot]}
         self._free, self._num_taken = np.flatnonzero(~is_used), 0
+
+
+def _empty_slots(count: int, like: Tensor) -> Tensor:
+    """[slots, heads, dim]. A CPU takes up memory as slots are written: torch would ask for it in pages of 2 MB."""
+    _, num_heads, _, dim = like.shape
+    if like.device.type != "cpu":
+        return like.new_empty(count, num_heads, dim)
+    pages = mmap.mmap(-1, count * num_heads * dim * like.itemsize, mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=like.dtype).view(count, num_heads, dim)
 
 
 def cut(span: Span, size: int) -> list[Span]:
