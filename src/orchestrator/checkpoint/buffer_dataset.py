@@ -55,7 +55,6 @@ _SAMPLER_SCALARS = ("epoch", "cursor", "pool_credit")
 _FILES = "data-*.arrow"  # the library leaves others there when a user filters the dataset
 _LARGE = ("arrays", "attachments")  # the fields of a rollout whose `data` never is in memory all at once
 _GROUPS_IN_A_PART = 32  # Arrow has a copy of each one's tokens while the part is written
-_GROUPS_IN_A_CALL = 4  # to Arrow, which holds the interpreter throughout
 
 
 def save(contents: BufferState, problems: dict[str, pa.ChunkedArray], path: Path, scratch: Path | None = None) -> None:
@@ -140,13 +139,11 @@ def _groups_column(groups: list[Group], offsets: Any, spool: Spool) -> pa.Array:
     """The column is built without its large values, which then join it from the spool."""
     large: dict[str, list[Bytes | None]] = {field: [] for field in _LARGE}
     arrays = [pa.array([], _GROUP)]
-    for start in range(0, len(groups), _GROUPS_IN_A_CALL):
-        records = list(map(_record, groups[start : start + _GROUPS_IN_A_CALL]))
-        rollouts = [rollout for record in records for rollout in record["rollouts"]]
+    for record in map(_record, groups):
         for field, values in large.items():
-            values += [each.pop("data") for rollout in rollouts for each in rollout[field]]
+            values += [each.pop("data") for rollout in record["rollouts"] for each in rollout[field]]
         time.sleep(1e-4)  # Arrow lets go of the interpreter too briefly for the event loop's thread to take it
-        arrays.append(pa.array(records, _GROUP))
+        arrays.append(pa.array([record], _GROUP))
     column = pa.LargeListArray.from_arrays(offsets, pa.concat_arrays(arrays))
     for field, values in large.items():
         column = with_field(column, ("rollouts", field, "data"), binary_array(values, spool))

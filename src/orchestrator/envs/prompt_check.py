@@ -19,7 +19,7 @@ from orchestrator.data.prompts import Conversation, Prompts
 from orchestrator.formats.template import ChatTemplate
 
 MAX_OUTLINES = 512
-MAX_PATTERN = 4000  # characters. A longer one takes more time to compile than it saves.
+MAX_PATTERN = 4000  # characters, or about 30 texts. With 200, matching is slower than parsing the rows.
 
 _ONE_TEXT = re.compile(r"\{\d+\}")  # as a format
 

@@ -142,10 +142,9 @@ class ChatFormat(ChatTemplate):
             except ValueError as error:
                 calls = [{"name": "unknown", "arguments": {}, "error": f"the tool call cannot be read: {error!s:.300}"}]
         try:
-            parsed = self._without_frame(self._parser.parse(context, reply, []))
+            return replace(self._without_frame(self._parser.parse(context, reply, [])), calls=calls)
         except ValueError:  # it is a loop of markers, and none of that is an answer
-            parsed = ParsedReply(reasoning=reply)
-        return ParsedReply(parsed.content, parsed.reasoning, calls)
+            return ParsedReply(reasoning=reply, calls=calls)
 
     # Extending
 

@@ -69,7 +69,7 @@ class TokenSequence:
         positions = _counting(end.bit_length())[start:end]
         if len(self.positions):
             positions, logprobs = np.concatenate([self.positions, positions]), np.concatenate([self.logprobs, logprobs])
-        chosen = joined([(self.choices, self.num_routed + 1), (choices, end)]) if choices else self.choices
+        chosen = joined([(self.choices, self.num_routed + 1), (choices or {}, end)])
         return type(self)(np.concatenate([self.token_ids, token_ids]), positions, logprobs, chosen)
 
     def with_context(self, token_ids: list[int]) -> Self:
