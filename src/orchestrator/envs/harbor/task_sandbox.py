@@ -14,11 +14,16 @@ from orchestrator.sandbox.sandbox import Outcome, Sandbox
 ROOT_USERS = (None, "0", "root")
 ARTIFACTS, RESULTS = "/logs/artifacts", "/logs/verifier"
 ENTRYPOINT_SECONDS = 10  # that an ENTRYPOINT gets to set things up. One that is itself the service goes on.
+# A service of the model's can fill a folder as fast as it is emptied, so the old one is first moved out of the way.
+# One that came with the image cannot be moved. The new one is closed to other users until it has its mode.
 _AFRESH = """import json, os, shutil, sys
 for folder, mode in json.load(sys.stdin).items():
-    if os.path.isdir(folder) and not os.path.islink(folder): shutil.rmtree(folder)
+    if os.path.isdir(folder) and not os.path.islink(folder):
+        try: os.rename(folder, old := f"{folder}.{os.urandom(8).hex()}")
+        except OSError: shutil.rmtree(folder)
+        else: shutil.rmtree(old, ignore_errors=True)
     elif os.path.lexists(folder): os.unlink(folder)
-    os.makedirs(folder)
+    os.makedirs(folder, 0o700)
     os.chmod(folder, mode)"""
 _MAKE_EXECUTABLE = "import os, sys; os.chmod(sys.stdin.read(), 0o755)"
 _ENTRYPOINT = """import json, subprocess, sys

@@ -107,9 +107,13 @@ mkdir /tests; ln -s /tests /tricky; ln -s ../tests/test.sh /tests/peek; mkfifo o
     assert "over 64 MiB" in verdict_after("truncate -s 65M answer", task)[0].said
 
 
-def test_another_users_service_cannot_write_the_reward(tmp_path, engine, image):
+@pytest.mark.parametrize("folder", ["/logs/verifier", "/logs/verifier/own"])
+def test_another_users_service_cannot_write_the_reward(tmp_path, engine, image, folder):
+    """Nor does it keep the tests from running, though it makes files all the while that the old ones are removed."""
     task = write_task(tmp_path, "agent.user = 'ada'", tests=f"echo $(id -u) in $PWD; {IS_DONE} 2>&1; sleep 0.1")
-    verdict, outcome = verdict_after(f"id -u; {WRITER}", task, keeps_processes=True, image=image, engine=engine.name)
+    litter = f"mkdir -p {folder}; cd {folder}; while :; do echo > $((i++ % 2000)); done > /dev/null 2>&1 &"
+    command = f"id -u; {WRITER} {litter}"
+    verdict, outcome = verdict_after(command, task, keeps_processes=True, image=image, engine=engine.name)
     assert outcome.stdout == "1500\n" and verdict.reward == 0 and "0 in /work" in verdict.said
 
 
