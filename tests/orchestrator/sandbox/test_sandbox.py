@@ -1,5 +1,6 @@
 """`tandem.Sandbox`: what it runs, and its guards. Each guard is tried on files and servers that the test made."""
 
+import errno
 import os
 import shutil
 import signal
@@ -136,7 +137,8 @@ def test_it_has_no_rights_and_cannot_get_any(box):
     assert box.run("grep CapEff /proc/self/status").stdout.split() == ["CapEff:", "0" * 16]
     assert "not permitted" in box.run("unshare --user true").stderr
     assert box.python("import ctypes; ctypes.CDLL('librt.so.1').mq_open(b'/q', 0o102, 0o600, None)").stdout == "-1\n"
-    assert "not implemented" in box.python("import os; os.memfd_create('x')").stderr
+    in_memory = "import ctypes; ctypes.CDLL(None, use_errno=True).memfd_create(b'x', 0), ctypes.get_errno()"
+    assert box.python(in_memory).stdout == f"(-1, {errno.ENOSYS})\n"  # conda-forge's Python has no `os.memfd_create`
     assert (
         box.python("from threading import *; (t := Thread(target=print, args='a')).start(); t.join()").stdout == "a\n"
     )
