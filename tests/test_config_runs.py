@@ -40,17 +40,7 @@ NAMES = sorted(
 ON_PAIRS = ("recipes/dpo.toml", "recipes/kto.toml", "recipes/reward_model.toml")
 # Starting processes takes most of a run's time, so the others run on threads, and as commands among the exhaustive.
 # test_tutorial.py has the README's two.
-AS_COMMANDS = (
-    "gsm8k",
-    "gpu/",
-    "distill",
-    "dpo",
-    "sft",
-    "pictures",
-    "sentiment",
-    "verifiers",
-)
-AS_COMMANDS += ("agent/config", "harbor", "self_play")
+AS_COMMANDS = ("gsm8k", "gpu/sd35", "sft", "pictures", "sentiment", "verifiers", "harbor")
 # In CI, tests/diffusion/test_families.py has these families.
 ONLY_EXHAUSTIVE = ("gpu/sdxl", "gpu/qwen_image", "gpu/flux2", "gpu/kontext", "gpu/wan")
 SCRIPTS = sorted(
@@ -72,10 +62,6 @@ SIZES = "--max-steps=2 --groups-per-step=1 --trainer.ranks=1 --inference.tensor-
 SIZES += " --trainer.expert-parallel=1 --trainer.context-parallel=1"
 TEXT_SIZES = "--model.seq-len=1024"  # a token is a character here
 IMAGE_SIZES = "--diffusion.height=16 --diffusion.width=16 --diffusion.eval-steps=4 --eval.group-size=1"
-
-
-def is_usual_command(name):
-    return name.startswith(AS_COMMANDS) and not name.startswith(ONLY_EXHAUSTIVE)
 
 
 def text_model(folder, kind="llama"):
@@ -151,11 +137,14 @@ def run(program, args, folder, variables):
 
 
 def run_on_threads(program, args, folder, variables):
+    """For data on the hub the orchestrator is a command, since `datasets` reads the hub's address at its import."""
     with contextlib.chdir(folder), contextlib.ExitStack() as stack:
         if (config := parse(args, {})).uses_servers:
             stack.callback((server := ServerThread(config).start()).stop)
-            config = parse([*args, *urls_flag(server).split()], {})
+            config = parse(args := [*args, *urls_flag(server).split()], {})
         with trainer_thread(config):
+            if any(is_on_hub(env.data) for _, env in config.named_envs):
+                return run("orchestrator", args, folder, variables)
             orchestrate_here(config)
     return (run_folder := RunFolder(config.output_dir)), read_metrics(run_folder.metrics), ""
 
@@ -177,9 +166,9 @@ def train(name, folder, hub, tiny_models, variables, run=run, device="cpu", max_
         if is_on_hub(env.data) and not (repository := hub.repositories / env.data).exists():
             rows = [{env.prompt_column: f"What is {n} + {n}?", env.answer_column: f"#### {2 * n}"} for n in range(8)]
             write_repository(repository, {env.subset or "default": {"train": rows[:6], "test": rows[6:]}})
-        if env.opponent:  # here and with roles, each held-out episode is a process
+        if env.opponent:  # here and with an agent, each held-out episode is a process
             args.append(f"--{key}.data-args.size=2")
-        if name.startswith("roles/") and key.startswith("eval"):
+        if name.startswith(("roles/", "agent/", "two_policies/")) and key.startswith("eval"):
             (few := folder / "few.jsonl").write_text("".join(Path(env.data).read_text().splitlines(True)[:4]))
             args.append(f"--{key}.data={few}")
         if env.agent_command[:1] == ["uv"]:
@@ -204,13 +193,13 @@ def train(name, folder, hub, tiny_models, variables, run=run, device="cpu", max_
     return output
 
 
-@pytest.mark.parametrize("name", [each for each in NAMES if not each.startswith(AS_COMMANDS)])
+@pytest.mark.parametrize("name", [each for each in NAMES if not each.startswith(AS_COMMANDS + ONLY_EXHAUSTIVE)])
 def test_a_config_trains_and_evaluates_on_threads(name, tmp_path, hub, tiny_models):
     train(name, tmp_path, hub, tiny_models, {}, run_on_threads)
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(each, marks=[] if is_usual_command(each) else pytest.mark.exhaustive) for each in NAMES]
+    "name", [pytest.param(each, marks=[] if each.startswith(AS_COMMANDS) else pytest.mark.exhaustive) for each in NAMES]
 )
 def test_a_config_trains_and_evaluates(name, tmp_path, hub, tiny_models, with_extra):
     train(name, tmp_path, hub, tiny_models, with_extra)

@@ -200,6 +200,6 @@ def test_a_server_that_lays_images_out_differently_stops_the_run(project, start_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("project", ["qwen3_vl"], indirect=True)
-def test_ranks_with_different_numbers_of_images_keep_step(project, command):
-    command("rl", f"{ON_POLICY} --trainer.ranks 2 --trainer.micro-batch-tokens 40").succeeds()
+def test_ranks_with_different_numbers_of_images_keep_step(project, server, command):
+    command("rl", f"{ON_POLICY} {urls_flag(server)} --trainer.ranks 2 --trainer.micro-batch-tokens 40").succeeds()
     assert all(step["logprob_gap/mean"] < 1e-5 and step["grad_norm"] > 0 for step in project.steps())
