@@ -47,11 +47,13 @@ def outcomes(serve, refusal=None):
                 raise RequestRefused(refusal)
             return await generate(*args)
 
+        for ask, stream in ways:  # a client's first reply builds its models, which would hold up the gateway's pings
+            assert await ask(own, stream) == "7"
         generate, own.server.generate = own.server.generate, slowly
         found.extend(await asyncio.gather(*(ask(own, stream) for ask, stream in ways), return_exceptions=True))
 
     ways, found = [(ask, stream) for ask in (chat_completions, responses, messages) for stream in (False, True)], []
-    serve(test, ["7"] * len(ways))
+    serve(test, ["7"] * 2 * len(ways))
     return dict(zip(ways, found, strict=True))
 
 
