@@ -168,7 +168,7 @@ def train(name, folder, hub, tiny_models, variables, run=run, device="cpu", max_
             write_repository(repository, {env.subset or "default": {"train": rows[:6], "test": rows[6:]}})
         if env.opponent:  # here and with an agent, each held-out episode is a process
             args.append(f"--{key}.data-args.size=2")
-        if name.startswith(("roles/", "agent/", "two_policies/")) and key.startswith("eval"):
+        if env.has_agent and key.startswith("eval"):
             (few := folder / "few.jsonl").write_text("".join(Path(env.data).read_text().splitlines(True)[:4]))
             args.append(f"--{key}.data={few}")
         if env.agent_command[:1] == ["uv"]:
